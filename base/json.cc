@@ -1,0 +1,116 @@
+#include "base/json.h"
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "base/file.h"
+#include "base/status.h"
+
+namespace longleaf {
+namespace {
+
+// Builds the tree from the parser's events. The library's own builder has no bound on depth, and
+// searches an ordered object from its start for every key, which is quadratic.
+class TreeBuilder final : public Json::json_sax_t {
+ public:
+  Json root;
+  std::string error;
+
+  bool null() override { return Add(nullptr); }
+  bool boolean(bool value) override { return Add(value); }
+  bool number_integer(int64_t value) override { return Add(value); }
+  bool number_unsigned(uint64_t value) override { return Add(value); }
+  bool number_float(double value, const std::string& /*text*/) override { return Add(value); }
+  bool string(std::string& value) override { return Add(std::move(value)); }
+  bool binary(Json::binary_t& /*value*/) override { return false; }
+  bool start_object(size_t /*size*/) override { return Open(); }
+  bool start_array(size_t /*size*/) override { return Open(); }
+
+  bool key(std::string& name) override {
+    Level& level = levels_.back();
+    const auto [entry, added] = level.slots.try_emplace(name, level.values.size());
+    if (added) {
+      level.keys.push_back(std::move(name));
+      level.values.emplace_back();
+    }
+    level.slot = entry->second;
+    return true;
+  }
+
+  bool end_array() override { return Add(Close().values); }
+
+  bool end_object() override {
+    Level level = Close();
+    Json::object_t object;
+    object.reserve(level.keys.size());
+    for (size_t i = 0; i < level.keys.size(); ++i) {
+      object.emplace_back(std::move(level.keys[i]), std::move(level.values[i]));
+    }
+    return Add(std::move(object));
+  }
+
+  bool parse_error(size_t /*position*/, const std::string& /*token*/,
+                   const Json::exception& exception) override {
+    // Keeps the position and the reason, without the library's prefix or the user's bytes.
+    const std::string_view what = exception.what();
+    const size_t start = what.find("] ") + 2;
+    error = what.substr(start, what.find("; last read") - start).substr(0, 200);
+    return false;
+  }
+
+ private:
+  struct Level {
+    Json::array_t values;
+    std::vector<std::string> keys;  // Empty in an array.
+    absl::flat_hash_map<std::string, size_t> slots;
+    size_t slot = 0;  // Of the last key.
+  };
+
+  bool Open() {
+    if (levels_.size() == kMaxJsonDepth) {
+      error = Cat("nested more than ", kMaxJsonDepth, " levels deep");
+      return false;
+    }
+    levels_.emplace_back();
+    return true;
+  }
+
+  Level Close() {
+    Level level = std::move(levels_.back());
+    levels_.pop_back();
+    return level;
+  }
+
+  bool Add(Json value) {
+    if (levels_.empty()) {
+      root = std::move(value);
+    } else if (Level& level = levels_.back(); level.keys.empty()) {
+      level.values.push_back(std::move(value));
+    } else {
+      level.values[level.slot] = std::move(value);
+    }
+    return true;
+  }
+
+  std::vector<Level> levels_;
+};
+
+}  // namespace
+
+absl::StatusOr<Json> ParseJson(std::string_view text) {
+  TreeBuilder builder;
+  if (!Json::sax_parse(text, &builder)) return InvalidArgument("invalid JSON: ", builder.error);
+  return std::move(builder.root);
+}
+
+absl::StatusOr<Json> ReadJsonFile(const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path));
+  absl::StatusOr<Json> json = ParseJson(text);
+  if (!json.ok()) return Annotate(json.status(), path.string());
+  if (!json->is_object()) return InvalidArgument(path.string(), " must hold a JSON object");
+  return json;
+}
+
+}  // namespace longleaf
