@@ -1,0 +1,49 @@
+// A checkpoint's chat template: turns messages into the prompt that transformers would build.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "base/json.h"
+#include "coordinator/text/reply_parser.h"
+
+namespace longleaf {
+
+struct Chat {
+  // An array of objects. A call's `arguments` may be an object or, as OpenAI sends it, JSON text.
+  Json messages;
+  Json tools;   // An array of objects, or null.
+  Json kwargs;  // An object of further variables, such as enable_thinking, or null.
+  bool add_generation_prompt = true;
+  bool continue_final_message = false;  // Needs add_generation_prompt to be false.
+};
+
+// Immutable and cheap to copy; any thread may call it.
+class ChatTemplate {
+ public:
+  // Takes the first of chat_template.jinja, chat_template.json and tokenizer_config.json that has
+  // a template. A folder with none loads, and then Render fails. Errors name the file and line.
+  static absl::StatusOr<ChatTemplate> Load(const std::filesystem::path& folder);
+
+  // The prompt holds its own special tokens, so tokenize it without adding any. Fails with
+  // INVALID_ARGUMENT if the chat is malformed, the template refuses it, or a limit is passed.
+  absl::StatusOr<std::string> Render(Chat chat) const;
+
+  // How the model writes calls; kNone if the template shows no format that ReplyParser knows.
+  ToolFormat tool_format() const;
+
+  // How to parse the reply to a rendered prompt. Calls are looked for only `with_tools`.
+  ReplyFormat FormatOfReply(std::string_view prompt, bool with_tools) const;
+
+ private:
+  struct Parts;
+
+  explicit ChatTemplate(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
+
+  std::shared_ptr<const Parts> parts_;
+};
+
+}  // namespace longleaf
