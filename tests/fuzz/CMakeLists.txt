@@ -1,0 +1,14 @@
+# longleaf_fuzzer(name SOURCES ... DEPS ...): a libFuzzer binary under the `fuzz` preset. Elsewhere
+# it is only compiled, so that it cannot rot.
+function(longleaf_fuzzer name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;DEPS" ${ARGN})
+  if(LONGLEAF_SANITIZE MATCHES "fuzzer-no-link")
+    add_executable(${name} ${ARG_SOURCES})
+    target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(${name} OBJECT ${ARG_SOURCES})
+    target_compile_options(${name} PRIVATE -O0)
+  endif()
+  target_link_libraries(${name} PRIVATE ${ARG_DEPS})
+endfunction()
+
