@@ -9,6 +9,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
 add_subdirectory(base)
+add_subdirectory(proto)
 add_subdirectory(kernels)
 add_subdirectory(worker)
 add_subdirectory(coordinator)

@@ -1,0 +1,4 @@
+longleaf_library(longleaf_kernels SOURCES numbers.cc DEPS longleaf_base)
+
+add_subdirectory(cpu)
+add_subdirectory(cuda)

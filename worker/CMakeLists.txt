@@ -1,0 +1,2 @@
+add_subdirectory(rank)
+add_subdirectory(engine)

@@ -1,0 +1,50 @@
+// Which keys a token attends to. docs/long-contexts.md has the definition in full.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/tensor.h"
+
+namespace longleaf {
+
+enum class Selector : uint8_t {
+  kNone,             // Keys outside the window are not read.
+  kRepresentatives,  // A block stands as the keys that drew most attention while in the window.
+  kBounds,           // A block stands as the range of each of its keys' channels.
+};
+
+enum class FarPositions : uint8_t {
+  kTrue,   // Keys outside the window are seen at their distance.
+  kFixed,  // All of them are seen at the distance of the window's oldest key.
+};
+
+// With a selector, `window` and `sinks` are multiples of `block`.
+struct AttentionRule {
+  int block = 64;  // Tokens in a page; a multiple of 16.
+  int window = 0;  // Tokens seen at their true distance, the row's own included; 0 is all.
+  Selector selector = Selector::kNone;
+  FarPositions far_positions = FarPositions::kTrue;
+  int sinks = 0;
+  int retrieve = 0;         // Blocks chosen for each token and KV head.
+  int representatives = 0;  // Keys that stand for a block.
+
+  bool operator==(const AttentionRule&) const = default;
+
+  LONGLEAF_SHARED bool retrieves() const { return selector != Selector::kNone; }
+  LONGLEAF_SHARED bool fixed() const { return far_positions == FarPositions::kFixed; }
+
+  // The first position in the window of a row.
+  LONGLEAF_SHARED int WindowEdge(int position) const {
+    return window > 0 && position >= window ? position + 1 - window : 0;
+  }
+  // How many blocks a row may choose from. Block b is page `sinks / block + b`.
+  LONGLEAF_SHARED int SealedBlocks(int position) const {
+    return position > window + sinks ? (position - window - sinks) / block : 0;
+  }
+  // A page's summary is kept with the page this many later, whose tokens are all it depends on.
+  LONGLEAF_SHARED int SummaryLag() const {
+    return selector == Selector::kRepresentatives ? window / block : 0;
+  }
+};
+
+}  // namespace longleaf

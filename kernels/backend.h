@@ -1,0 +1,113 @@
+// What a device must do to run a model.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "kernels/batch.h"
+#include "kernels/collective.h"
+#include "kernels/paged_kv.h"
+#include "kernels/sampling.h"
+#include "kernels/tensor.h"
+
+namespace longleaf {
+
+// Device memory, aligned to 256 bytes, with any contents.
+using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+// Weights of `outputs` by `inputs`, in the back end's own layout. `inputs` is a multiple of 16, and
+// either may be 0 on a rank with nothing to do. A gated matrix counts a pair as one output.
+struct Matrix {
+  Buffer weights;
+  Buffer bias;  // May be null.
+  int outputs = 0;
+  int inputs = 0;
+};
+
+struct BackendOptions {
+  DType type = DType::kBF16;  // Of weights, KV and the inputs of products. Sums are float32.
+  int threads = 1;            // CPU.
+  std::string cpu_kernels;    // CPU: a kernel path by name, or empty for the best.
+  int device = 0;             // CUDA.
+  bool exact = false;         // CUDA.
+  bool graphs = true;         // CUDA.
+};
+
+// The most that ops will be asked for, so that a step allocates nothing.
+struct WorkLimits {
+  int rows = 0;        // Padding included, here and below.
+  int logit_rows = 0;  // Rows as wide as the vocabulary.
+  int width = 0;       // Columns of any other tensor.
+  int vocabulary = 0;
+};
+
+struct DeviceInfo {
+  std::string name;         // For people.
+  std::string kernel_path;  // Equal paths that are exact give equal bits.
+  bool exact = true;        // A row's result does not depend on the rows or outputs beside it.
+  bool is_host = true;      // Device memory is host memory, taken only when first touched.
+};
+
+// Ops queue in order and return nothing; Finish reports the first failure. One thread calls at a
+// time, though not always the same one. A back end outlives all that it makes.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // Set-up.
+
+  virtual const DeviceInfo& info() const = 0;
+  virtual absl::StatusOr<int64_t> FreeBytes() = 0;
+  virtual absl::StatusOr<Buffer> Allocate(int64_t bytes) = 0;
+  // Stacks the rows of `parts`, which are on the host and of any type; there is at least one.
+  // `bias` is empty or has a number for each output.
+  virtual absl::StatusOr<Matrix> LoadMatrix(std::span<const Tensor> parts,
+                                            std::span<const float> bias) = 0;
+  virtual absl::StatusOr<Matrix> LoadGatedMatrix(Tensor gate, Tensor up) = 0;
+  // Comes before the first op and before Connect. Calling again, for a second model, keeps the
+  // larger of each limit.
+  virtual absl::Status Reserve(const WorkLimits& limits) = 0;
+  virtual absl::StatusOr<std::unique_ptr<PagedKv>> CreateKv(const KvConfig& config) = 0;
+  // Waits for the other ranks. A group of one calls no exchange, and its ops do nothing. Destroying
+  // the collective forgets all captured work and any failure that it caused.
+  virtual absl::StatusOr<std::unique_ptr<Collective>> Connect(const GroupOptions& options) = 0;
+
+  // Around a step.
+
+  // The row count to run for `rows` real ones, so that few shapes need capturing. Never falls as
+  // `rows` grows.
+  virtual int PadRows(int rows) const = 0;
+  // Has read `from` when it returns.
+  virtual void Upload(void* to, const void* from, size_t bytes) = 0;
+  // `to` is filled when Finish returns.
+  virtual void Download(void* to, const void* from, size_t bytes) = 0;
+  // Runs `ops`, or replays what they queued under the same key before. They must queue the same
+  // work, on the same memory, whenever the key is the same. All ranks use the same keys for work
+  // with collectives in it.
+  virtual void Replay(uint64_t key, absl::FunctionRef<void()> ops) = 0;
+  // Waits for the queue, or until the group fails.
+  virtual absl::Status Finish(Collective& group) = 0;
+
+  // Ops. `x` has the back end's type; other tensors are float32 unless noted.
+
+  // out[r] = 0 + table[rows[r].token - first_token], or zeros for a token that the table lacks.
+  // Summing over ranks then gives the bits that one rank gives, also for -0.
+  virtual void Embed(const Row* rows, const Matrix& table, int first_token, Tensor out) = 0;
+  // residual += delta, unless `delta` has no data; then x = RmsNorm(residual) * gain.
+  virtual void AddAndNorm(Tensor residual, Tensor delta, const float* gain, float epsilon,
+                          Tensor x) = 0;
+  // to[r] = from[picks[r]], in the back end's type.
+  virtual void PickRows(Tensor from, const int32_t* picks, Tensor to) = 0;
+  // out = x * weights^T + bias. Nothing past `out`'s columns is written.
+  virtual void Multiply(Tensor x, const Matrix& weights, Tensor out) = 0;
+  // out = SiLU(x * gate^T) * (x * up^T), in the back end's type.
+  virtual void MultiplyGated(Tensor x, const Matrix& weights, Tensor out) = 0;
+  // May overwrite the logits. A row's result never depends on the other rows.
+  virtual void Sample(Tensor logits, const SampleBatch& batch) = 0;
+};
+
+}  // namespace longleaf

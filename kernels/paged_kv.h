@@ -1,0 +1,147 @@
+// The keys and values of one rank, for the layers that share an attention rule.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kernels/attention_rule.h"
+#include "kernels/batch.h"
+#include "kernels/tensor.h"
+
+namespace longleaf {
+
+// Half-split rotation of a head's first 2 * frequencies.size() channels. Angles are taken in
+// double precision: at a million tokens, float32 would be off by a twentieth of a radian.
+struct Rotary {
+  std::vector<double> frequencies;
+  float gain = 1;  // Multiplies cosine and sine.
+};
+
+// A slice is one KV head of one layer. The order of the numbers within a slice is the back end's.
+struct KvShape {
+  DType type = DType::kBF16;
+  int head_size = 0;    // 64 or 128.
+  int group_heads = 0;  // Query heads for each KV head.
+  int slices = 0;       // On this rank; may be 0.
+  AttentionRule rule;
+
+  int64_t PlaneBytes() const { return int64_t{rule.block} * head_size * SizeOf(type); }
+  int64_t SliceBytes() const { return 2 * PlaneBytes(); }
+  int64_t HostPageBytes() const { return slices * SliceBytes(); }
+  // Under fixed positions a page holds unrotated keys. On the device it also has a copy for the
+  // window, rotated from the keys as stored so that it can be rebuilt bit for bit.
+  int64_t DevicePageBytes() const {
+    return HostPageBytes() + (rule.fixed() ? slices * PlaneBytes() : 0);
+  }
+  // Numbers in the summary of one slice of one page.
+  int SummaryWidth() const {
+    if (!rule.retrieves()) return 0;
+    return (rule.selector == Selector::kBounds ? 2 : group_heads) * head_size;
+  }
+  int64_t SummaryBytes() const { return int64_t{SummaryWidth()} * SizeOf(type); }
+  // Positions in one sequence's running importance, for each query head.
+  int ImportanceSpan() const {
+    return rule.selector == Selector::kRepresentatives ? rule.window + rule.block : 0;
+  }
+  int64_t StateBytes() const { return int64_t{slices} * group_heads * ImportanceSpan() * 4; }
+};
+
+struct KvCapacity {
+  int device_pages = 0;
+  int host_pages = 0;
+  int page_ids = 0;
+  int cache_lines = 0;  // Device copies of retrieved host pages, for each slice.
+  int states = 0;       // Sequences that may run at once.
+};
+
+struct KvConfig {
+  KvShape shape;
+  KvCapacity capacity;
+  Rotary rotary;
+  int max_rows = 0;     // In a step, padding included.
+  int max_heads = 0;    // KV heads in one layer on this rank.
+  int max_context = 0;  // Positions.
+};
+
+// One layer's share of the slices. `heads` is at least 1.
+struct AttentionLayer {
+  int first_slice = 0;
+  int heads = 0;
+  // Gains of an RMS norm over each head, before rotation, in device memory; both or neither.
+  const float* query_gain = nullptr;
+  const float* key_gain = nullptr;
+  float epsilon = 0;
+};
+
+struct PageCopy {
+  int32_t device_place = 0;
+  int32_t host_place = 0;
+  int32_t to_device = 0;       // Otherwise to the host.
+  int32_t first_position = 0;  // Of the page's tokens, to rebuild rotated keys.
+};
+
+// Page `index` of a segment's sequence has become full.
+struct FilledPage {
+  int32_t segment = 0;
+  int32_t index = 0;
+};
+
+// Totals over distinct (step, slice, selected page that is not in the device pool). A miss is
+// KvShape::SliceBytes() from the host, whether it is copied to the cache or read in place.
+struct FetchCounts {
+  int64_t hits = 0;
+  int64_t misses = 0;
+};
+
+// Owns both tiers, the summaries and the cache of retrieved slices. Its calls queue with those of
+// the Backend that made it, on the same thread, and spans are read before a call returns.
+//
+// A row's output depends on its query and on the keys and values it may see, never on the other
+// rows, the homes of the pages, or whether its ancestors are a chain or part of a tree.
+//
+// Callers keep on the device every page that a row writes or has in its window and, with a
+// selector, the sinks and the pages not yet sealed. With a selector, a segment's positions lie
+// below `committed + window`; with representatives, they also lie in one page.
+class PagedKv {
+ public:
+  virtual ~PagedKv() = default;
+
+  // The pass. These may be captured.
+
+  // Work that all layers share, such as the angles. Comes first, once.
+  virtual void Prepare(const Batch& batch) = 0;
+  // `qkv` is float32: a row holds the layer's queries, then its keys, then its values. Normalises
+  // and rotates, stores keys and values, and keeps the queries for Attend.
+  virtual void Write(const Batch& batch, const AttentionLayer& layer, Tensor qkv) = 0;
+  // `out` has the store's type and a column for each channel of each query head. Padding rows get
+  // anything.
+  virtual void Attend(const Batch& batch, const AttentionLayer& layer, Tensor out) = 0;
+
+  // Between passes, in this order. `batch` is the last pass's, not yet overwritten.
+
+  // For each of `rows`, which ascend: moves its key and value from its slot to its position. With
+  // representatives, then zeroes its position's importance and adds to each key in its window the
+  // probability that it gave that key. Without them, rows already in place may be left out.
+  virtual void Keep(const Batch& batch, std::span<const int32_t> rows) = 0;
+  // Stores with each page the summary of the page `rule.SummaryLag()` before it.
+  virtual void Summarize(const Batch& batch, std::span<const FilledPage> pages) = 0;
+  // Waits for the background copies, also when `copies` is empty, and then copies in order.
+  virtual void Copy(std::span<const PageCopy> copies) = 0;
+  // Copies full pages to the host after all that is queued, beside the next pass.
+  virtual void CopyInBackground(std::span<const PageCopy> copies) = 0;
+
+  // These wait for the queue.
+
+  // A full page's bytes: for each slice, SliceBytes() and then the SummaryBytes() kept with it.
+  virtual void Export(PageRef page, std::span<std::byte> bytes) = 0;
+  // The reverse, into either tier.
+  virtual void Import(PageRef page, int first_position, std::span<const std::byte> bytes) = 0;
+  // The blocks, ascending, that the last Attend chose for a row and a KV head of its layer.
+  virtual std::vector<int32_t> SelectedBlocks(int row, int head) = 0;
+
+  // As of the last Backend::Finish.
+  virtual FetchCounts fetches() const = 0;
+};
+
+}  // namespace longleaf

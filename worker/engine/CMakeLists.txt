@@ -1,0 +1,2 @@
+add_library(longleaf_engine INTERFACE)
+target_link_libraries(longleaf_engine INTERFACE longleaf_rank)

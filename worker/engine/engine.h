@@ -1,0 +1,70 @@
+// A group's step loop, run by its leader.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "worker/engine/request.h"
+#include "worker/engine/stats.h"
+#include "worker/rank/link.h"
+#include "worker/rank/rank.h"
+
+namespace longleaf {
+
+// Tokens whose pages the prefix cache may hold.
+struct Prefix {
+  std::span<const int32_t> tokens;
+  std::string cache_salt;
+};
+
+// Lasts as long as its group does; after a failure, a new one may be made from the same rank.
+// Any thread may call, except where noted.
+class Engine {
+ public:
+  // Forms the group with the ranks that are in Rank::Follow at the far ends of `followers`, which
+  // are in rank order. The rank and the links outlive the engine.
+  static absl::StatusOr<std::unique_ptr<Engine>> Create(Rank& leader, std::vector<Link*> followers);
+  ~Engine();
+
+  // Steps on the calling thread until Stop or a failure, ends all requests with UNAVAILABLE, closes
+  // the links and returns the reason. `on_step` is told the seconds that each step took.
+  absl::Status Run(const std::function<void(double)>& on_step = nullptr);
+  // Also breaks off a step that is waiting for a rank. `reason` is not OK.
+  void Stop(const absl::Status& reason);
+
+  // Refuses at once what is malformed or could never fit (INVALID_ARGUMENT), what would exceed the
+  // queue (RESOURCE_EXHAUSTED), and everything after Stop (UNAVAILABLE). The listener may be called
+  // before this returns.
+  absl::StatusOr<RequestId> Submit(Request request, Listener listener);
+  // Ends the request with CANCELLED, unless it has ended.
+  void Cancel(RequestId id);
+  // A paused request takes no steps, and is the first to give up its pages.
+  void SetPaused(RequestId id, bool paused);
+
+  // These wait for the current step to end, so a listener must not call them.
+
+  absl::StatusOr<Residency> Find(const Prefix& prefix);
+  // Undoes Request::keep.
+  absl::Status Forget(const Prefix& prefix);
+  // The bytes of up to `count` pages from page `first` on; fewer where the cache holds fewer. They
+  // do not depend on the number of ranks, and suit any engine with the same Rank::kv_signature.
+  absl::StatusOr<std::vector<std::string>> Export(const Prefix& prefix, int first, int count);
+  // Adds pages to the cache, as kept ones. The pages before `first` must be there already.
+  // RESOURCE_EXHAUSTED when they could only be had from running requests.
+  absl::Status Import(const Prefix& prefix, int first, std::span<const std::string> pages);
+
+  const EngineInfo& info() const;
+  EngineStats stats() const;
+
+ private:
+  class Loop;
+  explicit Engine(std::unique_ptr<Loop> loop);
+
+  std::unique_ptr<Loop> loop_;
+};
+
+}  // namespace longleaf

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+
+namespace longleaf {
+
+// Fixed while a group lasts.
+struct EngineInfo {
+  int vocabulary = 0;
+  int max_context = 0;       // As configured.
+  int max_sequence = 0;      // The longest that also fits the KV pools.
+  int page_tokens = 0;       // Prefixes are cached, exported and imported by whole pages.
+  int64_t page_bytes = 0;    // Of an exported page.
+  int64_t device_bytes = 0;  // KV capacity, summed over the ranks.
+  int64_t host_bytes = 0;
+};
+
+struct EngineStats {
+  int running = 0;
+  int waiting = 0;
+  int64_t pending_tokens = 0;  // Of prompts, still to be read.
+  double kv_usage = 0;         // 0 to 1; pages that could be evicted do not count.
+  int64_t device_bytes = 0;    // In use over all ranks, cached pages included.
+  int64_t host_bytes = 0;
+
+  // Totals since the group formed.
+  int64_t prefix_queries = 0;  // Tokens.
+  int64_t prefix_hits = 0;
+  int64_t preemptions = 0;
+  int64_t drafts = 0;
+  int64_t draft_tokens = 0;
+  int64_t accepted_tokens = 0;
+  int64_t fetch_hits = 0;  // These five are the leader's own rank's.
+  int64_t fetch_misses = 0;
+  int64_t bytes_to_device = 0;
+  int64_t bytes_to_host = 0;
+  double collective_seconds = 0;
+};
+
+// How much of a sequence the prefix cache holds.
+struct Residency {
+  int tokens = 0;
+  int64_t device_bytes = 0;
+  int64_t host_bytes = 0;
+};
+
+}  // namespace longleaf

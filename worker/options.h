@@ -1,0 +1,66 @@
+// A worker's settings as the user gave them. An empty optional is chosen from the model and the
+// machine.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "kernels/attention_rule.h"
+#include "kernels/tensor.h"
+
+namespace longleaf {
+
+enum class Device : uint8_t { kAuto, kCpu, kCuda };
+enum class DrafterKind : uint8_t { kNone, kSuffix, kModel };
+enum class Verification : uint8_t { kCoupled, kResidual };
+
+struct AttentionOptions {
+  bool retrieval = false;
+  std::optional<int> block;
+  std::optional<int> sinks;
+  std::optional<int> window;
+  std::optional<int> retrieve;
+  std::optional<int> representatives;
+  std::optional<Selector> selector;
+  std::optional<FarPositions> far_positions;
+};
+
+struct DraftOptions {
+  DrafterKind kind = DrafterKind::kSuffix;
+  std::filesystem::path model;  // For kModel. The caller has checked that the tokenizers agree.
+  std::optional<int> nodes;     // The root included.
+  Verification verify = Verification::kCoupled;
+};
+
+struct WorkerOptions {
+  std::filesystem::path model;  // A folder.
+  bool random_weights = false;
+  std::string rope_scaling;  // JSON that replaces the checkpoint's.
+  DType type = DType::kBF16;
+
+  Device device = Device::kAuto;
+  int gpu = 0;  // The rank's own.
+  bool exact = false;
+  bool graphs = true;
+  int threads = 1;
+  std::string cpu_kernels;  // Empty for the best.
+
+  int ranks = 1;
+  std::string address = "127.0.0.1";  // Of this host, as the other ranks reach it.
+  bool share_memory = true;
+
+  std::optional<int> max_context;
+  std::optional<int> step_tokens;
+  int max_running = 256;
+  int max_queue = 1024;
+  std::optional<int64_t> device_kv;  // Bytes for each rank.
+  std::optional<int64_t> host_kv;
+  bool prefix_cache = true;
+
+  AttentionOptions attention;
+  DraftOptions draft;
+};
+
+}  // namespace longleaf
