@@ -1,3 +1,17 @@
 # An object library, so that a binary can link it or the tests' emulated twin in any order.
-add_library(longleaf_cuda OBJECT absent.cc)
-target_link_libraries(longleaf_cuda PUBLIC longleaf_kernels)
+if(NOT LONGLEAF_CUDA)
+  add_library(longleaf_cuda OBJECT absent.cc)
+  target_link_libraries(longleaf_cuda PUBLIC longleaf_kernels)
+  return()
+endif()
+
+# tests/kernels builds the same list for the emulator.
+add_library(longleaf_cuda OBJECT
+  device.cc
+)
+target_link_libraries(longleaf_cuda PUBLIC longleaf_kernels cuda_headers CUDA::cudart_static)
+# A kernel that spills registers fails the build.
+target_compile_options(longleaf_cuda PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills,--warning-as-error>")
+# clang-tidy cannot read nvcc's command lines; it lints these sources in their emulated build.
+set_target_properties(longleaf_cuda PROPERTIES EXPORT_COMPILE_COMMANDS OFF)

@@ -1,0 +1,7 @@
+if(TARGET cuda_emulator)
+  get_target_property(cuda_sources longleaf_cuda SOURCES)
+  list(TRANSFORM cuda_sources PREPEND ${PROJECT_SOURCE_DIR}/kernels/cuda/)
+  add_library(longleaf_cuda_emulated OBJECT ${cuda_sources})
+  target_link_libraries(longleaf_cuda_emulated PUBLIC longleaf_kernels)
+  longleaf_emulate(longleaf_cuda_emulated)
+endif()

@@ -1,0 +1,241 @@
+#include "kernels/cuda/device.h"
+
+#include <algorithm>
+#include <cstring>
+#include <thread>
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "base/status.h"
+#include "kernels/cuda/cuda_backend.h"
+
+namespace longleaf {
+namespace {
+
+constexpr int kOldestCapability = 80;  // The first with bf16 tensor cores and cp.async.
+constexpr size_t kStagingAlignment = 256;
+// Decoding steps end within this. Longer waits nap, which costs them under a percent.
+constexpr absl::Duration kSpinTime = absl::Milliseconds(50);
+constexpr absl::Duration kNap = absl::Microseconds(200);
+
+std::string CudaVersion(int version) { return Cat(version / 1000, ".", version % 1000 / 10); }
+
+std::string Mebibytes(size_t bytes) {
+  return absl::StrFormat("%.1f MiB", static_cast<double>(bytes) / (1 << 20));
+}
+
+absl::Status ExplainMissingGpu(cudaError_t error) {
+  int driver = 0;
+  RETURN_IF_ERROR(CudaStatus(cudaDriverGetVersion(&driver), "asking for the driver's version"));
+  if (driver == 0 || error == cudaErrorStubLibrary) {
+    return absl::FailedPreconditionError(
+        "no NVIDIA driver was found; install one (in a container, pass --gpus all), or use "
+        "--device cpu");
+  }
+  if (error == cudaErrorInsufficientDriver) {
+    return absl::FailedPreconditionError(
+        Cat("the NVIDIA driver supports CUDA ", CudaVersion(driver), " and this binary needs ",
+            CudaVersion(CUDART_VERSION), "; update the driver, or use --device cpu"));
+  }
+  return absl::FailedPreconditionError(
+      Cat("the NVIDIA driver offers no GPU (", cudaGetErrorString(error),
+          "); check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu"));
+}
+
+}  // namespace
+
+absl::Status CudaStatus(cudaError_t error, std::string_view what) {
+  if (error == cudaSuccess) return absl::OkStatus();
+  // Otherwise a library that asks for the last error would take this one for its own.
+  static_cast<void>(cudaGetLastError());
+  return {error == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
+                                             : absl::StatusCode::kInternal,
+          Cat("CUDA failed ", what, ": ", cudaGetErrorString(error))};
+}
+
+absl::StatusOr<int> CountCudaDevices() {
+  int count = 0;
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  if (error != cudaSuccess) return ExplainMissingGpu(error);
+  if (count == 0) return ExplainMissingGpu(cudaErrorNoDevice);
+  return count;
+}
+
+absl::StatusOr<std::unique_ptr<CudaDevice>> CudaDevice::Open(int ordinal) {
+  ASSIGN_OR_RETURN(const int count, CountCudaDevices());
+  if (ordinal < 0 || ordinal >= count) {
+    return absl::FailedPreconditionError(
+        Cat("GPU ", ordinal, " was asked for, but this process sees only ", count,
+            ", numbered from 0; each rank needs its own, so lower --tp or check "
+            "CUDA_VISIBLE_DEVICES"));
+  }
+  cudaDeviceProp properties;
+  RETURN_IF_ERROR(CudaStatus(cudaGetDeviceProperties(&properties, ordinal), "describing a GPU"));
+  if (10 * properties.major + properties.minor < kOldestCapability) {
+    return absl::FailedPreconditionError(
+        Cat("GPU ", ordinal, " (", properties.name, ") has compute capability ", properties.major,
+            ".", properties.minor, " and Longleaf needs 8.0 or later; choose another with ",
+            "CUDA_VISIBLE_DEVICES, or use --device cpu"));
+  }
+  RETURN_IF_ERROR(CudaStatus(cudaSetDevice(ordinal), Cat("opening GPU ", ordinal)));
+  std::unique_ptr<CudaDevice> device(new CudaDevice(ordinal, properties));
+  ASSIGN_OR_RETURN(device->stream_, device->CreateStream());
+  ASSIGN_OR_RETURN(device->staging_, device->AllocatePinned(kStagingBytes, "staging"));
+  return device;
+}
+
+CudaDevice::CudaDevice(int ordinal, const cudaDeviceProp& properties)
+    : ordinal_(ordinal),
+      name_(properties.name),
+      capability_(10 * properties.major + properties.minor),
+      multiprocessors_(properties.multiProcessorCount),
+      smem_limit_(static_cast<int>(properties.sharedMemPerBlockOptin)) {}
+
+CudaDevice::~CudaDevice() {
+  // Queued copies may still use the staging.
+  if (stream_) Poll().IgnoreError();
+}
+
+void CudaDevice::MakeCurrent() { Check(cudaSetDevice(ordinal_), "selecting the GPU"); }
+
+cudaStream_t CudaDevice::stream() {
+  MakeCurrent();
+  return stream_.get();
+}
+
+bool CudaDevice::Check(cudaError_t error, std::string_view what) {
+  return error == cudaSuccess || Check(CudaStatus(error, what));
+}
+
+bool CudaDevice::Check(const absl::Status& status) {
+  if (!status.ok() && status_.ok()) status_ = Annotate(status, Cat("GPU ", ordinal_));
+  return status.ok();
+}
+
+absl::StatusOr<int64_t> CudaDevice::FreeBytes() {
+  MakeCurrent();
+  size_t free = 0;
+  size_t total = 0;
+  RETURN_IF_ERROR(CudaStatus(cudaMemGetInfo(&free, &total), "measuring free memory"));
+  return static_cast<int64_t>(free);
+}
+
+absl::StatusOr<Buffer> CudaDevice::Allocate(int64_t bytes, std::string_view what) {
+  MakeCurrent();
+  void* memory = nullptr;
+  // An empty buffer still gets an address, for empty views to point at.
+  const absl::Status status =
+      CudaStatus(cudaMalloc(&memory, std::max<int64_t>(bytes, 1)), Cat("allocating ", what));
+  if (absl::IsResourceExhausted(status)) {
+    size_t free = 0;
+    size_t total = 0;
+    RETURN_IF_ERROR(CudaStatus(cudaMemGetInfo(&free, &total), "measuring free memory"));
+    return absl::ResourceExhaustedError(
+        Cat("GPU ", ordinal_, " (", name_, ") has no room for ", what, ": ", Mebibytes(bytes),
+            " more are needed and ", Mebibytes(free), " of ", Mebibytes(total),
+            " are free; raise --tp, lower --device-kv, or stop what else uses the GPU"));
+  }
+  RETURN_IF_ERROR(status);
+  return Buffer(static_cast<std::byte*>(memory), [this](std::byte* data) {
+    MakeCurrent();
+    Check(cudaFree(data), "freeing memory");
+  });
+}
+
+absl::StatusOr<Buffer> CudaDevice::AllocatePinned(int64_t bytes, std::string_view what) {
+  MakeCurrent();
+  void* memory = nullptr;
+  RETURN_IF_ERROR(
+      CudaStatus(cudaHostAlloc(&memory, std::max<int64_t>(bytes, 1), cudaHostAllocMapped),
+                 Cat("pinning ", Mebibytes(bytes), " of host memory for ", what)));
+  return Buffer(static_cast<std::byte*>(memory), [this](std::byte* data) {
+    MakeCurrent();
+    Check(cudaFreeHost(data), "freeing pinned memory");
+  });
+}
+
+absl::StatusOr<CudaStream> CudaDevice::CreateStream() {
+  MakeCurrent();
+  cudaStream_t stream = nullptr;
+  RETURN_IF_ERROR(
+      CudaStatus(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream"));
+  return CudaStream(stream);
+}
+
+absl::StatusOr<CudaEvent> CudaDevice::CreateEvent() {
+  MakeCurrent();
+  cudaEvent_t event = nullptr;
+  RETURN_IF_ERROR(
+      CudaStatus(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event"));
+  return CudaEvent(event);
+}
+
+absl::Status CudaDevice::AllowSmem(const void* kernel, size_t bytes) {
+  MakeCurrent();
+  return CudaStatus(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                         static_cast<int>(bytes)),
+                    Cat("giving a kernel ", bytes, " bytes of shared memory"));
+}
+
+std::byte* CudaDevice::Stage(size_t bytes) {
+  if (staged_bytes_ + bytes > kStagingBytes && !Check(Wait())) return nullptr;
+  std::byte* staged = staging_.get() + staged_bytes_;
+  staged_bytes_ += RoundUp(bytes, kStagingAlignment);
+  return staged;
+}
+
+void CudaDevice::Upload(void* to, const void* from, size_t bytes) {
+  for (size_t done = 0; done < bytes; done += kStagingBytes) {
+    const size_t piece = std::min(bytes - done, kStagingBytes);
+    std::byte* staged = Stage(piece);
+    if (staged == nullptr) return;
+    std::memcpy(staged, static_cast<const std::byte*>(from) + done, piece);
+    Check(cudaMemcpyAsync(static_cast<std::byte*>(to) + done, staged, piece, cudaMemcpyHostToDevice,
+                          stream()),
+          "copying to the device");
+  }
+}
+
+void CudaDevice::Download(void* to, const void* from, size_t bytes) {
+  for (size_t done = 0; done < bytes; done += kStagingBytes) {
+    const size_t piece = std::min(bytes - done, kStagingBytes);
+    std::byte* staged = Stage(piece);
+    if (staged == nullptr) return;
+    Check(cudaMemcpyAsync(staged, static_cast<const std::byte*>(from) + done, piece,
+                          cudaMemcpyDeviceToHost, stream()),
+          "copying from the device");
+    downloads_.push_back({static_cast<std::byte*>(to) + done, staged, piece});
+  }
+}
+
+absl::Status CudaDevice::Poll() {
+  cudaStream_t queue = stream();
+  const absl::Time start = absl::Now();
+  while (true) {
+    const cudaError_t state = cudaStreamQuery(queue);
+    if (state != cudaErrorNotReady) Check(state, "running queued work");
+    // The watch comes last: a queue also empties when its collectives have been aborted.
+    const absl::Duration waited = absl::Now() - start;
+    if (watch_) RETURN_IF_ERROR(watch_(waited));
+    if (state != cudaErrorNotReady) return status_;
+    if (waited < kSpinTime) {
+      std::this_thread::yield();
+    } else {
+      absl::SleepFor(kNap);
+    }
+  }
+}
+
+absl::Status CudaDevice::Wait() {
+  const absl::Status status = Poll();
+  if (status.ok()) {
+    for (const PendingDownload& download : downloads_) {
+      std::memcpy(download.to, download.staged, download.bytes);
+    }
+    staged_bytes_ = 0;
+  }
+  downloads_.clear();
+  return status;
+}
+
+}  // namespace longleaf
