@@ -12,3 +12,4 @@ function(longleaf_fuzzer name)
   target_link_libraries(${name} PRIVATE ${ARG_DEPS})
 endfunction()
 
+longleaf_fuzzer(tokenizer_fuzz SOURCES tokenizer_fuzz.cc DEPS longleaf_tokenizer)

@@ -1,0 +1,22 @@
+// Lets the Python tests drive ResolveModel: prints the folder, or the error on standard error.
+#include <iostream>
+#include <string_view>
+
+#include "cli/hub.h"
+
+int main(int argc, char** argv) {
+  using enum longleaf::ModelFiles;
+  if (argc != 3) {
+    std::cerr << "usage: hub_probe MODEL config|text|all\n";
+    return 2;
+  }
+  const std::string_view files = argv[2];
+  const auto folder = longleaf::ResolveModel(argv[1], files == "config" ? kConfigOnly
+                                                      : files == "text" ? kText
+                                                                        : kAll);
+  if (!folder.ok()) {
+    std::cerr << folder.status().message() << '\n';
+    return 1;
+  }
+  std::cout << folder->string() << '\n';
+}

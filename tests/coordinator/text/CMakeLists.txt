@@ -1,0 +1,3 @@
+add_executable(tokenizer_probe tokenizer_probe.cc)
+target_link_libraries(tokenizer_probe PRIVATE longleaf_tokenizer)
+target_compile_options(tokenizer_probe PRIVATE -O0)
