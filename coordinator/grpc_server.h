@@ -1,0 +1,44 @@
+// Serves a coordinator over gRPC, with standard health checks and reflection.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "coordinator/coordinator.h"
+
+namespace grpc {
+class Channel;
+class ServerCredentials;
+}  // namespace grpc
+
+namespace longleaf {
+
+struct GrpcServerOptions {
+  // "host:port"; port 0 takes a free one. Empty serves InProcessChannel alone.
+  std::string address;
+  // Null is plain text.
+  std::shared_ptr<grpc::ServerCredentials> credentials;
+};
+
+// Health needs no key. Its service "liveness" always serves; "", "readiness" and
+// "longleaf.v1.Longleaf" follow Coordinator::Ready.
+class GrpcServer {
+ public:
+  // The coordinator outlives the server.
+  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(Coordinator& coordinator,
+                                                           const GrpcServerOptions& options);
+  // Cancels the calls that remain; Coordinator::Drain lets them finish first.
+  ~GrpcServer();
+
+  int port() const;
+  std::shared_ptr<grpc::Channel> InProcessChannel();
+
+ private:
+  struct Parts;
+  explicit GrpcServer(std::unique_ptr<Parts> parts);
+
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace longleaf

@@ -1,0 +1,19 @@
+// What one request may bring. docs/grpc.md lists the same figures.
+#pragma once
+
+#include <cstddef>
+
+namespace longleaf {
+
+inline constexpr int kMaxRequestBytes = 64 << 20;
+inline constexpr int kMaxChoices = 128;
+inline constexpr int kMaxAlternatives = 20;
+inline constexpr int kMaxStops = 64;
+inline constexpr size_t kMaxStopBytes = 1024;
+inline constexpr int kMaxStopTokens = 256;
+inline constexpr int kMaxLogitBiases = 1024;
+inline constexpr int kMaxMessages = 16384;
+inline constexpr int kMaxTools = 1024;
+inline constexpr size_t kMaxNameBytes = 256;  // Of a context or a cache salt.
+
+}  // namespace longleaf
