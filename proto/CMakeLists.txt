@@ -27,3 +27,5 @@ longleaf_proto(longleaf SERVICE DEPS longleaf_proto_sampling)
 longleaf_proto(worker SERVICE DEPS longleaf_proto_sampling)
 
 longleaf_library(longleaf_protocol SOURCES protocol.cc DEPS longleaf_base PkgConfig::xxhash)
+longleaf_library(longleaf_channel SOURCES channel.cc
+  DEPS longleaf_base ${GRPC_REFLECTION_LIBRARY} PkgConfig::grpc PkgConfig::crypto)

@@ -1,0 +1,183 @@
+#include "proto/channel.h"
+
+#include <grpc/support/log.h>
+#include <grpcpp/create_channel.h>
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/security/credentials.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+#include <openssl/pem.h>
+
+#include <utility>
+#include <vector>
+
+#include "base/file.h"
+#include "base/log.h"
+#include "base/status.h"
+
+namespace longleaf {
+namespace {
+
+// A status travels in a header, and gRPC drops a call whose headers pass 8 KiB. Escaping can
+// triple a message.
+constexpr size_t kMaxStatusBytes = 2048;
+
+// Those that channels and servers share.
+std::vector<std::pair<const char*, int>> Arguments(Plane plane) {
+  const bool internal = plane == Plane::kInternal;
+  return {
+      {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, MaxMessageBytes(plane)},
+      {GRPC_ARG_KEEPALIVE_TIME_MS, internal ? 500 : 60'000},
+      {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, internal ? 2500 : 20'000},
+      // A stream is silent for as long as a prefill takes, and both ends keep pinging.
+      {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
+      {GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0},
+  };
+}
+
+struct Pem {
+  std::string certificate;
+  std::string key;
+  std::string ca;
+};
+
+template <auto Read, auto Free>
+auto ParsePem(const std::string& text) {
+  const std::unique_ptr<BIO, decltype(&BIO_free)> bio(
+      BIO_new_mem_buf(text.data(), static_cast<int>(text.size())), BIO_free);
+  const auto no_passphrase = +[](char*, int, int, void*) { return -1; };
+  auto* parsed = Read(bio.get(), nullptr, no_passphrase, nullptr);
+  return std::unique_ptr<std::remove_pointer_t<decltype(parsed)>, decltype(Free)>(parsed, Free);
+}
+
+// gRPC reports all of these faults as a failure to bind or to connect.
+absl::Status CheckPem(const Pem& pem, const TlsOptions& tls) {
+  if (!tls.ca.empty() && !ParsePem<PEM_read_bio_X509, X509_free>(pem.ca)) {
+    return InvalidArgument(tls.ca.string(), " holds no PEM certificate");
+  }
+  if (tls.certificate.empty()) return absl::OkStatus();
+  const auto certificate = ParsePem<PEM_read_bio_X509, X509_free>(pem.certificate);
+  const auto key = ParsePem<PEM_read_bio_PrivateKey, EVP_PKEY_free>(pem.key);
+  if (!certificate) return InvalidArgument(tls.certificate.string(), " holds no PEM certificate");
+  if (!key) return InvalidArgument(tls.key.string(), " holds no unencrypted PEM private key");
+  if (X509_check_private_key(certificate.get(), key.get()) != 1) {
+    return InvalidArgument(tls.key.string(), " is not the key of ", tls.certificate.string());
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> ReadIfNamed(const std::filesystem::path& path) {
+  if (path.empty()) return "";
+  return ReadTextFile(path, size_t{16} << 20);
+}
+
+absl::StatusOr<Pem> ReadPem(const TlsOptions& tls, Plane plane) {
+  if (tls.certificate.empty() != tls.key.empty()) {
+    return InvalidArgument("a TLS certificate and its key go together: give both files");
+  }
+  if (plane == Plane::kInternal && (tls.certificate.empty() || tls.ca.empty())) {
+    return InvalidArgument("TLS inside the cluster is mutual: give a certificate, a key and a CA");
+  }
+  Pem pem;
+  ASSIGN_OR_RETURN(pem.certificate, ReadIfNamed(tls.certificate));
+  ASSIGN_OR_RETURN(pem.key, ReadIfNamed(tls.key));
+  ASSIGN_OR_RETURN(pem.ca, ReadIfNamed(tls.ca));
+  RETURN_IF_ERROR(CheckPem(pem, tls));
+  return pem;
+}
+
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ClientCredentials(const TlsOptions& tls,
+                                                                            Plane plane) {
+  if (!tls.enabled()) return grpc::InsecureChannelCredentials();
+  ASSIGN_OR_RETURN(const Pem pem, ReadPem(tls, plane));
+  return grpc::SslCredentials(
+      {.pem_root_certs = pem.ca, .pem_private_key = pem.key, .pem_cert_chain = pem.certificate});
+}
+
+absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerCredentials(const TlsOptions& tls,
+                                                                           Plane plane) {
+  if (!tls.enabled()) return grpc::InsecureServerCredentials();
+  if (tls.certificate.empty()) return InvalidArgument("serving TLS takes a certificate and a key");
+  ASSIGN_OR_RETURN(const Pem pem, ReadPem(tls, plane));
+  grpc::SslServerCredentialsOptions options(
+      tls.ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                     : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  options.pem_root_certs = pem.ca;
+  options.pem_key_cert_pairs.push_back({.private_key = pem.key, .cert_chain = pem.certificate});
+  return grpc::SslServerCredentials(options);
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<grpc::Channel>> MakeChannel(const std::string& target,
+                                                           const TlsOptions& tls, Plane plane) {
+  ASSIGN_OR_RETURN(const auto credentials, ClientCredentials(tls, plane));
+  grpc::ChannelArguments arguments;
+  for (const auto& [name, value] : Arguments(plane)) arguments.SetInt(name, value);
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 800);
+  // A new channel starts afresh, rather than with another's connection or backoff.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  if (plane == Plane::kInternal) {
+    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+    arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+    // Despite its name, the time that one attempt to connect may take.
+    arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 3000);
+    // A restarted peer often has a new address.
+    arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  }
+  if (!tls.server_name.empty()) arguments.SetSslTargetNameOverride(tls.server_name);
+  return grpc::CreateCustomChannel(target, credentials, arguments);
+}
+
+std::shared_ptr<grpc::Channel> MakeInProcessChannel(grpc::Server& server) {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(MaxMessageBytes(Plane::kInternal));
+  return server.InProcessChannel(arguments);
+}
+
+absl::StatusOr<RunningServer> StartServer(grpc::ServerBuilder& builder, const std::string& address,
+                                          const TlsOptions& tls, Plane plane) {
+  grpc::EnableDefaultHealthCheckService(true);
+  // Builders have the plugin from the library's own initialiser; the call keeps it linked.
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  for (const auto& [name, value] : Arguments(plane)) builder.AddChannelArgument(name, value);
+  // Otherwise a second server would quietly take half of the first one's connections.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+
+  RunningServer running;
+  if (!address.empty()) {
+    ASSIGN_OR_RETURN(const auto credentials, ServerCredentials(tls, plane));
+    builder.AddListeningPort(address, credentials, &running.port);
+  }
+  running.server = builder.BuildAndStart();
+  if (!running.server) {
+    return absl::UnavailableError(Cat("cannot listen on ", address,
+                                      ": the port is in use, or the host is not this machine; "
+                                      "choose another with --grpc-port or --host"));
+  }
+  return running;
+}
+
+std::string JoinHostPort(const std::string& host, int port) {
+  const bool bare_ipv6 = host.find(':') != std::string::npos && !host.starts_with('[');
+  return bare_ipv6 ? Cat("[", host, "]:", port) : Cat(host, ":", port);
+}
+
+void RouteGrpcLogs() {
+  gpr_set_log_function(
+      [](gpr_log_func_args* entry) { Log(Severity::kDebug, "grpc", {{"detail", entry->message}}); });
+}
+
+grpc::Status ToGrpc(const absl::Status& status) {
+  return {static_cast<grpc::StatusCode>(status.code()),
+          std::string(status.message().substr(0, kMaxStatusBytes))};
+}
+
+absl::Status FromGrpc(const grpc::Status& status) {
+  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+}
+
+}  // namespace longleaf
