@@ -1,3 +1,4 @@
 add_executable(tokenizer_probe tokenizer_probe.cc)
 target_link_libraries(tokenizer_probe PRIVATE longleaf_tokenizer)
 target_compile_options(tokenizer_probe PRIVATE -O0)
+longleaf_test(tokenizer_test SOURCES tokenizer_test.cc DEPS longleaf_tokenizer)
