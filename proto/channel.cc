@@ -167,8 +167,9 @@ std::string JoinHostPort(const std::string& host, int port) {
 }
 
 void RouteGrpcLogs() {
-  gpr_set_log_function(
-      [](gpr_log_func_args* entry) { Log(Severity::kDebug, "grpc", {{"detail", entry->message}}); });
+  gpr_set_log_function([](gpr_log_func_args* entry) {
+    Log(Severity::kDebug, "grpc", {{"detail", entry->message}});
+  });
 }
 
 grpc::Status ToGrpc(const absl::Status& status) {
