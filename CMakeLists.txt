@@ -7,6 +7,7 @@ set(LONGLEAF_SANITIZE "" CACHE STRING "Sanitizers for every target, such as addr
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
+include(cmake/Cuda.cmake)
 
 add_subdirectory(base)
 add_subdirectory(proto)

@@ -1,6 +1,7 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+add_subdirectory(emulator)
 add_subdirectory(base)
 add_subdirectory(kernels)
 add_subdirectory(worker)

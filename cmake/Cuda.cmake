@@ -1,0 +1,39 @@
+# The CUDA back end is built wherever nvcc is found, unless LONGLEAF_CUDA is off.
+find_program(LONGLEAF_NVCC nvcc HINTS ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
+if(LONGLEAF_NVCC)
+  option(LONGLEAF_CUDA "Build the CUDA back end" ON)
+else()
+  option(LONGLEAF_CUDA "Build the CUDA back end" OFF)
+endif()
+if(NOT LONGLEAF_CUDA)
+  return()
+endif()
+if(NOT LONGLEAF_NVCC)
+  message(FATAL_ERROR "LONGLEAF_CUDA needs nvcc: put it on PATH, or pass -DLONGLEAF_CUDA=OFF")
+endif()
+
+set(CMAKE_CUDA_COMPILER ${LONGLEAF_NVCC} CACHE FILEPATH "")
+set(CMAKE_CUDA_ARCHITECTURES "80-real;89-real;90" CACHE STRING "Cards to compile kernels for")
+enable_language(CUDA)
+# CMake before 3.25.2 does not know nvcc's flag for C++20.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
+find_package(CUDAToolkit REQUIRED)
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} REQUIRED)
+
+# cuBLASLt and NCCL are loaded at run time, so their headers are all that the build needs.
+add_library(cuda_headers INTERFACE)
+target_include_directories(cuda_headers SYSTEM INTERFACE
+  ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})
+target_link_libraries(cuda_headers INTERFACE ${CMAKE_DL_LIBS})
+
+# longleaf_cuda_library(name SOURCES ... DEPS ...): a static library with kernels.
+function(longleaf_cuda_library name)
+  longleaf_library(${name} ${ARGN})
+  target_link_libraries(${name} PUBLIC cuda_headers CUDA::cudart_static)
+  # clang-tidy cannot read nvcc's command lines; it lints these sources in their emulated build.
+  set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+endfunction()

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+
+namespace longleaf {
+
+struct LaunchShape {
+  dim3 grid;
+  dim3 block;
+  size_t smem = 0;  // Bytes. More than 48 KiB needs cudaFuncSetAttribute first, on each device.
+  cudaStream_t stream = nullptr;
+};
+
+}  // namespace longleaf

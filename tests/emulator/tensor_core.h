@@ -1,0 +1,11 @@
+// mma.sync and ldmatrix as warp-wide instructions. kernels/cuda/ptx.cuh gives the layouts.
+#pragma once
+
+#include <cstdint>
+
+namespace longleaf::emulator {
+
+void MultiplyFragments(float* c, const uint32_t* a, uint32_t b0, uint32_t b1);
+void LoadFragments(uint32_t* registers, int count, bool transposed, const void* row);
+
+}  // namespace longleaf::emulator

@@ -1,0 +1,65 @@
+// The emulated twin of kernels/cuda/ptx.cuh, which documents these functions.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/cuda/launch_shape.h"
+#include "tests/emulator/intrinsics.h"
+#include "tests/emulator/simt.h"
+#include "tests/emulator/tensor_core.h"
+
+namespace longleaf {
+namespace emulator {
+
+template <typename T>
+const void* PointerOrNull(const T& argument) {
+  if constexpr (std::is_pointer_v<T>) return argument;
+  return nullptr;
+}
+
+}  // namespace emulator
+
+template <typename T>
+T& Smem() {
+  static_assert(alignof(T) <= 16);
+  return *static_cast<T*>(emulator::SharedMemory(sizeof(T)));
+}
+
+inline void MmaBf16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  emulator::MultiplyFragments(c, a, b0, b1);
+}
+
+template <int kCount>
+  requires(kCount == 2 || kCount == 4)
+void LoadMatrices(uint32_t (&r)[kCount], const void* row) {
+  emulator::LoadFragments(r, kCount, /*transposed=*/false, row);
+}
+
+template <int kCount>
+  requires(kCount == 2 || kCount == 4)
+void LoadMatricesTransposed(uint32_t (&r)[kCount], const void* row) {
+  emulator::LoadFragments(r, kCount, /*transposed=*/true, row);
+}
+
+inline void CopyAsync16(void* shared, const void* global, bool valid = true) {
+  if (valid && global == nullptr) emulator::FailInKernel("cp.async from a null pointer");
+  emulator::StartCopy(shared, valid ? global : nullptr);
+}
+
+inline void CommitCopies() { emulator::CommitCopyGroup(); }
+
+template <int kPending>
+void WaitCopies() {
+  emulator::FinishCopyGroups(kPending);
+}
+
+template <typename... Params>
+[[nodiscard]] cudaError_t Launch(void (*kernel)(Params...), const LaunchShape& shape,
+                                 std::type_identity_t<Params>... args) {
+  static_assert((std::is_trivially_destructible_v<Params> && ...));
+  static_assert((sizeof(Params) + ... + 0) <= 32764, "over CUDA's limit for kernel parameters");
+  return emulator::LaunchKernel(reinterpret_cast<const void*>(kernel), shape,
+                                {emulator::PointerOrNull(args)...}, [=] { kernel(args...); });
+}
+
+}  // namespace longleaf
