@@ -1,6 +1,7 @@
 // Splits an assistant's reply into content, reasoning and tool calls as it streams.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -77,7 +78,7 @@ class ReplyParser {
 
   std::string call_;  // From the opening marker on.
   size_t json_start_ = 0;
-  int braces_ = 0;
+  int64_t braces_ = 0;
   bool in_string_ = false;
   bool escaped_ = false;
 };

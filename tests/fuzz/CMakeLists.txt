@@ -13,3 +13,4 @@ function(longleaf_fuzzer name)
 endfunction()
 
 longleaf_fuzzer(tokenizer_fuzz SOURCES tokenizer_fuzz.cc DEPS longleaf_tokenizer)
+longleaf_fuzzer(template_fuzz SOURCES template_fuzz.cc DEPS longleaf_chat)

@@ -1,0 +1,258 @@
+#include "coordinator/text/chat_template.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "base/file.h"
+#include "base/status.h"
+#include "coordinator/text/jinja/strings.h"
+#include "coordinator/text/jinja/template.h"
+
+namespace longleaf {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Source {
+  std::string text;
+  fs::path file;
+};
+
+// By name. A checkpoint with one template calls it "default".
+using Sources = std::map<std::string, Source>;
+
+bool Has(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
+
+// The member, or null if there is none or `object` is something else.
+const Json& Member(const Json& object, const char* key) {
+  static const Json kNull;
+  const auto found = object.find(key);
+  return found == object.end() ? kNull : *found;
+}
+
+absl::StatusOr<Json> ReadJsonIfPresent(const fs::path& file) {
+  absl::StatusOr<Json> json = ReadJsonFile(file);
+  if (absl::IsNotFound(json.status())) return Json::object();
+  return json;
+}
+
+absl::Status AddJinjaFile(const fs::path& file, const std::string& name, Sources& sources) {
+  absl::StatusOr<std::string> text = ReadTextFile(file, jinja::kMaxSourceBytes);
+  if (text.ok()) sources[name] = {*std::move(text), file};
+  return absl::IsNotFound(text.status()) ? absl::OkStatus() : text.status();
+}
+
+absl::StatusOr<Sources> SourcesIn(const Json& config, const fs::path& file) {
+  const Json& entry = Member(config, "chat_template");
+  if (entry.is_string()) return Sources{{"default", {entry.get<std::string>(), file}}};
+  Sources sources;
+  for (const Json& named : entry) {
+    const Json& name = Member(named, "name");
+    const Json& text = Member(named, "template");
+    if (!name.is_string() || !text.is_string()) {
+      return InvalidArgument(file.string(), ": chat_template must be a string, or a list of ",
+                             "objects with a name and a template");
+    }
+    sources[name.get<std::string>()] = {text.get<std::string>(), file};
+  }
+  return sources;
+}
+
+absl::StatusOr<Sources> FindSources(const fs::path& folder, const Json& config) {
+  Sources sources;
+  RETURN_IF_ERROR(AddJinjaFile(folder / "chat_template.jinja", "default", sources));
+  RETURN_IF_ERROR(
+      AddJinjaFile(folder / "additional_chat_templates/tool_use.jinja", "tool_use", sources));
+  if (!sources.empty()) return sources;
+  ASSIGN_OR_RETURN(const Json own, ReadJsonIfPresent(folder / "chat_template.json"));
+  if (own.contains("chat_template")) return SourcesIn(own, folder / "chat_template.json");
+  return SourcesIn(config, folder / "tokenizer_config.json");
+}
+
+absl::StatusOr<std::optional<jinja::Template>> Compile(const Sources& sources, const char* name) {
+  const auto source = sources.find(name);
+  if (source == sources.end()) return std::nullopt;
+  absl::StatusOr<jinja::Template> parsed = jinja::Template::Parse(source->second.text);
+  if (parsed.ok()) return std::optional(*std::move(parsed));
+  return InvalidArgument(source->second.file.string(), ": chat template, ",
+                         parsed.status().message(),
+                         "; put a corrected template in chat_template.jinja");
+}
+
+void AddSpecialTokens(const Json& config, Json& tokens) {
+  for (const auto& [name, token] : config.get_ref<const Json::object_t&>()) {
+    const Json& text = token.is_object() ? Member(token, "content") : token;
+    if (name.ends_with("_token") && text.is_string()) tokens[name] = text;
+  }
+}
+
+ToolFormat DetectToolFormat(std::string_view source) {
+  // Other families put XML between the same tags; they never spell out the JSON's keys.
+  const auto has_key = [&](std::string_view key) {
+    return Has(source, Cat("\"", key, "\":")) || Has(source, Cat("\\\"", key, "\\\":"));
+  };
+  if (Has(source, "<tool_call>") && has_key("arguments")) return ToolFormat::kHermes;
+  if (Has(source, "<|start_header_id|>") && has_key("parameters")) return ToolFormat::kLlama3;
+  return ToolFormat::kNone;
+}
+
+bool IsArrayOfObjects(const Json& json) {
+  return json.is_array() &&
+         std::all_of(json.begin(), json.end(), [](const Json& item) { return item.is_object(); });
+}
+
+absl::Status Validate(const Chat& chat) {
+  if (!IsArrayOfObjects(chat.messages) || chat.messages.empty()) {
+    return InvalidArgument("messages must be a list of at least one object");
+  }
+  if (!chat.tools.is_null() && !IsArrayOfObjects(chat.tools)) {
+    return InvalidArgument("tools must be a list of objects");
+  }
+  if (!chat.kwargs.is_null() && !chat.kwargs.is_object()) {
+    return InvalidArgument("chat_template_kwargs must be an object");
+  }
+  for (const char* name : {"messages", "tools", "add_generation_prompt"}) {
+    if (chat.kwargs.contains(name)) {
+      return InvalidArgument("chat_template_kwargs cannot set ", name, "; it is its own field");
+    }
+  }
+  if (chat.add_generation_prompt && chat.continue_final_message) {
+    return InvalidArgument("continue_final_message needs add_generation_prompt to be false");
+  }
+  return absl::OkStatus();
+}
+
+// Templates print a call's arguments with `tojson`, which would quote JSON text a second time.
+void ParseArguments(Json& call) {
+  const Json& text = Member(Member(call, "function"), "arguments");
+  if (!text.is_string()) return;
+  absl::StatusOr<Json> arguments = ParseJson(text == "" ? "{}" : text.get<std::string>());
+  if (arguments.ok() && arguments->is_object())
+    call["function"]["arguments"] = *std::move(arguments);
+}
+
+// As transformers does: a null field is no field, and reasoning goes by all of its names.
+void Normalize(Json& message) {
+  Json::object_t fields;
+  fields.reserve(message.size());
+  for (auto& [name, value] : message.get_ref<Json::object_t&>()) {
+    if (!value.is_null()) fields.emplace_back(name, std::move(value));
+  }
+  message = std::move(fields);
+  for (const char* name : {"reasoning_content", "thinking", "reasoning"}) {
+    if (!message.contains(name)) continue;
+    const Json reasoning = message[name];
+    message.emplace("thinking", Json(reasoning));
+    message["reasoning_content"] = reasoning;
+    break;
+  }
+  if (Member(message, "tool_calls").is_array()) {
+    for (Json& call : message["tool_calls"]) ParseArguments(call);
+  }
+}
+
+// Marks where the final message ends. Its trailing space shows whether the template trims.
+constexpr std::string_view kEndMark = "LONGLEAF_END_OF_FINAL_MESSAGE ";
+
+// Returns the text that it marked.
+absl::StatusOr<std::string> MarkEnd(Json& message) {
+  Json* text = &message["content"];
+  if (text->is_array()) {
+    for (Json& part : message["content"]) {
+      if (part.contains("text")) text = &part["text"];
+    }
+  }
+  if (!text->is_string()) {
+    return InvalidArgument("continue_final_message needs a final message with text in it");
+  }
+  auto& marked = text->get_ref<std::string&>();
+  return std::exchange(marked, Cat(marked, kEndMark));
+}
+
+absl::StatusOr<std::string> CutAtMark(std::string_view prompt, std::string_view final_text) {
+  const size_t mark = prompt.rfind(kEndMark.substr(0, kEndMark.size() - 1));
+  if (mark == prompt.npos || jinja::Find(prompt, jinja::Strip(final_text)) == prompt.npos) {
+    return InvalidArgument(
+        "continue_final_message: the chat template drops or rewrites the final message");
+  }
+  const bool trims = !prompt.substr(mark).starts_with(kEndMark);
+  prompt = prompt.substr(0, mark);
+  return std::string(trims ? jinja::Strip(prompt, jinja::Ends::kRight) : prompt);
+}
+
+}  // namespace
+
+struct ChatTemplate::Parts {
+  std::optional<jinja::Template> plain;
+  std::optional<jinja::Template> with_tools;
+  Json special_tokens = Json::object();
+  ToolFormat tool_format = ToolFormat::kNone;
+  bool reasons = false;
+};
+
+absl::StatusOr<ChatTemplate> ChatTemplate::Load(const fs::path& folder) {
+  ASSIGN_OR_RETURN(const Json config, ReadJsonIfPresent(folder / "tokenizer_config.json"));
+  ASSIGN_OR_RETURN(const Json token_map, ReadJsonIfPresent(folder / "special_tokens_map.json"));
+  ASSIGN_OR_RETURN(const Sources sources, FindSources(folder, config));
+
+  auto parts = std::make_shared<Parts>();
+  ASSIGN_OR_RETURN(parts->plain, Compile(sources, "default"));
+  ASSIGN_OR_RETURN(parts->with_tools, Compile(sources, "tool_use"));
+  // transformers lets the older file win only over a config that predates added_tokens_decoder.
+  const bool config_wins = config.contains("added_tokens_decoder");
+  AddSpecialTokens(config_wins ? token_map : config, parts->special_tokens);
+  AddSpecialTokens(config_wins ? config : token_map, parts->special_tokens);
+  for (const char* name : {"default", "tool_use"}) {
+    if (!sources.contains(name)) continue;
+    parts->tool_format = DetectToolFormat(sources.at(name).text);
+    parts->reasons |= Has(sources.at(name).text, "think>");
+  }
+  return ChatTemplate(std::move(parts));
+}
+
+absl::StatusOr<std::string> ChatTemplate::Render(Chat chat) const {
+  const bool for_tools = !chat.tools.is_null() && parts_->with_tools;
+  const std::optional<jinja::Template>& chosen = for_tools ? parts_->with_tools : parts_->plain;
+  if (!chosen) {
+    return InvalidArgument(
+        "this model has no chat template; send a plain prompt, use the instruct model, or put a "
+        "chat_template.jinja in the model's folder");
+  }
+  RETURN_IF_ERROR(Validate(chat));
+  for (Json& message : chat.messages) Normalize(message);
+  std::string final_text;
+  if (chat.continue_final_message) {
+    ASSIGN_OR_RETURN(final_text, MarkEnd(chat.messages.back()));
+  }
+
+  Json variables = std::move(chat.kwargs);
+  for (const auto& [name, token] : parts_->special_tokens.get_ref<const Json::object_t&>()) {
+    variables.emplace(name, Json(token));
+  }
+  variables.emplace("documents", nullptr);
+  variables["add_generation_prompt"] = chat.add_generation_prompt;
+  variables["tools"] = std::move(chat.tools);
+  variables["messages"] = std::move(chat.messages);
+
+  absl::StatusOr<std::string> prompt = chosen->Render(variables);
+  if (!prompt.ok()) return Annotate(prompt.status(), "chat template");
+  if (chat.continue_final_message) return CutAtMark(*prompt, final_text);
+  return prompt;
+}
+
+ToolFormat ChatTemplate::tool_format() const { return parts_->tool_format; }
+
+ReplyFormat ChatTemplate::FormatOfReply(std::string_view prompt, bool with_tools) const {
+  ReplyFormat format{.tools = with_tools ? parts_->tool_format : ToolFormat::kNone};
+  if (!parts_->reasons) return format;
+  // A <think> in an earlier turn is followed by a turn's marker, and opens nothing.
+  const size_t think = prompt.rfind("<think>");
+  const std::string_view since = think == prompt.npos ? "</think>" : prompt.substr(think);
+  const bool closed = Has(since, "</think>") || Has(since, "<|") || Has(since, "<｜");
+  format.reasoning = closed ? Reasoning::kMayOpen : Reasoning::kOpen;
+  return format;
+}
+
+}  // namespace longleaf

@@ -1,0 +1,256 @@
+"""Our templates, judged by transformers' rendering of the same ones."""
+
+import copy
+import importlib.metadata
+import json
+import os
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+from jinja_cases import EXPRESSIONS, STATEMENTS, VARIABLES, random_expression, random_layout
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
+
+HERE = Path(__file__).resolve().parent
+BUILD = Path(os.environ.get("LONGLEAF_BUILD", HERE.parents[2] / "build"))
+PUBLISHED = Path(importlib.metadata.distribution("trl").locate_file("trl/chat_templates"))
+FAMILIES = ("smollm2", "llama3", "mistral", "qwen")
+TEMPLATES = [HERE / "mistral_like.jinja"] + [
+    path for family in FAMILIES for path in sorted(PUBLISHED.glob(f"{family}*.jinja"))
+]
+TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
+
+
+def say(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def call(name, **arguments):
+    return {"id": "a1b2c3d4e", "type": "function", "function": dict(name=name, arguments=arguments)}
+
+
+def tool(name, **properties):
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    function = {"name": name, "description": 'It\'s "<b>" & é\n', "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+TOOLS = [
+    tool("weather", city={"type": "string", "enum": ["Zürich", "東京"]}),
+    tool("add", terms={"type": "array", "items": {"type": "number", "maximum": 1e21}}),
+]
+SYSTEM = say("system", " Be brief.\n")
+USER = say("user", "\u3000Héllo 🌲 {{ 7 * 7 }} {% endfor %}\r\n")
+WEATHER = call("weather", city="Zürich", days=[1, 2.0, None], exact=True)
+RESULT = say("tool", '{"sky": "clear"}', tool_call_id="a1b2c3d4e")
+CONVERSATIONS = [
+    [USER],
+    [SYSTEM, USER, say("assistant", " Hi. "), say("user", "")],
+    [USER, USER],
+    [say("user", [{"type": "text", "text": "In parts "}])],
+    [USER, say("assistant", "<think>\nHm.\n</think>\n\nYes."), USER, say("assistant", "It is ")],
+    [USER, say("assistant", "Yes.", reasoning_content="\nHm.\n")],
+    [USER, say("assistant", "Yes.", reasoning="Hm.", tool_calls=None)],
+    [SYSTEM, USER, say("assistant", None, tool_calls=[WEATHER]), RESULT],
+    [USER, say("assistant", "", tool_calls=[WEATHER]), RESULT, say("assistant", "Clear."), USER],
+    [USER, say("assistant", "Both.", tool_calls=[WEATHER, call("add")]), RESULT, RESULT],
+]
+OPTIONS = [
+    {},
+    {"tools": TOOLS},
+    {"tools": [], "add_generation_prompt": False},
+    {"add_generation_prompt": False, "continue_final_message": True},
+    {"tools": TOOLS, "kwargs": {"enable_thinking": False, "tools_in_user_message": False}},
+    {"kwargs": {"builtin_tools": ["code_interpreter", "search"], "bos_token": "<start>"}},
+]
+
+
+@pytest.fixture(scope="module")
+def probe():
+    command = [BUILD / "tests/coordinator/text/template_probe"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+
+        def ask(**request):
+            process.stdin.write(json.dumps(request, default=str).encode() + b"\n")
+            process.stdin.flush()
+            return json.loads(process.stdout.readline())
+
+        yield ask
+    assert process.returncode == 0
+
+
+@pytest.fixture(scope="module")
+def judge():
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), **TOKENS)
+
+
+def their_text(tokenizer, messages, kwargs=None, **options):
+    """None if transformers refuses."""
+    options = {"add_generation_prompt": True, **options, **(kwargs or {})}
+    try:
+        return tokenizer.apply_chat_template(messages, tokenize=False, **options)
+    except Exception:
+        return None
+
+
+def save(folder, files):
+    for name, content in files.items():
+        text = content if isinstance(content, str) else json.dumps(content)
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(text.encode())
+    return folder
+
+
+def save_template(folder, path):
+    return save(folder, {"chat_template.jinja": path.read_text(), "tokenizer_config.json": TOKENS})
+
+
+def compare_chats(probe, folder, tokenizer, **template):
+    rendered = 0
+    for messages in CONVERSATIONS:
+        for options in OPTIONS:
+            expected = their_text(tokenizer, messages, **options, **template)
+            ours = probe(folder=folder, messages=messages, **options)
+            assert ours.get("text") == expected, (ours.get("error"), messages, options)
+            rendered += expected is not None
+    assert rendered >= 10
+
+
+def compare_source(probe, judge, source):
+    """Whether it renders. If Jinja refuses it, so must we."""
+    expected = their_text(judge, [USER], VARIABLES, chat_template=source)
+    ours = probe(source=source, variables=VARIABLES)
+    assert ours.get("text") == expected, (source, ours.get("error"))
+    return expected is not None
+
+
+def test_each_family_has_its_published_template():
+    wanted = {"smollm2", "llama3", "llama3_1", "llama3_2", "mistral", "qwen2_5", "qwen3"}
+    assert wanted <= {path.stem for path in TEMPLATES}
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_published_template(probe, judge, tmp_path, path):
+    compare_chats(probe, save_template(tmp_path, path), judge, chat_template=path.read_text())
+
+
+def test_smollm2_as_downloaded(probe):
+    patterns = ["tokenizer*.json", "special_tokens_map.json"]
+    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns)
+    compare_chats(probe, folder, PreTrainedTokenizerFast.from_pretrained(folder))
+
+
+@pytest.mark.parametrize("source", [f"{{{{ {e} }}}}" for e in EXPRESSIONS] + STATEMENTS)
+def test_construct(probe, judge, source):
+    assert compare_source(probe, judge, source)
+
+
+def test_random_whitespace_control(probe, judge):
+    rng = random.Random(1)
+    assert all(compare_source(probe, judge, random_layout(rng)) for _ in range(400))
+
+
+def test_random_expressions(probe, judge):
+    rng = random.Random(2)
+    sources = [f"{{{{ {random_expression(rng)} }}}}" for _ in range(1000)]
+    assert sum(compare_source(probe, judge, source) for source in sources) > 500
+
+
+SHOW = "{{ bos_token }}|{{ eos_token }}|{{ pad_token }}|{{ tools is none }}"
+NAMED = [{"name": "tool_use", "template": "T" + SHOW}, {"name": "default", "template": SHOW}]
+AS_OBJECT = {"__type": "AddedToken", "content": "<b>", "special": True}
+CONFIG = {"chat_template": SHOW, "bos_token": AS_OBJECT, "eos_token": "<e>", "pad_token": None}
+TOKEN_MAP = {"special_tokens_map.json": {"eos_token": {"content": "<m>"}}}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"tokenizer_config.json": CONFIG},
+        {"tokenizer_config.json": {**CONFIG, "chat_template": NAMED}},
+        {"tokenizer_config.json": CONFIG, **TOKEN_MAP},
+        {"tokenizer_config.json": {**CONFIG, "added_tokens_decoder": {}}, **TOKEN_MAP},
+        {"tokenizer_config.json": CONFIG, "chat_template.jinja": "own\r\n" + SHOW + "\r\n"},
+        {
+            "tokenizer_config.json": CONFIG,
+            "chat_template.jinja": "own",
+            "additional_chat_templates/tool_use.jinja": "tools",
+        },
+    ],
+)
+def test_files_load_as_in_transformers(probe, tmp_path, files):
+    save(tmp_path, {**files, "tokenizer.json": Tokenizer(models.BPE()).to_str()})
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    for tools in (None, TOOLS):
+        ours = probe(folder=tmp_path, messages=[USER], tools=tools)
+        assert ours["text"] == their_text(tokenizer, [USER], tools=tools)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [{"chat_template.json": {"chat_template": "own"}}, {"chat_template.jinja": "\ufeffown"}],
+)
+def test_a_template_file_wins_over_the_config(probe, tmp_path, files):
+    save(tmp_path, {**files, "tokenizer_config.json": CONFIG})
+    assert probe(folder=tmp_path, messages=[USER])["text"] == "own"
+
+
+ROLES = {"chat_template.jinja": "{{ messages[0].role }}"}
+CONTINUE = {"add_generation_prompt": False, "continue_final_message": True}
+
+
+@pytest.mark.parametrize(
+    ("files", "chat", "error"),
+    [
+        ({}, {}, "no chat template"),
+        ({"chat_template.jinja": "\n{% include 'x' %}"}, {}, "jinja: chat template, line 2"),
+        ({"tokenizer_config.json": "{"}, {}, "tokenizer_config.json: invalid JSON"),
+        ({"tokenizer_config.json": {"chat_template": 3}}, {}, "must be a string, or a list"),
+        (ROLES, {"messages": []}, "messages must be"),
+        (ROLES, {"messages": ["hi"]}, "messages must be"),
+        (ROLES, {"tools": {}}, "tools must be"),
+        (ROLES, {"kwargs": []}, "must be an object"),
+        (ROLES, {"kwargs": {"messages": []}}, "cannot set messages"),
+        (ROLES, {"continue_final_message": True}, "add_generation_prompt to be false"),
+        (ROLES, CONTINUE, "drops or rewrites the final message"),
+        (ROLES, {**CONTINUE, "messages": [say("assistant", None)]}, "with text in it"),
+    ],
+)
+def test_errors_name_the_cause(probe, tmp_path, files, chat, error):
+    assert error in probe(folder=save(tmp_path, files), **{"messages": [USER], **chat})["error"]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "llama3_2"])
+def test_a_call_as_the_template_writes_it_makes_the_round_trip(probe, judge, tmp_path, name):
+    path = PUBLISHED / f"{name}.jinja"
+    folder = save_template(tmp_path, path)
+    answer = say("assistant", "", tool_calls=[copy.deepcopy(WEATHER)], reasoning_content="Hm.")
+    options = {"tools": TOOLS, "add_generation_prompt": False}
+    whole = their_text(judge, [USER, answer], chat_template=path.read_text(), **options)
+    prompt = probe(folder=folder, messages=[USER], tools=TOOLS)["text"]
+    reply = whole[len(prompt) : whole.rindex("<|")]
+
+    parsed = probe(folder=folder, messages=[USER], tools=TOOLS, reply=reply)
+    assert (parsed["content"], parsed["reasoning"]) == ("", "Hm." if name == "qwen3" else "")
+    # The arguments are now JSON text, as a client sends them back.
+    [answer["tool_calls"][0]["function"]] = parsed["calls"]
+    assert probe(folder=folder, messages=[USER, answer], **options)["text"] == whole
+    assert probe(folder=folder, messages=[USER], reply=reply)["calls"] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "reply", "reasoning"),
+    [
+        ("qwen3", {}, "<think>a</think>b", "a"),
+        ("qwen3", {}, "b", ""),
+        ("qwen3", {"enable_thinking": False}, "b", ""),
+        ("qwen3_thinking_2507", {}, "a</think>b", "a"),
+    ],
+)
+def test_only_the_template_opens_reasoning(probe, tmp_path, name, kwargs, reply, reasoning):
+    folder = save_template(tmp_path, PUBLISHED / f"{name}.jinja")
+    parsed = probe(folder=folder, messages=[say("user", "<think>")], kwargs=kwargs, reply=reply)
+    assert (parsed["content"], parsed["reasoning"]) == ("b", reasoning)
