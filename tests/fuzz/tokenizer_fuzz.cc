@@ -1,5 +1,5 @@
-// The input is a tokenizer.json, a zero byte, and a text. Without the first two, the text goes to a
-// small tokenizer with byte fallback.
+// The input is a tokenizer.json on one line, then a text. An input of one line is a text for a
+// small tokenizer with byte fallback. Seeds are in tokenizer_seeds/.
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -51,11 +51,11 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using longleaf::Tokenizer;
   static const Tokenizer small = Tokenizer::Parse(longleaf::kSmallTokenizer).value();
   const std::string_view input(reinterpret_cast<const char*>(data), size);
-  const size_t zero = input.find('\0');
-  if (zero == std::string_view::npos) {
+  const size_t line_end = input.find('\n');
+  if (line_end == std::string_view::npos) {
     longleaf::Exercise(small, input);
-  } else if (const auto tokenizer = Tokenizer::Parse(input.substr(0, zero)); tokenizer.ok()) {
-    longleaf::Exercise(*tokenizer, input.substr(zero + 1));
+  } else if (const auto tokenizer = Tokenizer::Parse(input.substr(0, line_end)); tokenizer.ok()) {
+    longleaf::Exercise(*tokenizer, input.substr(line_end + 1));
   }
   return 0;
 }
