@@ -19,7 +19,7 @@ struct Settings {
 
 Settings CurrentSettings();
 
-// Replaces the settings while it lives. Make and destroy it while no work is queued.
+// Replaces the settings while it lives. Make it before the memory and streams that it governs.
 class ScopedSettings {
  public:
   explicit ScopedSettings(const Settings& settings);

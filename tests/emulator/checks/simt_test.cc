@@ -83,6 +83,7 @@ TEST(EmulatedKernel, SharedMemoryIsPoisonedAndLimited) {
   EXPECT_EQ(ReadFreshSmem(word.data(), 49 << 10, /*set_attribute=*/false), cudaErrorInvalidValue);
   EXPECT_CUDA(ReadFreshSmem(word.data(), 49 << 10, /*set_attribute=*/true));
   EXPECT_EQ(ReadFreshSmem(word.data(), 100 << 10, /*set_attribute=*/true), cudaErrorInvalidValue);
+  EXPECT_CUDA(ReadFreshSmem(word.data(), 48 << 10, /*set_attribute=*/true));  // Restores the limit.
 }
 
 }  // namespace
