@@ -40,8 +40,9 @@ absl::StatusOr<Json> ReadJsonIfPresent(const fs::path& file) {
 
 absl::Status AddJinjaFile(const fs::path& file, const std::string& name, Sources& sources) {
   absl::StatusOr<std::string> text = ReadTextFile(file, jinja::kMaxSourceBytes);
-  if (text.ok()) sources[name] = {*std::move(text), file};
-  return absl::IsNotFound(text.status()) ? absl::OkStatus() : text.status();
+  if (!text.ok()) return absl::IsNotFound(text.status()) ? absl::OkStatus() : text.status();
+  sources[name] = {*std::move(text), file};
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Sources> SourcesIn(const Json& config, const fs::path& file) {
@@ -128,9 +129,11 @@ absl::Status Validate(const Chat& chat) {
 void ParseArguments(Json& call) {
   const Json& text = Member(Member(call, "function"), "arguments");
   if (!text.is_string()) return;
-  absl::StatusOr<Json> arguments = ParseJson(text == "" ? "{}" : text.get<std::string>());
-  if (arguments.ok() && arguments->is_object())
+  const auto& json = text.get_ref<const std::string&>();
+  absl::StatusOr<Json> arguments = ParseJson(json.empty() ? "{}" : json);
+  if (arguments.ok() && arguments->is_object()) {
     call["function"]["arguments"] = *std::move(arguments);
+  }
 }
 
 // As transformers does: a null field is no field, and reasoning goes by all of its names.

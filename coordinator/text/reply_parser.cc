@@ -21,7 +21,9 @@ std::optional<ToolCall> ParseCall(std::string_view text, ToolFormat format) {
   const absl::StatusOr<Json> call = ParseJson(text);
   if (!call.ok()) return std::nullopt;
   const auto name = call->find("name");
-  if (name == call->end() || !name->is_string() || *name == "") return std::nullopt;
+  if (name == call->end() || !name->is_string() || name->get<std::string>().empty()) {
+    return std::nullopt;
+  }
 
   // Models of either family mix up the two words.
   const auto given = call->find(call->contains("arguments") ? "arguments" : "parameters");

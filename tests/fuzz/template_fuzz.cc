@@ -21,8 +21,9 @@ void FuzzTemplate(std::string_view source) {
 Reply ParseInPieces(ReplyFormat format, std::string_view text, size_t piece) {
   ReplyParser parser(format);
   Reply reply;
-  for (size_t at = 0; at < text.size(); at += piece)
+  for (size_t at = 0; at < text.size(); at += piece) {
     reply.Append(parser.Feed(text.substr(at, piece)));
+  }
   reply.Append(parser.Finish());
   return reply;
 }

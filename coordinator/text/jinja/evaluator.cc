@@ -281,8 +281,9 @@ class Evaluator {
     const auto parameters = std::span(macro.definition->expressions).subspan(1);
     const std::shared_ptr<Scope> outer = macro.scope.lock();
     if (outer == nullptr) Fail("macro '", name, "' is called outside the block that defines it");
-    if (arguments.positional.size() > parameters.size())
+    if (arguments.positional.size() > parameters.size()) {
       Fail("too many arguments for '", name, "'");
+    }
 
     const std::shared_ptr<Scope> inner = outer->Child();
     for (size_t i = 0; i < arguments.positional.size(); ++i) {

@@ -95,8 +95,9 @@ class Lexer {
       return true;
     }
     const char sign = Peek();
-    if (!(sign == '-' || (sign == '+' && trim)) || !rest_.substr(1).starts_with(close))
+    if (!(sign == '-' || (sign == '+' && trim)) || !rest_.substr(1).starts_with(close)) {
       return false;
+    }
     Take(1 + close.size());
     if (sign == '-') SkipSpace();
     return true;
