@@ -25,6 +25,7 @@ endfunction()
 longleaf_proto(sampling)
 longleaf_proto(longleaf SERVICE DEPS longleaf_proto_sampling)
 longleaf_proto(worker SERVICE DEPS longleaf_proto_sampling)
+longleaf_proto(rank SERVICE)
 
 longleaf_library(longleaf_protocol SOURCES protocol.cc DEPS longleaf_base PkgConfig::xxhash)
 longleaf_library(longleaf_channel SOURCES channel.cc

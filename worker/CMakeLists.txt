@@ -1,2 +1,3 @@
 add_subdirectory(rank)
 add_subdirectory(engine)
+add_subdirectory(server)

@@ -1,0 +1,218 @@
+// Worker.Find, Forget, ExportPages and ImportPages.
+#include <algorithm>
+#include <vector>
+
+#include "base/status.h"
+#include "worker/server/call.h"
+
+namespace longleaf {
+namespace {
+
+// Pages move in batches of about this size. Each batch holds up one step.
+constexpr int64_t kBatchBytes = int64_t{16} << 20;
+
+template <class Reactor>
+class CacheCall : public LoopCall<Reactor> {
+ protected:
+  using LoopCall<Reactor>::LoopCall;
+
+  // The first thing that the call does, if the group has an engine.
+  virtual void Serve() = 0;
+
+  // Runs `errand` where it may wait. Back on the loop, a failure ends the call, and otherwise
+  // `then` goes on with it.
+  void Ask(std::function<absl::Status(Engine&)> errand, std::function<void()> then) {
+    this->desk_.errands.Post([this, self = this->shared_from_this(), engine = this->desk_.engine,
+                              errand = std::move(errand), then = std::move(then)] {
+      this->Post([this, status = errand(*engine), then] {
+        if (!status.ok()) return this->End(status);
+        if (!this->ended_) then();
+      });
+    });
+  }
+
+  void EndWithResidency(internal::Residency* reply) {
+    const auto find = [this](Engine& engine) -> absl::Status {
+      ASSIGN_OR_RETURN(residency_, engine.Find(prefix()));
+      return absl::OkStatus();
+    };
+    Ask(find, [this, reply] {
+      reply->set_tokens(residency_.tokens);
+      reply->mutable_bytes()->set_device(residency_.device_bytes);
+      reply->mutable_bytes()->set_host(residency_.host_bytes);
+      this->End(absl::OkStatus());
+    });
+  }
+
+  Prefix prefix() const {
+    return {std::span(prefix_.tokens().data(), prefix_.tokens_size()), prefix_.cache_salt()};
+  }
+  const EngineInfo& info() const { return this->desk_.engine->info(); }
+  int batch_pages() const { return std::max<int64_t>(1, kBatchBytes / info().page_bytes); }
+
+  absl::Status CheckPage(int64_t page) const {
+    const int pages = prefix_.tokens_size() / info().page_tokens;
+    if (page >= 0 && page <= pages) return absl::OkStatus();
+    return InvalidArgument("page ", page, " is outside a prefix of ", pages, " whole pages");
+  }
+
+  internal::Prefix prefix_;  // A copy, since an errand can outlast the request.
+
+ private:
+  void Begin() final {
+    if (!this->desk_.engine) return this->End(this->desk_.readiness);
+    Serve();
+  }
+
+  Residency residency_;
+};
+
+class FindCall final : public CacheCall<grpc::ServerUnaryReactor> {
+ public:
+  FindCall(Desk& desk, const internal::Prefix& prefix, bool forget, internal::Residency* reply)
+      : CacheCall(desk), forget_(forget), reply_(reply) {
+    prefix_ = prefix;
+  }
+
+ private:
+  void Serve() override {
+    if (!forget_) return EndWithResidency(reply_);
+    Ask([this](Engine& engine) { return engine.Forget(prefix()); },
+        [this] { EndWithResidency(reply_); });
+  }
+
+  const bool forget_;
+  internal::Residency* const reply_;
+};
+
+class ExportCall final : public CacheCall<grpc::ServerWriteReactor<internal::Page>> {
+ public:
+  ExportCall(Desk& desk, const internal::ExportRequest& request)
+      : CacheCall(desk), next_page_(request.first_page()) {
+    prefix_ = request.prefix();
+  }
+
+ private:
+  void Serve() override {
+    if (const absl::Status status = CheckPage(next_page_); !status.ok()) return End(status);
+    Fetch();
+  }
+
+  void Fetch() {
+    const auto fetch = [this, count = batch_pages()](Engine& engine) -> absl::Status {
+      ASSIGN_OR_RETURN(batch_, engine.Export(prefix(), next_page_, count));
+      return absl::OkStatus();
+    };
+    Ask(fetch, [this] {
+      if (batch_.empty()) return End(absl::OkStatus());
+      next_page_ += static_cast<int>(batch_.size());
+      written_ = 0;
+      WriteNext();
+    });
+  }
+
+  void WriteNext() {
+    if (written_ == batch_.size()) return Fetch();
+    page_.set_data(std::move(batch_[written_++]));
+    StartWrite(&page_);
+  }
+
+  void OnWriteDone(bool ok) override {
+    Post([this, ok] {
+      if (!ok) End(absl::CancelledError("the caller left"));
+      if (!ended_) WriteNext();
+    });
+  }
+
+  int next_page_;
+  std::vector<std::string> batch_;
+  size_t written_ = 0;
+  internal::Page page_;
+};
+
+class ImportCall final : public CacheCall<grpc::ServerReadReactor<internal::ImportRequest>> {
+ public:
+  ImportCall(Desk& desk, internal::Residency* reply) : CacheCall(desk), reply_(reply) {}
+
+ private:
+  void Serve() override {
+    if (!desk_.readiness.ok()) return End(desk_.readiness);
+    StartRead(&message_);
+  }
+
+  void OnReadDone(bool ok) override {
+    Post([this, ok] {
+      if (!ended_) ok ? OnMessage() : OnLastMessage();
+    });
+  }
+
+  void OnMessage() {
+    const absl::Status status = std::exchange(opened_, true) ? TakePage() : TakeHeader();
+    if (!status.ok()) return End(status);
+    if (std::ssize(batch_) < batch_pages()) return StartRead(&message_);
+    Store([this] { StartRead(&message_); });
+  }
+
+  void OnLastMessage() {
+    if (!opened_)
+      return End(InvalidArgument("an import starts with a message that has the prefix"));
+    Store([this] { EndWithResidency(reply_); });
+  }
+
+  absl::Status TakeHeader() {
+    if (!message_.has_prefix() || message_.has_page()) {
+      return InvalidArgument("an import starts with a message that has the prefix and no page");
+    }
+    if (message_.kv_signature() != desk_.kv_signature) {
+      return absl::FailedPreconditionError(
+          "these pages are from another model, setting, kernel path or build");
+    }
+    prefix_ = std::move(*message_.mutable_prefix());
+    next_page_ = message_.first_page();
+    return CheckPage(next_page_);
+  }
+
+  absl::Status TakePage() {
+    std::string& data = *message_.mutable_page()->mutable_data();
+    if (std::ssize(data) != info().page_bytes) {
+      return InvalidArgument("a page has ", data.size(), " bytes instead of ", info().page_bytes);
+    }
+    batch_.push_back(std::move(data));
+    return CheckPage(next_page_ + std::ssize(batch_));
+  }
+
+  void Store(const std::function<void()>& then) {
+    if (batch_.empty()) return then();
+    Ask([this](Engine& engine) { return engine.Import(prefix(), next_page_, batch_); },
+        [this, then] {
+          next_page_ += static_cast<int>(batch_.size());
+          batch_.clear();
+          then();
+        });
+  }
+
+  internal::Residency* const reply_;
+  internal::ImportRequest message_;
+  bool opened_ = false;
+  int next_page_ = 0;  // The first of the batch.
+  std::vector<std::string> batch_;
+};
+
+}  // namespace
+
+grpc::ServerUnaryReactor* StartFind(Desk& desk, const internal::Prefix& prefix, bool forget,
+                                    internal::Residency* reply) {
+  return std::make_shared<FindCall>(desk, prefix, forget, reply)->Launch(desk.calls);
+}
+
+grpc::ServerWriteReactor<internal::Page>* StartExport(Desk& desk,
+                                                      const internal::ExportRequest& request) {
+  return std::make_shared<ExportCall>(desk, request)->Launch(desk.calls);
+}
+
+grpc::ServerReadReactor<internal::ImportRequest>* StartImport(Desk& desk,
+                                                              internal::Residency* reply) {
+  return std::make_shared<ImportCall>(desk, reply)->Launch(desk.calls);
+}
+
+}  // namespace longleaf

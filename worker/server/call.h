@@ -1,0 +1,96 @@
+// What the calls of the Worker service have in common. gRPC's reactions and the engine's updates
+// are all passed to the leader's loop, so a call needs no lock, and neither gRPC nor the engine
+// ever waits for one.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "proto/channel.h"
+#include "proto/worker.grpc.pb.h"
+#include "worker/engine/engine.h"
+#include "worker/server/group_metrics.h"
+#include "worker/server/task_thread.h"
+
+namespace longleaf {
+
+class Call {
+ public:
+  virtual ~Call() = default;
+  // Ends the call early, unless it has ended. After this it leaves the engine alone.
+  virtual void Interrupt(const absl::Status& reason) = 0;
+};
+
+using CallSet = absl::flat_hash_set<std::shared_ptr<Call>>;
+
+// What calls see of the group. Read and written on the loop only.
+struct Desk {
+  TaskThread& loop;
+  GroupMetrics& metrics;
+  absl::Status readiness;
+  Engine* engine = nullptr;  // While the group is formed, even if it is draining.
+  std::string kv_signature;
+  CallSet calls;       // Those that use the engine; all are interrupted before it goes.
+  TaskThread errands;  // For the engine's calls that wait for a step.
+};
+
+template <class Reactor>
+class LoopCall : public Call,
+                 public Reactor,
+                 public std::enable_shared_from_this<LoopCall<Reactor>> {
+ public:
+  // From the method's handler. `owner` holds the call until gRPC has done with it.
+  Reactor* Launch(CallSet& owner) {
+    owner_ = &owner;
+    Post([this] {
+      owner_->insert(this->shared_from_this());
+      Begin();
+    });
+    return this;
+  }
+
+ protected:
+  explicit LoopCall(Desk& desk) : desk_(desk) {}
+
+  virtual void Begin() = 0;
+
+  void Post(std::function<void()> task) {
+    desk_.loop.Post([self = this->shared_from_this(), task = std::move(task)] { task(); });
+  }
+
+  // The request and the context may be gone after this.
+  void End(const absl::Status& status) {
+    if (!std::exchange(ended_, true)) this->Finish(ToGrpc(status));
+  }
+  void Interrupt(const absl::Status& reason) override { End(reason); }
+
+  Desk& desk_;
+  bool ended_ = false;
+
+ private:
+  void OnCancel() final {
+    Post([this] { Interrupt(absl::CancelledError("the caller left, or its deadline passed")); });
+  }
+  void OnDone() final {
+    Post([this] { owner_->erase(std::shared_ptr<Call>(this->shared_from_this())); });
+  }
+
+  CallSet* owner_ = nullptr;
+};
+
+grpc::ServerWriteReactor<internal::SequenceUpdate>* StartGenerate(
+    Desk& desk, const grpc::CallbackServerContext& context,
+    const internal::SequenceRequest& request);
+
+// With `forget`, Forget comes first.
+grpc::ServerUnaryReactor* StartFind(Desk& desk, const internal::Prefix& prefix, bool forget,
+                                    internal::Residency* reply);
+grpc::ServerWriteReactor<internal::Page>* StartExport(Desk& desk,
+                                                      const internal::ExportRequest& request);
+grpc::ServerReadReactor<internal::ImportRequest>* StartImport(Desk& desk,
+                                                              internal::Residency* reply);
+
+}  // namespace longleaf
