@@ -36,6 +36,12 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
+// Part `part` of `parts` nearly equal ones.
+inline Range Share(int count, int part, int parts) {
+  return {static_cast<int>(int64_t{count} * part / parts),
+          static_cast<int>(int64_t{count} * (part + 1) / parts)};
+}
+
 // A row-major matrix. Activations live in device memory and their rows start at multiples of 16
 // bytes; a checkpoint's weights live in host memory, with no alignment at all.
 struct Tensor {

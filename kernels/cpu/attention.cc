@@ -1,0 +1,297 @@
+#include "kernels/cpu/attention.h"
+
+#include <bit>
+#include <cmath>
+
+namespace longleaf {
+namespace {
+
+// Enough queries to make reading a tile cheap, and few enough that their states stay in cache.
+constexpr int kJobQueries = 192;
+constexpr int kTailStrips = kMaxTreeNodes / kStripKeys + 1;
+
+// The keys that a row sees outside its window: sinks, chosen blocks and those not yet sealed.
+int FarKeys(const AttentionRule& rule, int position) {
+  if (!rule.retrieves()) return 0;
+  const int skipped = std::max(0, rule.SealedBlocks(position) - rule.retrieve);
+  return rule.WindowEdge(position) - skipped * rule.block;
+}
+
+}  // namespace
+
+// One KV head of one job, on one thread.
+class Attention::HeadJob {
+ public:
+  HeadJob(const KvState& kv, const Batch& batch, const AttentionLayer& layer,
+          std::span<const SliceCache> caches, const Job& job, int head, Scratch& scratch)
+      : kv_(kv),
+        batch_(batch),
+        layer_(layer),
+        caches_(caches),
+        job_(job),
+        head_(head),
+        scratch_(scratch) {}
+
+  int64_t state_floats() const { return int64_t{job_.rows.size()} * row_floats(); }
+
+  void Clear(float* states) const {
+    for (int64_t i = 0; i < state_floats(); i += StateFloats(kv_.head_size())) {
+      *reinterpret_cast<Normaliser*>(states + i + kv_.head_size()) = {};
+    }
+  }
+
+  void Fold(int part, float* states) const {
+    if (part < job_.far_parts) {
+      FoldFar(part, states);
+    } else {
+      FoldWindow((job_.keys.begin / kTileKeys + part - job_.far_parts) * kTileKeys, states);
+    }
+  }
+
+  void Merge(float* states, const float* others) const {
+    for (int64_t i = 0; i < state_floats(); i += StateFloats(kv_.head_size())) {
+      kv_.device.kernels.merge(states + i, others + i, kv_.head_size());
+    }
+  }
+
+  void Finish(const float* state, Tensor out) const {
+    const int size = kv_.head_size();
+    for (int row = job_.rows.begin; row < job_.rows.end; ++row) {
+      for (int h = 0; h < kv_.group_heads(); ++h, state += StateFloats(size)) {
+        const auto& normaliser = *reinterpret_cast<const Normaliser*>(state + size);
+        const int column = (head_ * kv_.group_heads() + h) * size;
+        kv_.device.kernels.narrow(state, 1 / normaliser.sum, size,
+                                  out.Row(row) + column * SizeOf(out.type));
+        if (kv_.tracks_importance()) {
+          kv_.log_sums.At(slice(), row)[h] = normaliser.peak + std::log2(normaliser.sum);
+        }
+      }
+    }
+  }
+
+ private:
+  int slice() const { return layer_.first_slice + head_; }
+  int row_floats() const { return kv_.group_heads() * StateFloats(kv_.head_size()); }
+  Slice SliceOf(int slot) const { return kv_.SliceOf(batch_, *job_.segment, slot, slice()); }
+
+  void AddQueries(const Word* vectors, int row, Range keys, float* states) const {
+    float* state = states + (row - job_.rows.begin) * row_floats();
+    for (int h = 0; h < kv_.group_heads(); ++h, state += StateFloats(kv_.head_size())) {
+      scratch_.queries.push_back({vectors + h * kv_.head_words(), keys, state});
+    }
+  }
+
+  void FoldQueries(const Tile& tile, const Tile* next) const {
+    kv_.device.kernels.fold(tile, next, scratch_.queries.data(),
+                            static_cast<int>(scratch_.queries.size()), kv_.head_size());
+    scratch_.queries.clear();
+  }
+
+  Tile FarTile(int row, int start) const {
+    const AttentionRule& rule = kv_.rule();
+    const int position = batch_.rows[row].position;
+    const int sinks = rule.sinks / rule.block;
+    const int chosen = kv_.SelectionSize(position);
+    const int32_t* selection = kv_.selections.At(head_, row);
+    const int keys = std::min(kTileKeys, FarKeys(rule, position) - start);
+    Tile tile;
+    for (int key = 0; key < keys;) {
+      int index = (start + key) / rule.block;
+      if (index >= sinks + chosen) {
+        index += rule.SealedBlocks(position) - chosen;
+      } else if (index >= sinks) {
+        index = sinks + selection[index - sinks];
+      }
+      const PageRef page = batch_.pages[job_.segment->first_entry + index];
+      const Slice planes = page.on_device() ? kv_.pools.OnDevice(page.home, slice())
+                                            : kv_.pools.SliceAt(caches_[head_].Locate(page));
+      for (int strip = (start + key) % rule.block / kStripKeys;
+           strip < rule.block / kStripKeys && key < keys; ++strip, key += kStripKeys) {
+        tile.keys[key / kStripKeys] = planes.keys.Strip(strip);
+        tile.values[key / kStripKeys] = planes.values.Strip(strip);
+      }
+    }
+    return tile;
+  }
+
+  void FoldFar(int part, float* states) const {
+    const int start = part * kTileKeys;
+    Tile next = FarTile(job_.rows.begin, start);
+    for (int row = job_.rows.begin; row < job_.rows.end; ++row) {
+      const Tile tile = next;
+      next = row + 1 < job_.rows.end ? FarTile(row + 1, start)
+                                     : FarTile(job_.rows.begin, start + kTileKeys);
+      const int keys = std::min(kTileKeys, FarKeys(kv_.rule(), batch_.rows[row].position) - start);
+      if (keys <= 0) continue;
+      AddQueries(kv_.FarQueries(layer_, head_, row), row, {0, keys}, states);
+      FoldQueries(tile, &next);
+    }
+  }
+
+  // The strips as they lie in their slots.
+  Tile WindowTile(int start) const {
+    const int block = kv_.rule().block;
+    const int end = std::min(start + kTileKeys, job_.keys.end);
+    Tile tile;
+    for (int key = std::max(start, job_.keys.begin / kStripKeys * kStripKeys); key < end;) {
+      const Slice planes = SliceOf(key);
+      for (int strip = key % block / kStripKeys; strip < block / kStripKeys && key < end;
+           ++strip, key += kStripKeys) {
+        tile.keys[(key - start) / kStripKeys] = planes.window_keys.Strip(strip);
+        tile.values[(key - start) / kStripKeys] = planes.values.Strip(strip);
+      }
+    }
+    return tile;
+  }
+
+  void FoldWindow(int start, float* states) const {
+    const Tile next = WindowTile(start + kTileKeys);
+    Tile tile = WindowTile(start);
+    const bool is_tree = batch_.rows[job_.rows.begin].ancestors != 0;
+    const bool has_nodes = is_tree && job_.segment->committed < start + kTileKeys;
+    if (!is_tree) HideUnwritten(start, job_.keys.end, tile);
+
+    for (int row = job_.rows.begin; row < job_.rows.end; ++row) {
+      const int position = batch_.rows[row].position;
+      const Range keys{std::max(0, kv_.rule().WindowEdge(position) - start),
+                       std::min(kTileKeys, position + 1 - start)};
+      if (keys.size() <= 0) continue;
+      AddQueries(kv_.queries.At(kv_.Kept(layer_, head_), row), row, keys, states);
+      if (has_nodes) FoldQueries(PathTile(tile, start, keys, batch_.rows[row]), nullptr);
+    }
+    if (!has_nodes) FoldQueries(tile, &next);
+  }
+
+  // A weight of zero does not silence a NaN, so values past `end` are cleared in a copy.
+  void HideUnwritten(int start, int end, Tile& tile) const {
+    if (end >= start + kTileKeys || end % kStripKeys == 0) return;
+    const Word*& values = tile.values[(end - start) / kStripKeys];
+    const ValuePlane copy = TailPlanes().values;
+    std::copy_n(values, RoundUp(end % kStripKeys, 2) * copy.words, copy.data);
+    copy.ClearRest(end % kStripKeys);
+    values = copy.data;
+  }
+
+  // A tile in which a node's ancestors lie where a chain would have had them. Masking alone would
+  // leave them in other lanes, and so round differently.
+  Tile PathTile(Tile tile, int start, Range keys, const Row& node) const {
+    const int block = kv_.rule().block;
+    const int committed = job_.segment->committed;
+    const int first = std::max(committed - start, keys.begin) / kStripKeys;
+    const Slice tail = TailPlanes();
+    for (int strip = first; strip * kStripKeys < keys.end; ++strip) {
+      const int words = kStripKeys * tail.keys.words;
+      std::copy_n(tile.keys[strip], words, tail.keys.Strip(strip - first));
+      std::copy_n(tile.values[strip], words, tail.values.Strip(strip - first));
+      tile.keys[strip] = tail.keys.Strip(strip - first);
+      tile.values[strip] = tail.values.Strip(strip - first);
+    }
+    const int tail_start = start + first * kStripKeys;
+    int position = committed;
+    for (uint64_t rest = node.ancestors; rest != 0; rest &= rest - 1, ++position) {
+      const int slot = committed + std::countr_zero(rest);
+      if (slot == position || position < tail_start || position >= start + keys.end) continue;
+      const Slice planes = SliceOf(slot);
+      Word vector[kMaxHeadWords];
+      planes.window_keys.Read(slot % block, vector);
+      tail.keys.Write(position - tail_start, vector);
+      planes.values.Read(slot % block, vector);
+      tail.values.Write(position - tail_start, vector);
+    }
+    tail.values.ClearRest(start + keys.end - tail_start);
+    return tile;
+  }
+
+  Slice TailPlanes() const {
+    const int words = kv_.head_words();
+    const int plane = kTailStrips * kStripKeys * words;
+    scratch_.tail.resize(2 * plane);
+    return {.keys = {scratch_.tail.data(), words},
+            .values = {scratch_.tail.data() + plane, words, kv_.device.type == DType::kBF16}};
+  }
+
+  const KvState& kv_;
+  const Batch& batch_;
+  const AttentionLayer& layer_;
+  std::span<const SliceCache> caches_;
+  const Job& job_;
+  int head_;
+  Scratch& scratch_;
+};
+
+void Attention::Plan(const Batch& batch) {
+  const AttentionRule& rule = kv_.rule();
+  const int job_rows = std::max(1, kJobQueries / kv_.group_heads());
+  jobs_.clear();
+  state_count_ = 0;
+  for (const Segment& segment : SegmentsOf(batch)) {
+    // Backwards, so that the jobs with most keys start first.
+    for (int end = segment.first_row + segment.rows; end > segment.first_row; end -= job_rows) {
+      Job job{&segment, {std::max(segment.first_row, end - job_rows), end}, {INT32_MAX, 0}};
+      for (int row = job.rows.begin; row < job.rows.end; ++row) {
+        const int position = batch.rows[row].position;
+        job.keys = {std::min(job.keys.begin, rule.WindowEdge(position)),
+                    std::max(job.keys.end, position + 1)};
+        job.far_parts = std::max(job.far_parts, CeilDiv(FarKeys(rule, position), kTileKeys));
+      }
+      job.parts = job.far_parts + CeilDiv(job.keys.end, kTileKeys) - job.keys.begin / kTileKeys;
+      job.first_state = state_count_;
+      state_count_ += int64_t{job.parts} * job.rows.size() * kv_.group_heads();
+      jobs_.push_back(job);
+    }
+  }
+}
+
+void Attention::Attend(const Batch& batch, const AttentionLayer& layer,
+                       std::span<const SliceCache> caches, Tensor out) {
+  ThreadPool& pool = kv_.device.pool;
+  const int tasks = static_cast<int>(jobs_.size()) * layer.heads;
+  const auto job_of = [&](int task) -> const Job& { return jobs_[task / layer.heads]; };
+  const auto head_job = [&](int task, int thread) {
+    return HeadJob(kv_, batch, layer, caches, job_of(task), task % layer.heads, scratch_[thread]);
+  };
+
+  constexpr int64_t kMaxPartFloats = 4 << 20;
+  const int64_t head_floats = state_count_ * StateFloats(kv_.head_size());
+  if (pool.threads() == 1 || head_floats * layer.heads > kMaxPartFloats ||
+      (tasks >= 4 * pool.threads() && !batch.short_segments)) {
+    pool.ParallelFor(tasks, [&](int task, int thread) {
+      const HeadJob job = head_job(task, thread);
+      std::vector<float>& states = scratch_[thread].states;
+      states.resize(std::max<size_t>(states.size(), job.state_floats()));
+      job.Clear(states.data());
+      for (int part = 0; part < job_of(task).parts; ++part) job.Fold(part, states.data());
+      job.Finish(states.data(), out);
+    });
+    return;
+  }
+
+  // Few jobs, or very unequal ones: the threads share their parts, and merge them afterwards.
+  part_states_.resize(std::max<size_t>(part_states_.size(), head_floats * layer.heads));
+  const auto states_of = [&](int task) {
+    return part_states_.data() + task % layer.heads * head_floats +
+           job_of(task).first_state * StateFloats(kv_.head_size());
+  };
+  const int shares = pool.threads();
+  pool.ParallelFor(tasks * shares, [&](int index, int thread) {
+    const int task = index / shares;
+    const HeadJob job = head_job(task, thread);
+    const Range parts = Share(job_of(task).parts, index % shares, shares);
+    for (int part = parts.begin; part < parts.end; ++part) {
+      job.Clear(states_of(task) + part * job.state_floats());
+      job.Fold(part, states_of(task) + part * job.state_floats());
+    }
+  });
+  const int mergers = state_count_ * layer.heads > 128 ? tasks : 1;
+  pool.ParallelFor(mergers, [&](int merger, int thread) {
+    for (int task = merger; task < tasks; task += mergers) {
+      const HeadJob job = head_job(task, thread);
+      for (int part = 1; part < job_of(task).parts; ++part) {
+        job.Merge(states_of(task), states_of(task) + part * job.state_floats());
+      }
+      job.Finish(states_of(task), out);
+    }
+  });
+}
+
+}  // namespace longleaf

@@ -1,0 +1,129 @@
+#include "kernels/cpu/cpu_backend.h"
+
+#include <cstring>
+
+#include "absl/strings/str_join.h"
+#include "base/status.h"
+#include "kernels/cpu/cpu_collective.h"
+#include "kernels/cpu/machine.h"
+#include "kernels/cpu/matrix.h"
+#include "kernels/cpu/paged_kv.h"
+#include "kernels/cpu/sampler.h"
+
+namespace longleaf {
+namespace {
+
+struct KernelPath {
+  std::string name;
+  const VectorKernels& (*kernels)(DType);
+};
+
+std::vector<KernelPath> SupportedPaths() {
+  std::vector<KernelPath> paths;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512bf16")) paths.push_back({"avx512-bf16", Avx512Bf16Kernels});
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+      __builtin_cpu_supports("bmi2")) {
+    paths.push_back({"avx2", Avx2Kernels});
+  }
+#endif
+  paths.push_back({"portable", PortableKernels});
+  return paths;
+}
+
+// Every op has finished when it returns, so there is nothing to queue, capture or wait for.
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(const BackendOptions& options, const KernelPath& path)
+      : device_{options.type, path.kernels(options.type), ThreadPool(options.threads)},
+        info_{.name = Cat("CPU, ", options.threads, options.threads == 1 ? " thread" : " threads"),
+              .kernel_path = path.name},
+        packer_(device_),
+        samplers_(options.threads, RowSampler(device_)) {}
+
+  const DeviceInfo& info() const override { return info_; }
+  absl::StatusOr<int64_t> FreeBytes() override { return AvailableMemory(); }
+  absl::StatusOr<Buffer> Allocate(int64_t bytes) override { return MapMemory(bytes); }
+
+  absl::StatusOr<Matrix> LoadMatrix(std::span<const Tensor> parts,
+                                    std::span<const float> bias) override {
+    return packer_.Pack(parts, bias);
+  }
+  absl::StatusOr<Matrix> LoadGatedMatrix(Tensor gate, Tensor up) override {
+    return packer_.PackGated(gate, up);
+  }
+  absl::Status Reserve(const WorkLimits& /*limits*/) override { return absl::OkStatus(); }
+  absl::StatusOr<std::unique_ptr<PagedKv>> CreateKv(const KvConfig& config) override {
+    return CreateCpuKv(device_, config);
+  }
+  absl::StatusOr<std::unique_ptr<Collective>> Connect(const GroupOptions& options) override {
+    return ConnectCpuRanks(options);
+  }
+
+  int PadRows(int rows) const override { return rows; }
+  void Upload(void* to, const void* from, size_t bytes) override {
+    if (bytes > 0) std::memcpy(to, from, bytes);
+  }
+  void Download(void* to, const void* from, size_t bytes) override { Upload(to, from, bytes); }
+  void Replay(uint64_t /*key*/, absl::FunctionRef<void()> ops) override { ops(); }
+  absl::Status Finish(Collective& group) override { return group.status(); }
+
+  void Embed(const Row* rows, const Matrix& table, int first_token, Tensor out) override {
+    EmbedPacked(device_, rows, table, first_token, out);
+  }
+
+  void AddAndNorm(Tensor residual, Tensor delta, const float* gain, float epsilon,
+                  Tensor x) override {
+    device_.ForRows(x.rows, [&](int row) {
+      device_.kernels.add_and_norm(residual.Row<float>(row),
+                                   delta.data != nullptr ? delta.Row<float>(row) : nullptr, gain,
+                                   epsilon, x.columns, x.Row(row));
+    });
+  }
+
+  void PickRows(Tensor from, const int32_t* picks, Tensor to) override {
+    for (int row = 0; row < to.rows; ++row) {
+      std::memcpy(to.Row(row), from.Row(picks[row]), int64_t{to.columns} * SizeOf(to.type));
+    }
+  }
+
+  void Multiply(Tensor x, const Matrix& weights, Tensor out) override {
+    MultiplyPacked(device_, x, weights, /*gated=*/false, out);
+  }
+  void MultiplyGated(Tensor x, const Matrix& weights, Tensor out) override {
+    MultiplyPacked(device_, x, weights, /*gated=*/true, out);
+  }
+
+  void Sample(Tensor logits, const SampleBatch& batch) override {
+    device_.pool.ParallelFor(logits.rows, [&](int row, int thread) {
+      samplers_[thread].Sample(std::span(logits.Row<const float>(row), logits.columns), batch, row);
+    });
+  }
+
+ private:
+  CpuDevice device_;
+  DeviceInfo info_;
+  MatrixPacker packer_;
+  std::vector<RowSampler> samplers_;  // By thread.
+};
+
+}  // namespace
+
+std::vector<std::string> CpuKernelPaths() {
+  std::vector<std::string> names;
+  for (const KernelPath& path : SupportedPaths()) names.push_back(path.name);
+  return names;
+}
+
+absl::StatusOr<std::unique_ptr<Backend>> CreateCpuBackend(const BackendOptions& options) {
+  if (options.threads < 1) return InvalidArgument("--threads must be at least 1");
+  for (const KernelPath& path : SupportedPaths()) {
+    if (options.cpu_kernels.empty() || options.cpu_kernels == path.name) {
+      return std::make_unique<CpuBackend>(options, path);
+    }
+  }
+  return InvalidArgument("this processor cannot run the kernels '", options.cpu_kernels,
+                         "'; choose from ", absl::StrJoin(CpuKernelPaths(), ", "));
+}
+
+}  // namespace longleaf

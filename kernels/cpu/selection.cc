@@ -1,0 +1,158 @@
+#include "kernels/cpu/selection.h"
+
+#include <cmath>
+#include <numeric>
+
+namespace longleaf {
+namespace {
+
+constexpr int kJobRows = 8;
+// Scoring writes past its last strip, so threads share strips in whole groups.
+constexpr int kStripGroup = 4;
+
+int MostBlocks(const AttentionRule& rule, const Batch& batch, Range rows) {
+  int blocks = 0;
+  for (int row = rows.begin; row < rows.end; ++row) {
+    blocks = std::max(blocks, rule.SealedBlocks(batch.rows[row].position));
+  }
+  return blocks;
+}
+
+// The sign bits of a word, each spread over its number.
+Word NegativeMask(Word word, DType type) {
+  return type == DType::kF32 ? -(word >> 31) : (word >> 15 & 0x00010001) * 0xFFFF;
+}
+
+}  // namespace
+
+void BlockSelector::Plan(const Batch& batch) {
+  const AttentionRule& rule = kv_.rule();
+  const auto segments = SegmentsOf(batch);
+  layouts_.resize(segments.size());
+  jobs_.clear();
+  for (size_t s = 0; s < segments.size(); ++s) {
+    const Range rows{segments[s].first_row, segments[s].first_row + segments[s].rows};
+    for (int row = rows.begin; row < rows.end; row += kJobRows) {
+      jobs_.push_back({static_cast<int>(s), {row, std::min(row + kJobRows, rows.end)}});
+    }
+    auto& [strips, runs] = layouts_[s];
+    strips.clear();
+    runs.clear();
+    const PageRef* keepers =
+        batch.pages + segments[s].first_entry + rule.sinks / rule.block + rule.SummaryLag();
+    for (int block = 0, blocks = MostBlocks(rule, batch, rows); block < blocks; ++block) {
+      const int id = keepers[block].id;
+      if (strips.empty() || strips.back() != id / kStripKeys) strips.push_back(id / kStripKeys);
+      const int column = static_cast<int>(strips.size() - 1) * kStripKeys + id % kStripKeys;
+      if (runs.empty() || runs.back().column + runs.back().length != column) {
+        runs.push_back({block, column, 0});
+      }
+      ++runs.back().length;
+    }
+  }
+}
+
+void BlockSelector::Select(const Batch& batch, const AttentionLayer& layer) {
+  const int tasks = static_cast<int>(jobs_.size()) * layer.heads;
+  const auto run = [&](int task, int thread, bool share_threads) {
+    const int jobs = static_cast<int>(jobs_.size());
+    SelectRows(batch, layer, task / jobs, jobs_[task % jobs], share_threads, scratch_[thread]);
+  };
+  if (tasks >= 2 * kv_.device.pool.threads()) {
+    kv_.device.pool.ParallelFor(tasks, [&](int task, int thread) { run(task, thread, false); });
+  } else {
+    for (int task = 0; task < tasks; ++task) run(task, 0, true);
+  }
+}
+
+// A probe is a vector whose product with a summary is a score.
+int BlockSelector::ProbesPerRow() const {
+  return kv_.rule().selector == Selector::kBounds ? kv_.group_heads() : 1;
+}
+
+void BlockSelector::MakeProbes(const AttentionLayer& layer, int head, Range rows,
+                               Scratch& scratch) const {
+  const int words = kv_.head_words();
+  scratch.probe_starts.clear();
+  scratch.probes.resize(size_t{2} * rows.size() * kv_.group_heads() * words);
+  Word* probe = scratch.probes.data();
+  for (int row = rows.begin; row < rows.end; ++row) {
+    const Word* query = kv_.FarQueries(layer, head, row);
+    if (kv_.rule().selector == Selector::kRepresentatives) {
+      scratch.probe_starts.push_back(query);  // All the group's heads, end to end.
+      continue;
+    }
+    // A negative channel is best met by the block's low end, and a positive one by its high end.
+    for (int h = 0; h < kv_.group_heads(); ++h, query += words, probe += 2 * words) {
+      for (int i = 0; i < words; ++i) {
+        probe[i] = query[i] & NegativeMask(query[i], kv_.device.type);
+        probe[words + i] = query[i] ^ probe[i];
+      }
+      scratch.probe_starts.push_back(probe);
+    }
+  }
+}
+
+void BlockSelector::SelectRows(const Batch& batch, const AttentionLayer& layer, int head,
+                               const Job& job, bool share_threads, Scratch& scratch) const {
+  const AttentionRule& rule = kv_.rule();
+  const Layout& layout = layouts_[job.segment];
+  const int strips = static_cast<int>(layout.strips.size());
+  const int64_t stride = int64_t{RoundUp(strips, kStripGroup)} * kStripKeys;
+
+  if (MostBlocks(rule, batch, job.rows) > rule.retrieve) {
+    MakeProbes(layer, head, job.rows, scratch);
+    const KeyPlane summaries = kv_.pools.Summaries(layer.first_slice + head);
+    scratch.strips.resize(strips);
+    for (int i = 0; i < strips; ++i) scratch.strips[i] = summaries.Strip(layout.strips[i]);
+    const int probes = static_cast<int>(scratch.probe_starts.size());
+    scratch.columns.resize(probes * stride);
+
+    const int groups = CeilDiv(strips, kStripGroup);
+    const int parts = share_threads ? std::min(groups, kv_.device.pool.threads()) : 1;
+    kv_.device.pool.ParallelFor(parts, [&](int part, int /*thread*/) {
+      const Range share = Share(groups, part, parts);
+      const int first = share.begin * kStripGroup;
+      kv_.device.kernels.score(scratch.probe_starts.data(), probes, &scratch.strips[first],
+                               std::min(strips, share.end * kStripGroup) - first, summaries.words,
+                               1, &scratch.columns[first * kStripKeys], stride);
+    });
+  }
+
+  for (int row = job.rows.begin; row < job.rows.end; ++row) {
+    const int position = batch.rows[row].position;
+    const std::span chosen(kv_.selections.At(head, row), kv_.SelectionSize(position));
+    if (rule.SealedBlocks(position) <= rule.retrieve) {
+      std::iota(chosen.begin(), chosen.end(), 0);
+    } else {
+      const float* columns = &scratch.columns[(row - job.rows.begin) * ProbesPerRow() * stride];
+      Choose(layout, columns, stride, rule.SealedBlocks(position), chosen, scratch);
+    }
+  }
+}
+
+void BlockSelector::Choose(const Layout& layout, const float* columns, int64_t stride, int blocks,
+                           std::span<int32_t> chosen, Scratch& scratch) const {
+  const VectorKernels& kernels = kv_.device.kernels;
+  const bool pools_heads = kv_.rule().selector == Selector::kBounds;
+  scratch.ordered.resize(blocks);
+  float* ordered = scratch.ordered.data();
+  if (pools_heads) scratch.pooled.assign(blocks, 0);
+  for (int probe = 0; probe < ProbesPerRow(); ++probe, columns += stride) {
+    // Back in block order, so that the sum below does not depend on the page ids.
+    for (const Run& run : layout.runs) {
+      if (run.block >= blocks) break;
+      std::copy_n(columns + run.column, std::min(run.length, blocks - run.block),
+                  ordered + run.block);
+    }
+    if (!pools_heads) break;
+    const float scale = kLog2E / std::sqrt(static_cast<float>(kv_.head_size()));
+    const float sum =
+        kernels.exponentiate(ordered, kernels.peak(ordered, blocks), scale, blocks, ordered);
+    kernels.add_scaled(ordered, 1 / sum, blocks, scratch.pooled.data());
+  }
+  kv_.device.FindBest(pools_heads ? scratch.pooled : scratch.ordered, chosen);
+  std::ranges::sort(chosen);
+}
+
+}  // namespace longleaf

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <vector>
+
+#include "kernels/cpu/kv_state.h"
+
+namespace longleaf {
+
+// Chooses each row's blocks from their summaries.
+class BlockSelector {
+ public:
+  explicit BlockSelector(KvState& kv) : kv_(kv), scratch_(kv.device.pool.threads()) {}
+
+  void Plan(const Batch& batch);
+  // Fills the state's `selections`.
+  void Select(const Batch& batch, const AttentionLayer& layer);
+
+ private:
+  // Blocks whose summaries are neighbours, and so are scored into neighbouring columns.
+  struct Run {
+    int block;
+    int column;
+    int length;
+  };
+  // Summaries are scored a strip of page ids at a time, other sequences' included.
+  struct Layout {
+    std::vector<int> strips;
+    std::vector<Run> runs;
+  };
+  struct Job {
+    int segment;
+    Range rows;
+  };
+  struct Scratch {
+    std::vector<Word> probes;
+    std::vector<const Word*> probe_starts;
+    std::vector<const Word*> strips;
+    std::vector<float> columns;
+    std::vector<float> ordered;
+    std::vector<float> pooled;
+  };
+
+  int ProbesPerRow() const;
+  void MakeProbes(const AttentionLayer& layer, int head, Range rows, Scratch& scratch) const;
+  void SelectRows(const Batch& batch, const AttentionLayer& layer, int head, const Job& job,
+                  bool share_threads, Scratch& scratch) const;
+  void Choose(const Layout& layout, const float* columns, int64_t stride, int blocks,
+              std::span<int32_t> chosen, Scratch& scratch) const;
+
+  KvState& kv_;
+  std::vector<Layout> layouts_;  // By segment.
+  std::vector<Job> jobs_;
+  std::vector<Scratch> scratch_;  // By thread.
+};
+
+}  // namespace longleaf

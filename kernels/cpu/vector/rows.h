@@ -1,0 +1,98 @@
+// Loops over one row of numbers.
+#pragma once
+
+#include "kernels/cpu/vector/lanes.h"
+
+namespace longleaf {
+namespace {
+
+template <class T>
+void AddAndNorm(float* residual, const float* delta, const float* gain, float epsilon, int count,
+                void* out) {
+  Floats squares = hn::Zero(kFloats);
+  for (int i = 0; i < count; i += kLanes) {
+    Floats x = Load(residual + i);
+    if (delta != nullptr) Store(x += Load(delta + i), residual + i);
+    squares = hn::MulAdd(x, x, squares);
+  }
+  const Floats scale =
+      Splat(1 / __builtin_sqrtf(Total(squares) / static_cast<float>(count) + epsilon));
+  for (int i = 0; i < count; i += kLanes) {
+    Store(Load(residual + i) * scale * Load(gain + i), static_cast<T*>(out) + i);
+  }
+}
+
+inline void Norm(float* x, const float* gain, float epsilon, int count) {
+  AddAndNorm<float>(x, nullptr, gain, epsilon, count, x);
+}
+
+template <class T>
+void Narrow(const float* from, float factor, int count, void* out) {
+  for (int i = 0; i < count; i += kLanes) {
+    Store(Load(from + i) * Splat(factor), static_cast<T*>(out) + i);
+  }
+}
+
+template <class T>
+void Rotate(const float* x, const float* angles, int half, int head_size, void* out) {
+  alignas(64) float rotated[128];
+  for (int i = 0; i < half; ++i) {
+    rotated[i] = x[i] * angles[i] - x[half + i] * angles[half + i];
+  }
+  for (int i = 0; i < half; ++i) {
+    rotated[half + i] = x[half + i] * angles[i] + x[i] * angles[half + i];
+  }
+  for (int i = 2 * half; i < head_size; ++i) rotated[i] = x[i];
+  Narrow<T>(rotated, 1, head_size, out);
+}
+
+// The numbers from `i` on, with -infinity past the end.
+HWY_INLINE Floats LoadPadded(const float* x, int i, int count) {
+  if (i + kLanes <= count) return Load(x + i);
+  alignas(64) float rest[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    rest[lane] = i + lane < count ? x[i + lane] : -__builtin_inff();
+  }
+  return Load(rest);
+}
+
+inline float Peak(const float* x, int count) {
+  Floats peaks = Splat(-__builtin_inff());
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats v = LoadPadded(x, i, count);
+    peaks = hn::IfThenElse(v > peaks, v, peaks);
+  }
+  return Highest(peaks);
+}
+
+inline float Exponentiate(const float* x, float shift, float scale, int count, float* out) {
+  Floats sum = hn::Zero(kFloats);
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats power = Exp2((LoadPadded(x, i, count) - Splat(shift)) * Splat(scale));
+    sum += power;
+    if (i + kLanes <= count) {
+      Store(power, out + i);
+    } else {
+      alignas(64) float rest[kLanes];
+      Store(power, rest);
+      __builtin_memcpy(out + i, rest, (count - i) * sizeof(float));
+    }
+  }
+  return Total(sum);
+}
+
+inline void AddScaled(const float* HWY_RESTRICT x, float factor, int count,
+                      float* HWY_RESTRICT sum) {
+  for (int i = 0; i < count; ++i) sum[i] += x[i] * factor;
+}
+
+inline int FindAbove(const float* x, int from, int count, float bar) {
+  for (int i = from; i < count; i += kLanes) {
+    const auto lane = hn::FindFirstTrue(kFloats, LoadPadded(x, i, count) > Splat(bar));
+    if (lane >= 0) return i + static_cast<int>(lane);
+  }
+  return count;
+}
+
+}  // namespace
+}  // namespace longleaf
