@@ -1,1 +1,1 @@
-longleaf_test(base_test SOURCES json_test.cc DEPS longleaf_base)
+longleaf_test(base_test SOURCES json_test.cc log_test.cc DEPS longleaf_base)

@@ -1,6 +1,5 @@
 #include "worker/server/stream_link.h"
 
-#include "base/status.h"
 #include "proto/channel.h"
 
 namespace longleaf {
@@ -29,7 +28,7 @@ absl::Status StreamLink::Send(std::string message) {
 absl::StatusOr<std::string> StreamLink::Receive() {
   const absl::MutexLock lock(&mutex_);
   while (inbox_.empty() && status_.ok()) changed_.Wait(&mutex_);
-  RETURN_IF_ERROR(status_);
+  if (!status_.ok()) return status_;
   std::string message = std::move(inbox_.front());
   inbox_.pop_front();
   return message;
