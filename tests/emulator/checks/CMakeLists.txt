@@ -10,7 +10,7 @@ endif()
 file(GLOB packaged ${venv}/lib/python*/site-packages/cutlass_library/source/include)
 find_path(CUTLASS_INCLUDE_DIR cute/atom/mma_traits_sm80.hpp HINTS ${packaged})
 if(NOT CUTLASS_INCLUDE_DIR)
-  longleaf_skipped_test(CuteOracle "install tests/requirements.txt, or set CUTLASS_INCLUDE_DIR")
+  longleaf_skipped_test(CuteOracle "build with ./dev build, or set CUTLASS_INCLUDE_DIR")
   return()
 endif()
 
