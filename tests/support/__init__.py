@@ -1,0 +1,1 @@
+"""What the tests of the binary share: processes, checkpoints, stubs and references."""

@@ -1,0 +1,116 @@
+"""Tiny checkpoints, written by transformers."""
+
+import json
+import random
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from support import tokenizer
+
+# Three KV groups and 11 x 16 hidden units split unevenly over two and four ranks. The vocabulary is
+# larger than the tokenizer, as in published models.
+SHAPE = {
+    "vocab_size": 320,
+    "hidden_size": 96,
+    "intermediate_size": 176,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "head_dim": 64,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": False,
+    "bos_token_id": tokenizer.BOS,
+    "eos_token_id": tokenizer.EOS,
+}
+# Of one token's bf16 KV in that shape, over all ranks.
+TOKEN_BYTES = 2 * 2 * SHAPE["num_hidden_layers"] * SHAPE["num_key_value_heads"] * SHAPE["head_dim"]
+
+FAMILIES = {
+    "llama": {"model_type": "llama"},
+    "mistral": {"model_type": "mistral", "sliding_window": 24},
+    "qwen2": {"model_type": "qwen2"},
+    "qwen2-sliding": {
+        "model_type": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 24,
+        "max_window_layers": 1,
+    },
+    "qwen3": {"model_type": "qwen3"},
+}
+
+
+def random_model(family="llama", seed=0, **config):
+    """transformers starts with unit norms, zero biases and nearly uniform attention, all of which
+    would hide faults. Here attention scores and logits have a deviation of about 2."""
+    settings = AutoConfig.for_model(**(SHAPE | FAMILIES[family] | config))
+    model = AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(seed)
+    gains = {"q_proj": 1.4, "k_proj": 1.4, "embed_tokens": 2, "lm_head": 2}
+    for name, weight in model.requires_grad_(False).named_parameters():
+        if name.endswith("bias"):
+            weight.normal_(0, 0.5, generator=generator)
+        elif "norm" in name:
+            weight.uniform_(0.5, 1.5, generator=generator)
+        else:
+            deviation = gains.get(name.split(".")[-2], 1) / weight.shape[1] ** 0.5
+            weight.normal_(0, deviation, generator=generator)
+    return model
+
+
+def save(model, folder, dtype=torch.bfloat16, shard_size="1GB", **tokenizer_options):
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    tokenizer.write_tokenizer(folder, **tokenizer_options)
+    return folder
+
+
+def edit_json(path, remove=(), **changes):
+    kept = {key: value for key, value in json.loads(path.read_text()).items() if key not in remove}
+    path.write_text(json.dumps(kept | changes))
+
+
+def random_ids(count, seed=0, below=256):
+    return random.Random(seed).choices(range(below), k=count)
+
+
+def _cut(text, taken):
+    """Cuts a text into short pieces, through markers and characters, none of them in `taken`."""
+    pieces, rest = [], text.encode()
+    while rest:
+        size = 3
+        while rest[:size] in taken + pieces or 0 < len(rest[size:]) < 8:
+            size += 1
+            assert size <= len(rest), f"{text!r} ends as another script does"
+        pieces.append(rest[:size])
+        rest = rest[size:]
+    return pieces
+
+
+def save_reciter(folder, scripts, template):
+    """Writes a model that recites a script and ends its turn, whatever the prompt.
+
+    Returns the `logit_bias` that starts each script. Each piece of a script is a token whose
+    embedding is a unit vector, which the layers leave alone and the head maps to the next piece.
+    """
+    pieces, successors, cues = [], [], {}
+    for name, text in scripts.items():
+        first = tokenizer.SIZE + len(pieces)
+        cues[name] = {first: 50}
+        pieces += _cut(text, pieces)
+        successors += [*range(first + 1, tokenizer.SIZE + len(pieces)), tokenizer.EOS]
+    width = len(pieces) // 16 * 16 + 16
+    model = random_model(
+        vocab_size=tokenizer.SIZE + len(pieces),
+        hidden_size=width,
+        num_attention_heads=1,
+        num_key_value_heads=1,
+        max_position_embeddings=8192,
+    )
+    for weight in model.parameters():
+        weight.zero_()
+    model.model.norm.weight.fill_(100 / width**0.5)
+    for index, successor in enumerate(successors):
+        model.model.embed_tokens.weight[tokenizer.SIZE + index, index] = 1
+        model.lm_head.weight[successor, index] = 1
+    save(model, folder, template=template, pieces=pieces)
+    return cues
