@@ -8,6 +8,8 @@ endif()
 # tests/kernels builds the same list for the emulator.
 add_library(longleaf_cuda OBJECT
   device.cc
+  kv/attention.cu kv/memory.cc kv/pinned_pool.cc kv/plan.cu kv/retrieved.cu kv/selection.cu
+  kv/upkeep.cu kv/visits.cu kv/write.cu paged_kv.cc
 )
 target_link_libraries(longleaf_cuda PUBLIC longleaf_kernels cuda_headers CUDA::cudart_static)
 # A kernel that spills registers fails the build.

@@ -70,6 +70,13 @@ __device__ __forceinline__ void LoadMatricesTransposed(uint32_t (&r)[2], const v
                : "memory");
 }
 
+// 2^x in one instruction: good to two units in the last place, exact at 0, and never subnormal.
+__device__ __forceinline__ float Exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
 // Starts to copy 16 aligned bytes. If not `valid`, it reads nothing and writes zeros.
 __device__ __forceinline__ void CopyAsync16(void* shared, const void* global, bool valid = true) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"

@@ -53,6 +53,7 @@ cudaDeviceProp Properties() {
 }
 
 int Attribute(cudaDeviceAttr attribute) {
+  if (attribute == cudaDevAttrHostNumaId) return 0;
   const cudaDeviceProp p = Properties();
   const std::map<cudaDeviceAttr, size_t> values = {
       {cudaDevAttrComputeCapabilityMajor, p.major},

@@ -41,6 +41,8 @@ void LoadMatricesTransposed(uint32_t (&r)[kCount], const void* row) {
   emulator::LoadFragments(r, kCount, /*transposed=*/true, row);
 }
 
+inline float Exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+
 inline void CopyAsync16(void* shared, const void* global, bool valid = true) {
   if (valid && global == nullptr) emulator::FailInKernel("cp.async from a null pointer");
   emulator::StartCopy(shared, valid ? global : nullptr);

@@ -1,0 +1,195 @@
+#include "kernels/cuda/kv/memory.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "base/status.h"
+#include "kernels/cuda/kv/attention.h"
+
+namespace longleaf::cuda_kv {
+namespace {
+
+constexpr int64_t kScratchFloats = kScratchBytes / sizeof(float);
+constexpr int64_t kMaxSlots = 1 << 15;  // More would only lengthen the lists of tasks.
+
+// How many of `wanted` things of `size` floats the scratch should hold at once.
+int64_t Room(int64_t wanted, int64_t size) {
+  return std::clamp<int64_t>(kScratchFloats / size, 1, wanted);
+}
+
+// Keeps the first failure, and allocates nothing after it.
+class Allocator {
+ public:
+  Allocator(CudaDevice& device, const KvConfig& config)
+      : device_(device), config_(config), shape_(config.shape), capacity_(config.capacity) {}
+
+  absl::StatusOr<Memory> Run() && {
+    AddStore();
+    AddRotation();
+    AddPlan();
+    if (shape_.rule.retrieves()) AddRetrieval();
+    memory_.scratch.data = Array<float>(memory_.scratch.size, "attention's scratch");
+    memory_.kept_rows = Array<int32_t>(config_.max_rows, "the kept rows");
+    memory_.filled_pages = Array<FilledPage>(config_.max_rows, "the filled pages");
+    RETURN_IF_ERROR(failure_);
+    if (capacity_.host_pages > 0) {
+      ASSIGN_OR_RETURN(memory_.host_pool,
+                       PinnedPool::Create(device_, capacity_.host_pages, shape_.HostPageBytes()));
+      memory_.store.host_pool = reinterpret_cast<Bf16*>(memory_.host_pool->data());
+    }
+    return std::move(memory_);
+  }
+
+ private:
+  template <class T>
+  T* Own(absl::StatusOr<Buffer> buffer) {
+    failure_.Update(buffer.status());
+    if (!buffer.ok()) return nullptr;
+    return reinterpret_cast<T*>(memory_.buffers.emplace_back(*std::move(buffer)).get());
+  }
+
+  template <class T>
+  T* Array(int64_t count, std::string_view what) {
+    if (count == 0 || !failure_.ok()) return nullptr;
+    return Own<T>(device_.Allocate(count * static_cast<int64_t>(sizeof(T)), what));
+  }
+
+  template <class T>
+  T* Zeros(int64_t count, std::string_view what) {
+    T* array = Array<T>(count, what);
+    if (array != nullptr) {
+      failure_.Update(CudaStatus(cudaMemsetAsync(array, 0, count * sizeof(T), device_.stream()),
+                                 Cat("clearing ", what)));
+    }
+    return array;
+  }
+
+  void NeedScratch(int64_t floats) {
+    memory_.scratch.size = std::max(memory_.scratch.size, floats);
+  }
+
+  void AddStore() {
+    Store& store = memory_.store;
+    store = {.rule = shape_.rule,
+             .capacity = capacity_,
+             .head_size = shape_.head_size,
+             .group_heads = shape_.group_heads,
+             .slices = shape_.slices,
+             .summary_width = shape_.SummaryWidth(),
+             .importance_span = shape_.ImportanceSpan(),
+             .query_rows = config_.max_rows,
+             .score_scale = static_cast<float>(std::numbers::log2e / std::sqrt(shape_.head_size))};
+    const int64_t slices = shape_.slices;
+    store.device_pool = Array<Bf16>(capacity_.device_pages * store.DevicePageSize(), "the KV pool");
+    store.summaries =
+        Array<Bf16>(capacity_.page_ids * slices * store.summary_width, "the blocks' summaries");
+    store.importance =
+        Zeros<float>(capacity_.states * slices * store.group_heads * store.importance_span,
+                     "the keys' importance");
+
+    if (store.KeepsQueries()) {  // A segment is then a tree, or lies in one page.
+      const int64_t segment_rows = std::max(shape_.rule.block, kMaxTreeNodes);
+      store.query_rows =
+          static_cast<int>(std::min<int64_t>(config_.max_rows, capacity_.states * segment_rows));
+    }
+    const int64_t layer_members = store.FirstMember(0, config_.max_heads);
+    const int64_t members =
+        store.KeepsQueries() ? store.FirstMember(0, store.slices) : layer_members;
+    store.near_queries = Array<Bf16>(members * store.head_size, "the queries");
+    if (store.rule.fixed()) {
+      store.far_queries = Array<Bf16>(layer_members * store.head_size, "the far queries");
+    }
+    if (store.rule.retrieves()) store.log_sums = Array<float>(members, "the log-sums");
+  }
+
+  void AddRotation() {
+    const std::vector<double>& on_host = config_.rotary.frequencies;
+    const int64_t pairs = std::ssize(on_host);
+    auto* frequencies = Array<double>(pairs, "the rotary frequencies");
+    if (frequencies != nullptr) device_.Upload(frequencies, on_host.data(), pairs * sizeof(double));
+    memory_.rotation = {.frequencies = frequencies,
+                        .pairs = static_cast<int>(pairs),
+                        .gain = config_.rotary.gain,
+                        .turns = Array<float2>((config_.max_rows + 1) * pairs, "the angles")};
+  }
+
+  void AddPlan() {
+    const AttentionRule& rule = shape_.rule;
+    const int64_t parts = FarParts(rule) + Splits(rule).Containing(config_.max_context) + 1;
+    const int64_t slot_size =
+        int64_t{config_.max_heads} * shape_.group_heads * (shape_.head_size + 2);
+    Plan& plan = memory_.plan;
+    plan.slots = static_cast<int>(Room(std::min(config_.max_rows * parts, kMaxSlots), slot_size));
+    plan.max_heads = config_.max_heads;
+    NeedScratch(plan.slots * slot_size);
+    plan.counters = Array<PlanCounters>(1, "attention's plan");
+    plan.segments = Array<SegmentPlan>(config_.max_rows, "attention's plan");
+    for (Task*& tasks : plan.tasks) {
+      tasks = Array<Task>(MaxTasks(plan.slots, config_.max_rows, shape_.group_heads),
+                          "attention's plan");
+    }
+    memory_.parking = Array<float>(ParkingSize(shape_.head_size, device_.multiprocessors()),
+                                   "attention's running totals");
+  }
+
+  void AddRetrieval() {
+    const Store& store = memory_.store;
+    Retrieval& retrieval = memory_.retrieval;
+    const int64_t pairs = int64_t{config_.max_rows} * config_.max_heads;
+    retrieval.selection = {
+        .blocks = Array<int32_t>(pairs * store.rule.retrieve, "the chosen blocks"),
+        .max_heads = config_.max_heads,
+        .max_blocks = std::max(1, store.rule.SealedBlocks(config_.max_context)),
+        .retrieve = store.rule.retrieve};
+    const int64_t scores = SelectionScratch(store, retrieval.selection);
+    NeedScratch(Room(pairs, scores) * scores);
+    retrieval.wave_room = Room(pairs, RetrievedScratch(store));
+    NeedScratch(retrieval.wave_room * RetrievedScratch(store));
+
+    const int64_t picks = retrieval.wave_room * store.rule.retrieve;
+    const int64_t places = int64_t{capacity_.device_pages} + capacity_.host_pages;
+    constexpr std::string_view kVisits = "the lists of retrieved pages";
+    retrieval.visits = {.tallies = Zeros<int32_t>(config_.max_heads * places, kVisits),
+                        .counts = Array<int32_t>(config_.max_heads, kVisits),
+                        .visits = Array<Visit>(picks, kVisits),
+                        .picks = Array<int32_t>(picks, kVisits),
+                        .ranks = Array<int32_t>(picks, kVisits),
+                        .missed = Array<int32_t>(picks, kVisits)};
+    AddCache();
+  }
+
+  void AddCache() {
+    const Store& store = memory_.store;
+    Retrieval& retrieval = memory_.retrieval;
+    const int64_t lines = int64_t{store.slices} * capacity_.cache_lines;
+    constexpr std::string_view kCache = "the cache of retrieved blocks";
+    retrieval.cache = {
+        .slices = Array<Bf16>(lines * store.SliceSize(), kCache),
+        .lines = Zeros<SliceCache::Line>(lines, kCache),
+        .guesses = Zeros<int32_t>(int64_t{store.slices} * capacity_.host_pages, kCache),
+        .counters = Zeros<SliceCache::Counters>(1, kCache)};
+    if (capacity_.host_pages > 0) {
+      retrieval.staging =
+          Array<Bf16>(StagingSlices(device_.multiprocessors()) * store.SliceSize(), kCache);
+    }
+    retrieval.fetches =
+        Own<FetchCounts>(device_.AllocatePinned(sizeof(FetchCounts), "the fetch counts"));
+    if (retrieval.fetches != nullptr) *retrieval.fetches = {};
+  }
+
+  CudaDevice& device_;
+  const KvConfig& config_;
+  const KvShape& shape_;
+  const KvCapacity& capacity_;
+  Memory memory_;
+  absl::Status failure_;
+};
+
+}  // namespace
+
+absl::StatusOr<Memory> AllocateMemory(CudaDevice& device, const KvConfig& config) {
+  return Allocator(device, config).Run();
+}
+
+}  // namespace longleaf::cuda_kv

@@ -1,0 +1,38 @@
+// Everything that one PagedKv allocates, once.
+#pragma once
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/cuda/device.h"
+#include "kernels/cuda/kv/pinned_pool.h"
+#include "kernels/cuda/kv/plan.h"
+#include "kernels/cuda/kv/retrieved.h"
+#include "kernels/cuda/kv/write.h"
+
+namespace longleaf::cuda_kv {
+
+// The kernels' views, and the memory behind them.
+struct Memory {
+  Store store;
+  Rotation rotation;
+  Plan plan;
+  Retrieval retrieval;  // Only with a selector.
+  Scratch scratch;
+  float* parking = nullptr;
+  int32_t* kept_rows = nullptr;  // `max_rows` of each.
+  FilledPage* filled_pages = nullptr;
+
+  std::vector<Buffer> buffers;
+  std::unique_ptr<PinnedPool> host_pool;
+};
+
+// Scratch stays under this, unless a single row and head needs more. Larger steps go in waves.
+inline constexpr int64_t kScratchBytes = 256 << 20;
+
+// There is at least one slice.
+absl::StatusOr<Memory> AllocateMemory(CudaDevice& device, const KvConfig& config);
+
+}  // namespace longleaf::cuda_kv

@@ -1,0 +1,127 @@
+#include "kernels/cuda/kv/lanes.cuh"
+#include "kernels/cuda/kv/plan.h"
+
+namespace longleaf::cuda_kv {
+namespace {
+
+// One warp's planning of one segment.
+class SegmentPlanner {
+ public:
+  __device__ SegmentPlanner(const Store& store, const Plan& plan, const Batch& batch,
+                            const Segment& segment)
+      : store_(store),
+        plan_(plan),
+        rows_(batch.rows),
+        segment_(segment),
+        wide_(segment.rows > kMaxTreeNodes),
+        tree_(rows_[segment.first_row].ancestors != 0) {}
+
+  __device__ SegmentPlan Run(int multiprocessors) {
+    const SegmentPlan shared = Decide(multiprocessors);
+    const Range all = {0, shared.parts};
+    const Range members = {segment_.first_row * store_.group_heads,
+                           (segment_.first_row + segment_.rows) * store_.group_heads};
+    if (!tree_) {
+      AddTasks(shared, members, members.size(), all);
+      return shared;
+    }
+    // A tree's nodes share the parts that are wholly committed. In the others each node sees its
+    // own ancestors, at the places where a chain would have them.
+    const int committed_splits =
+        max(0, Splits(store_.rule).Containing(segment_.committed) - shared.first_split);
+    const int common = shared.spread ? FarParts(store_.rule) + committed_splits : 0;
+    if (common > 0) AddTasks(shared, members, members.size(), {0, common});
+    AddTasks(shared, members, store_.group_heads, {common, all.end});
+    return shared;
+  }
+
+ private:
+  // The lowest and the highest position among some rows.
+  __device__ int2 Extremes(int first_row, int last_row) const {
+    int2 extremes = {rows_[first_row].position, rows_[last_row].position};
+    for (int row = first_row; tree_ && row <= last_row; ++row) {
+      extremes = {min(extremes.x, rows_[row].position), max(extremes.y, rows_[row].position)};
+    }
+    return extremes;
+  }
+
+  __device__ static int Claim(int* counter, int count) {
+    return __shfl_sync(kAllLanes, Lane() == 0 ? atomicAdd(counter, count) : 0, 0);
+  }
+
+  // Spreads the parts if the slots last, unless the rows alone fill the GPU. Which segments get
+  // the last slots is a race, and changes only the speed.
+  __device__ SegmentPlan Decide(int multiprocessors) const {
+    const Splits splits(store_.rule);
+    const int2 positions = Extremes(segment_.first_row, segment_.first_row + segment_.rows - 1);
+    SegmentPlan shared;
+    shared.first_split = splits.Containing(store_.rule.WindowEdge(positions.x));
+    shared.parts = FarParts(store_.rule) + splits.Containing(positions.y) + 1 - shared.first_split;
+    const int slots = segment_.rows * shared.parts;
+    const int blocks =
+        CeilDiv(segment_.rows * store_.group_heads, TaskMembers(wide_)) * plan_.max_heads;
+    if (shared.parts == 1 || slots > plan_.slots || (wide_ && blocks >= multiprocessors)) {
+      return shared;
+    }
+    const int first_slot = Claim(&plan_.counters->slots, slots);
+    shared.spread = first_slot + slots <= plan_.slots;
+    shared.first_slot = first_slot - segment_.first_row * shared.parts;
+    return shared;
+  }
+
+  // Covers `parts` for `members`, of which each run of `unit` can share tasks. Later rows and parts
+  // take longer, so they are handed out first.
+  __device__ void AddTasks(const SegmentPlan& shared, Range members, int unit, Range parts) const {
+    const int size = TaskMembers(wide_);
+    const int unit_tiles = CeilDiv(unit, size);
+    const int tiles = members.size() / unit * unit_tiles;
+    const int count = tiles * (shared.spread ? parts.size() : 1);
+    Task* tasks = (wide_ ? plan_.tasks[1] : plan_.tasks[0]) +
+                  Claim(&plan_.counters->tasks[wide_ ? 1 : 0], count);
+    for (int i = Lane(); i < count; i += kLanes) {
+      const int unit_begin = members.begin + i % tiles / unit_tiles * unit;
+      const int begin = unit_begin + i % tiles % unit_tiles * size;
+      const int end = min(begin + size, unit_begin + unit);
+      const int first_row = begin / store_.group_heads;
+      const int2 positions = Extremes(first_row, (end - 1) / store_.group_heads);
+      const int part = parts.begin + i / tiles;
+      const uint64_t ancestors = unit == store_.group_heads ? rows_[first_row].ancestors : 0;
+      const bool in_order = (ancestors & (ancestors + 1)) == 0;
+      tasks[count - 1 - i] = {.plan = shared,
+                              .members = {begin, end},
+                              .parts = shared.spread ? Range{part, part + 1} : parts,
+                              .lowest = positions.x,
+                              .highest = positions.y,
+                              .first_entry = segment_.first_entry,
+                              .committed = segment_.committed,
+                              .ancestors = in_order ? 0 : ancestors};
+    }
+  }
+
+  const Store& store_;
+  const Plan& plan_;
+  const Row* rows_;
+  const Segment segment_;
+  const bool wide_;
+  const bool tree_;
+};
+
+__global__ void PlanKernel(Store store, Plan plan, Batch batch, int multiprocessors) {
+  const Segment segment = batch.segments[blockIdx.x];
+  if (segment.rows == 0) return;
+  const SegmentPlan shared = SegmentPlanner(store, plan, batch, segment).Run(multiprocessors);
+  if (Lane() == 0) plan.segments[blockIdx.x] = shared;
+}
+
+}  // namespace
+
+cudaError_t MakePlan(Queue queue, const Store& store, const Plan& plan, const Batch& batch) {
+  if (const cudaError_t error =
+          cudaMemsetAsync(plan.counters, 0, sizeof(PlanCounters), queue.stream)) {
+    return error;
+  }
+  return Launch(PlanKernel, {Grid(batch.row_count), kLanes, 0, queue.stream}, store, plan, batch,
+                queue.multiprocessors);
+}
+
+}  // namespace longleaf::cuda_kv

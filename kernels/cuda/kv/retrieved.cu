@@ -1,0 +1,202 @@
+#include "kernels/cuda/kv/flash.cuh"
+#include "kernels/cuda/kv/retrieved.h"
+
+namespace longleaf::cuda_kv {
+namespace {
+
+constexpr int kResidentBlocks = 2;
+constexpr int kJoinThreads = 128;
+
+template <int kHead>
+using VisitFlash = Flash<kHead, 1>;
+
+struct RetrievedParams {
+  Store store;
+  Retrieval retrieval;
+  Partials partials;  // [head][pick][query head], within the wave.
+  Batch batch;
+  int first_slice;
+  Wave wave;
+  Tensor out;
+
+  // Where a head of the wave starts, in the arrays that have an entry for each pick.
+  __device__ int64_t Run(int wave_head) const {
+    return int64_t{wave_head} * wave.rows.size() * store.rule.retrieve;
+  }
+};
+
+// All keys of one slice.
+template <int kHead>
+struct SliceKeys {
+  Range any;
+  Range all;
+  const Bf16* keys;
+  const Bf16* values;
+
+  __device__ static bool InOrderBelow(int /*key*/) { return true; }
+  __device__ static int64_t Offset(int key) { return int64_t{key} * kHead; }
+};
+
+// By the whole block. Several loads are in flight for each thread, to cover the bus's latency.
+__device__ __forceinline__ void CopySlice(Bf16* to, const Bf16* from, int size) {
+  constexpr int kInFlight = 8;
+  constexpr int kStride = kFlashThreads * kChunk;
+  for (int first = Thread() * kChunk; first < size; first += kInFlight * kStride) {
+    uint4 chunks[kInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * kStride < size) chunks[i] = ChunkAt(from + first + i * kStride);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * kStride < size) ChunkAt(to + first + i * kStride) = chunks[i];
+    }
+  }
+  __syncthreads();
+}
+
+// Returns where to read the slice. A miss is copied to its line. Without one it is read in place,
+// or staged if it will be read more than once.
+__device__ __forceinline__ const Bf16* Fetch(const RetrievedParams& params, const Visit& visit,
+                                             int slice, bool read_once) {
+  const Store& store = params.store;
+  if (visit.page.on_device()) {
+    return store.FarKeys(slice) + visit.page.home * store.DevicePageSize();
+  }
+  const Bf16* on_host = store.HostSlice(visit.page.host_place(), slice);
+  if (visit.line < 0 && read_once) return on_host;
+  const int64_t line = int64_t{slice} * store.capacity.cache_lines + visit.line;
+  Bf16* copy = visit.line < 0 ? params.retrieval.staging + blockIdx.x * store.SliceSize()
+                              : params.retrieval.cache.slices + line * store.SliceSize();
+  if (visit.missed) CopySlice(copy, on_host, static_cast<int>(store.SliceSize()));
+  return copy;
+}
+
+template <int kHead>
+__device__ __forceinline__ void RunVisit(const RetrievedParams& params, int wave_head,
+                                         const Visit& visit) {
+  using Flash = VisitFlash<kHead>;
+  const Store& store = params.store;
+  const int head = params.wave.heads.begin + wave_head;
+  const int group = store.group_heads;
+  const int members = visit.picks.size() * group;
+  const int32_t* picks = params.retrieval.visits.picks + params.Run(wave_head) + visit.picks.begin;
+  const Bf16* queries = store.FarQueries(params.first_slice, head);
+  const Bf16* slice = Fetch(params, visit, params.first_slice + head, members <= Flash::kMembers);
+  const Range keys = {0, store.rule.block};
+
+  for (int first = 0; first < members; first += Flash::kMembers) {
+    const int count = min(members - first, Flash::kMembers);
+    Flash flash(Smem<typename Flash::Shared>(), count, store.score_scale);
+    flash.LoadQueries([&](int member) {
+      const int row =
+          params.wave.rows.begin + picks[(first + member) / group] / store.rule.retrieve;
+      return queries + int64_t{row * group + (first + member) % group} * kHead;
+    });
+    flash.Fold(SliceKeys<kHead>{keys, keys, slice, slice + store.PlaneSize()});
+    flash.StorePartials(params.partials, [&](int member) {
+      return (params.Run(wave_head) + picks[(first + member) / group]) * group +
+             (first + member) % group;
+    });
+  }
+}
+
+// The wave's visits, head after head, are dealt round the blocks.
+template <int kHead>
+__global__ void __launch_bounds__(kFlashThreads, kResidentBlocks)
+    VisitKernel(RetrievedParams params) {
+  const Visits& visits = params.retrieval.visits;
+  auto& shared = Smem<typename VisitFlash<kHead>::Shared>();
+  if (Thread() < VisitFlash<kHead>::kMembers)
+    shared.visible[Thread()] = {0, params.store.rule.block};
+  int index = static_cast<int>(blockIdx.x);
+  for (int head = 0; head < params.wave.heads.size(); index -= visits.counts[head++]) {
+    for (; index < visits.counts[head]; index += static_cast<int>(gridDim.x)) {
+      const Visit visit = visits.visits[params.Run(head) + index];
+      RunVisit<kHead>(params, head, visit);
+    }
+  }
+}
+
+// A block takes one row and KV head of the wave.
+__global__ void __launch_bounds__(kJoinThreads) JoinKernel(RetrievedParams params) {
+  const Store& store = params.store;
+  if (blockIdx.x == 0 && blockIdx.y == 0 && Thread() == 0) {
+    const SliceCache::Counters& counters = *params.retrieval.cache.counters;
+    *params.retrieval.fetches = {static_cast<int64_t>(counters.hits),
+                                 static_cast<int64_t>(counters.misses)};
+  }
+  const int row = params.wave.rows.begin + static_cast<int>(blockIdx.x);
+  const int head = params.wave.heads.begin + static_cast<int>(blockIdx.y);
+  const int count = Selection::Count(store.rule, params.batch.rows[row]);
+  if (count == 0) return;
+
+  const int width = store.group_heads * store.head_size;
+  const int64_t first_pick =
+      params.Run(static_cast<int>(blockIdx.y)) + int64_t{blockIdx.x} * store.rule.retrieve;
+  float* log_sums = store.LogSums(params.first_slice, head) + row * store.group_heads;
+  for (int first = 0; first < width; first += kJoinThreads * Total::kChannels) {
+    const int column = first + Thread() * Total::kChannels;
+    const int query_head = column / store.head_size;
+    const int channel = column % store.head_size;
+    Total total;
+    if (column < width) {
+      auto& result = *reinterpret_cast<uint2*>(params.out.Row<Bf16>(row) + head * width + column);
+      total = {{Low(result.x), High(result.x), Low(result.y), High(result.y)},
+               {log_sums[query_head], 1}};
+      total.Add(params.partials, first_pick * store.group_heads + query_head, count,
+                store.group_heads, store.head_size, channel);
+      result = total.Normalised();
+    }
+    __syncwarp();  // A query head's threads, all in one warp, have read its log-sum.
+    if (column < width && channel == 0) log_sums[query_head] = total.weight.LogSum();
+  }
+}
+
+struct Variant {
+  void (*kernel)(RetrievedParams);
+  size_t smem;
+};
+
+Variant VariantFor(int head_size) {
+  return head_size == 64 ? Variant{VisitKernel<64>, sizeof(VisitFlash<64>::Shared)}
+                         : Variant{VisitKernel<128>, sizeof(VisitFlash<128>::Shared)};
+}
+
+cudaError_t RunWave(Queue queue, const RetrievedParams& params) {
+  const Retrieval& retrieval = params.retrieval;
+  if (const cudaError_t error =
+          PlanVisits(queue, params.store, retrieval.selection, retrieval.cache, retrieval.visits,
+                     params.batch, params.first_slice, params.wave)) {
+    return error;
+  }
+  const Variant variant = VariantFor(params.store.head_size);
+  const dim3 resident = Grid(StagingSlices(queue.multiprocessors));
+  if (const cudaError_t error =
+          Launch(variant.kernel, {resident, kFlashThreads, variant.smem, queue.stream}, params)) {
+    return error;
+  }
+  const dim3 pairs = Grid(params.wave.rows.size(), params.wave.heads.size());
+  return Launch(JoinKernel, {pairs, kJoinThreads, 0, queue.stream}, params);
+}
+
+}  // namespace
+
+cudaError_t SetUpRetrieved(int head_size) {
+  const Variant variant = VariantFor(head_size);
+  return cudaFuncSetAttribute(variant.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                              static_cast<int>(variant.smem));
+}
+
+int StagingSlices(int multiprocessors) { return kResidentBlocks * multiprocessors; }
+
+cudaError_t AttendRetrieved(Queue queue, const Store& store, const Retrieval& retrieval,
+                            Scratch scratch, const Batch& batch, const AttentionLayer& layer,
+                            Tensor out) {
+  return ForEachWave(batch.row_count, layer.heads, retrieval.wave_room, [&](const Wave& wave) {
+    return RunWave(queue, {store, retrieval, Partials(scratch, store.head_size), batch,
+                           layer.first_slice, wave, out});
+  });
+}
+
+}  // namespace longleaf::cuda_kv

@@ -1,0 +1,55 @@
+// Turns the rows' lists of blocks into a list of pages, each with the rows that want it, and keeps
+// the books of the cache of host slices.
+#pragma once
+
+#include "kernels/cuda/kv/selection.h"
+
+namespace longleaf::cuda_kv {
+
+// All zeros is an empty cache.
+struct SliceCache {
+  struct Line {
+    int32_t host_place;
+    uint32_t serial;
+    uint32_t used;  // In which step.
+  };
+  struct Counters {
+    uint32_t step;
+    unsigned long long hits;  // The type that atomicAdd takes.
+    unsigned long long misses;
+  };
+
+  Bf16* slices = nullptr;      // [slice][line]
+  Line* lines = nullptr;       // [slice][line]
+  int32_t* guesses = nullptr;  // [slice][host place]: the line that held it last.
+  Counters* counters = nullptr;
+};
+
+// One slice that some rows have chosen.
+struct Visit {
+  PageRef page;
+  Range picks;   // In Visits::picks.
+  int32_t line;  // In the cache, or negative.
+  bool missed;
+};
+
+// A pick is an entry of a row's list: (row in the wave) * retrieve + (place in the list). Arrays
+// but the first two have a run for each head of the wave, with room for all its picks.
+struct Visits {
+  int32_t* tallies = nullptr;  // [head][place in either pool]. Zeros between waves.
+  int32_t* counts = nullptr;   // [head]
+  Visit* visits = nullptr;
+  int32_t* picks = nullptr;   // Grouped by visit.
+  int32_t* ranks = nullptr;   // Of each pick within its visit.
+  int32_t* missed = nullptr;  // Indices of visits.
+};
+
+// Lines that a step uses cannot be evicted until the next one begins.
+cudaError_t BeginCacheStep(Queue queue, const SliceCache& cache);
+
+// Gives the misses the least recently used lines, as far as those go. It copies nothing.
+cudaError_t PlanVisits(Queue queue, const Store& store, const Selection& selection,
+                       const SliceCache& cache, const Visits& visits, const Batch& batch,
+                       int first_slice, const Wave& wave);
+
+}  // namespace longleaf::cuda_kv
