@@ -7,13 +7,15 @@ endif()
 
 # tests/kernels builds the same list for the emulator.
 add_library(longleaf_cuda OBJECT
-  device.cc
+  collective_kernels.cu communicator.cc cuda_backend.cc cuda_collective.cc device.cc
+  exact_product.cu graphs.cc library_product.cc row_ops.cu sampler.cu weights.cc
   kv/attention.cu kv/memory.cc kv/pinned_pool.cc kv/plan.cu kv/retrieved.cu kv/selection.cu
   kv/upkeep.cu kv/visits.cu kv/write.cu paged_kv.cc
 )
 target_link_libraries(longleaf_cuda PUBLIC longleaf_kernels cuda_headers CUDA::cudart_static)
-# A kernel that spills registers fails the build.
+# A kernel that spills registers fails the build. Warning 2810 takes every assignment to an
+# absl::Status for a discarded result.
 target_compile_options(longleaf_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills,--warning-as-error>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-diag-suppress=2810;-Xptxas=--warn-on-spills,--warning-as-error>")
 # clang-tidy cannot read nvcc's command lines; it lints these sources in their emulated build.
 set_target_properties(longleaf_cuda PROPERTIES EXPORT_COMPILE_COMMANDS OFF)

@@ -178,7 +178,7 @@ absl::Status CudaDevice::AllowSmem(const void* kernel, size_t bytes) {
 }
 
 std::byte* CudaDevice::Stage(size_t bytes) {
-  if (staged_bytes_ + bytes > kStagingBytes && !Check(Wait())) return nullptr;
+  if (staged_bytes_ + bytes > kStagingBytes && !Drain().ok()) return nullptr;
   std::byte* staged = staging_.get() + staged_bytes_;
   staged_bytes_ += RoundUp(bytes, kStagingAlignment);
   return staged;
@@ -216,7 +216,7 @@ absl::Status CudaDevice::Poll() {
     if (state != cudaErrorNotReady) Check(state, "running queued work");
     // The watch comes last: a queue also empties when its collectives have been aborted.
     const absl::Duration waited = absl::Now() - start;
-    if (watch_) RETURN_IF_ERROR(watch_(waited));
+    if (watch_ != nullptr) RETURN_IF_ERROR(watch_->KeepWaiting(waited));
     if (state != cudaErrorNotReady) return status_;
     if (waited < kSpinTime) {
       std::this_thread::yield();
@@ -227,6 +227,11 @@ absl::Status CudaDevice::Poll() {
 }
 
 absl::Status CudaDevice::Wait() {
+  if (watch_ != nullptr) watch_->BeforeWait();
+  return Drain();
+}
+
+absl::Status CudaDevice::Drain() {
   const absl::Status status = Poll();
   if (status.ok()) {
     for (const PendingDownload& download : downloads_) {

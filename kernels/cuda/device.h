@@ -3,7 +3,6 @@
 
 #include <cuda_runtime.h>
 
-#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -78,10 +77,20 @@ class CudaDevice {
 
   // Polls until stream() is idle or the watch fails, and returns the first failure.
   absl::Status Wait();
-  // A queue with collectives in it stalls for ever once a rank is lost, so Wait keeps asking
-  // `watch`, if set, whether to give up. When the watch fails it has unblocked the queue.
-  using Watch = std::function<absl::Status(absl::Duration waited)>;
-  void SetWatch(Watch watch) { watch_ = std::move(watch); }
+
+  // A queue with collectives in it stalls for ever once a rank is lost, so their owner watches it.
+  class Watch {
+   public:
+    // May queue downloads.
+    virtual void BeforeWait() = 0;
+    // When it fails, it has unblocked the queue.
+    virtual absl::Status KeepWaiting(absl::Duration waited) = 0;
+
+   protected:
+    ~Watch() = default;
+  };
+  Watch* watch() const { return watch_; }
+  void set_watch(Watch* watch) { watch_ = watch; }
 
  private:
   struct PendingDownload {
@@ -95,6 +104,7 @@ class CudaDevice {
   // Room for at most kStagingBytes, or null after a failure.
   std::byte* Stage(size_t bytes);
   absl::Status Poll();
+  absl::Status Drain();
 
   const int ordinal_;
   const std::string name_;
@@ -102,7 +112,7 @@ class CudaDevice {
   const int multiprocessors_;
   const int smem_limit_;
   absl::Status status_;
-  Watch watch_;
+  Watch* watch_ = nullptr;
   CudaStream stream_;
   Buffer staging_;
   size_t staged_bytes_ = 0;

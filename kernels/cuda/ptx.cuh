@@ -96,6 +96,13 @@ __device__ __forceinline__ void WaitCopies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
 }
 
+// A clock that all multiprocessors share. Before Hopper it ticks about once a microsecond.
+__device__ __forceinline__ uint64_t Nanoseconds() {
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
 template <typename... Params>
 [[nodiscard]] cudaError_t Launch(void (*kernel)(Params...), const LaunchShape& shape,
                                  std::type_identity_t<Params>... args) {

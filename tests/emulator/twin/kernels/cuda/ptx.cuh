@@ -1,6 +1,7 @@
 // The emulated twin of kernels/cuda/ptx.cuh, which documents these functions.
 #pragma once
 
+#include <ctime>
 #include <type_traits>
 
 #include "kernels/cuda/launch_shape.h"
@@ -53,6 +54,12 @@ inline void CommitCopies() { emulator::CommitCopyGroup(); }
 template <int kPending>
 void WaitCopies() {
   emulator::FinishCopyGroups(kPending);
+}
+
+inline uint64_t Nanoseconds() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1'000'000'000 + now.tv_nsec;
 }
 
 template <typename... Params>

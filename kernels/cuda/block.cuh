@@ -1,0 +1,86 @@
+// Small tools for kernels: reductions over a block, and 16-byte accesses.
+#pragma once
+
+#include "kernels/cuda/ptx.cuh"
+
+namespace longleaf {
+
+inline constexpr int kWarpThreads = 32;
+inline constexpr int kMaxBlockThreads = 1024;
+inline constexpr unsigned kWholeWarp = ~0U;
+
+struct Plus {
+  template <class T>
+  __device__ T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+// Every lane gets the result for its run of `width` lanes.
+template <class T, class Combine>
+__device__ T WarpReduce(T value, Combine combine, int width = kWarpThreads) {
+  for (int bit = 1; bit < width; bit *= 2) {
+    value = combine(value, __shfl_xor_sync(kWholeWarp, value, bit));
+  }
+  return value;
+}
+
+struct ReduceScratch {
+  uint64_t warps[kMaxBlockThreads / kWarpThreads];
+};
+
+// Every thread gets the same result, combined in an order that depends only on the block's size.
+template <class T, class Combine>
+__device__ T BlockReduce(T value, Combine combine, T identity, ReduceScratch& scratch) {
+  T* warps = reinterpret_cast<T*>(scratch.warps);
+  const unsigned lane = threadIdx.x % kWarpThreads;
+  value = WarpReduce(value, combine);
+  if (lane == 0) warps[threadIdx.x / kWarpThreads] = value;
+  __syncthreads();
+  value = lane < blockDim.x / kWarpThreads ? warps[lane] : identity;
+  __syncthreads();
+  return WarpReduce(value, combine);
+}
+
+// Eight neighbours in a row: 16 bytes of bf16, or twice that of float32.
+struct Octet {
+  static constexpr int kSize = 8;
+  float values[kSize];
+
+  __device__ float& operator[](int i) { return values[i]; }
+  __device__ float operator[](int i) const { return values[i]; }
+};
+
+__device__ inline Octet LoadOctet(const float* from) {
+  const float4 a = reinterpret_cast<const float4*>(from)[0];
+  const float4 b = reinterpret_cast<const float4*>(from)[1];
+  return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+}
+
+__device__ inline Octet LoadOctet(const __nv_bfloat16* from) {
+  const uint4 packed = *reinterpret_cast<const uint4*>(from);
+  const auto low = [](uint32_t pair) { return __uint_as_float(pair << 16); };
+  const auto high = [](uint32_t pair) { return __uint_as_float(pair & 0xFFFF0000); };
+  return {{low(packed.x), high(packed.x), low(packed.y), high(packed.y), low(packed.z),
+           high(packed.z), low(packed.w), high(packed.w)}};
+}
+
+__device__ inline void StoreOctet(float* to, const Octet& v) {
+  reinterpret_cast<float4*>(to)[0] = {v[0], v[1], v[2], v[3]};
+  reinterpret_cast<float4*>(to)[1] = {v[4], v[5], v[6], v[7]};
+}
+
+__device__ inline void StoreOctet(__nv_bfloat16* to, const Octet& v) {
+  const auto pair = [&](int i) {
+    const __nv_bfloat162_raw raw = __floats2bfloat162_rn(v[i], v[i + 1]);
+    return uint32_t{raw.x} | uint32_t{raw.y} << 16;
+  };
+  *reinterpret_cast<uint4*>(to) = {pair(0), pair(2), pair(4), pair(6)};
+}
+
+// SiLU(gate) * up. The explicit roundings keep the compiler from fusing differently in each caller.
+__device__ inline float Gate(float gate, float up) {
+  return __fmul_rn(__fdividef(gate, __fadd_rn(1, __expf(-gate))), up);
+}
+
+}  // namespace longleaf

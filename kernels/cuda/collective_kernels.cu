@@ -1,0 +1,94 @@
+#include "kernels/cuda/collective_kernels.h"
+#include "kernels/cuda/ptx.cuh"
+
+namespace longleaf {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kBlockBytes = 4 * kThreads * sizeof(uint4);
+
+__device__ void Start(GpuStopwatch* stopwatch) { stopwatch->started = Nanoseconds(); }
+
+__device__ void Stop(GpuStopwatch* stopwatch) {
+  // The clock can be set back.
+  const uint64_t now = Nanoseconds();
+  if (now > stopwatch->started) stopwatch->nanoseconds += now - stopwatch->started;
+}
+
+__global__ void StartKernel(GpuStopwatch* stopwatch) { Start(stopwatch); }
+__global__ void StopKernel(GpuStopwatch* stopwatch) { Stop(stopwatch); }
+
+__device__ bool IsFirstThread() {
+  return (blockIdx.x | blockIdx.y | blockIdx.z | threadIdx.x) == 0;
+}
+
+// Copies this block's piece of a row. Both sides are aligned to 16 bytes.
+__device__ void CopyPiece(std::byte* to, const std::byte* from, int bytes) {
+  const int begin = blockIdx.y * kBlockBytes;
+  const int end = min(bytes, begin + kBlockBytes);
+  for (int at = begin + threadIdx.x * 16; at < end; at += kThreads * 16) {
+    if (at + 16 <= end) {
+      *reinterpret_cast<uint4*>(to + at) = *reinterpret_cast<const uint4*>(from + at);
+    } else {
+      for (int i = at; i < end; ++i) to[i] = from[i];
+    }
+  }
+}
+
+// This block's row of one rank's share.
+struct ShareRow {
+  std::byte* columns;
+  std::byte* slot;
+  int bytes;
+};
+
+__device__ __forceinline__ ShareRow ShareOf(const GatherSlots& gather, int rank) {
+  const Range range = gather.owned[rank];
+  const int size = SizeOf(gather.whole.type);
+  return {gather.whole.Row(blockIdx.x) + int64_t{range.begin} * size,
+          gather.slots + (int64_t{rank} * gather.whole.rows + blockIdx.x) * gather.pitch,
+          range.size() * size};
+}
+
+__global__ void __launch_bounds__(kThreads)
+    PackKernel(GatherSlots gather, GpuStopwatch* stopwatch) {
+  if (IsFirstThread()) Start(stopwatch);
+  const ShareRow share = ShareOf(gather, gather.rank);
+  CopyPiece(share.slot, share.columns, share.bytes);
+}
+
+__global__ void __launch_bounds__(kThreads)
+    UnpackKernel(GatherSlots gather, GpuStopwatch* stopwatch) {
+  const int other = blockIdx.z;
+  const ShareRow share = ShareOf(gather, other < gather.rank ? other : other + 1);
+  CopyPiece(share.columns, share.slot, share.bytes);
+  if (IsFirstThread()) Stop(stopwatch);
+}
+
+LaunchShape OverShares(CudaDevice& device, const GatherSlots& gather, int shares) {
+  return {dim3(gather.whole.rows, CeilDiv(gather.pitch, kBlockBytes), shares), dim3(kThreads), 0,
+          device.stream()};
+}
+
+}  // namespace
+
+void QueueStart(CudaDevice& device, GpuStopwatch* stopwatch) {
+  device.Check(Launch(StartKernel, {.stream = device.stream()}, stopwatch), "reading the clock");
+}
+
+void QueueStop(CudaDevice& device, GpuStopwatch* stopwatch) {
+  device.Check(Launch(StopKernel, {.stream = device.stream()}, stopwatch), "reading the clock");
+}
+
+void QueuePack(CudaDevice& device, const GatherSlots& gather, GpuStopwatch* stopwatch) {
+  device.Check(Launch(PackKernel, OverShares(device, gather, 1), gather, stopwatch),
+               "packing columns");
+}
+
+void QueueUnpack(CudaDevice& device, const GatherSlots& gather, GpuStopwatch* stopwatch) {
+  device.Check(
+      Launch(UnpackKernel, OverShares(device, gather, gather.ranks - 1), gather, stopwatch),
+      "unpacking columns");
+}
+
+}  // namespace longleaf

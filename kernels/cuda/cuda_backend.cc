@@ -1,0 +1,161 @@
+#include "kernels/cuda/cuda_backend.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/check.h"
+#include "base/status.h"
+#include "kernels/cuda/cuda_collective.h"
+#include "kernels/cuda/device.h"
+#include "kernels/cuda/exact_product.h"
+#include "kernels/cuda/graphs.h"
+#include "kernels/cuda/library_product.h"
+#include "kernels/cuda/paged_kv.h"
+#include "kernels/cuda/row_ops.h"
+#include "kernels/cuda/sampler.h"
+#include "kernels/cuda/weights.h"
+
+namespace longleaf {
+namespace {
+
+DeviceInfo Describe(const CudaDevice& device, bool exact) {
+  return {.name = Cat(device.name(), " (GPU ", device.ordinal(), ")"),
+          .kernel_path = Cat("cuda-sm", device.capability(), exact ? "-exact" : "-cublaslt"),
+          .exact = exact,
+          .is_host = false};
+}
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(const BackendOptions& options, std::unique_ptr<CudaDevice> device,
+              ExactProduct exact_product, std::unique_ptr<LibraryProduct> library_product)
+      : device_(std::move(device)),
+        info_(Describe(*device_, options.exact)),
+        use_graphs_(options.graphs),
+        exact_product_(std::move(exact_product)),
+        library_product_(std::move(library_product)),
+        sampler_(*device_),
+        graphs_(*device_) {}
+
+  ~CudaBackend() override { device_->MakeCurrent(); }
+
+  const DeviceInfo& info() const override { return info_; }
+  absl::StatusOr<int64_t> FreeBytes() override { return device_->FreeBytes(); }
+  absl::StatusOr<Buffer> Allocate(int64_t bytes) override {
+    return device_->Allocate(bytes, "the model's buffers");
+  }
+  absl::StatusOr<Matrix> LoadMatrix(std::span<const Tensor> parts,
+                                    std::span<const float> bias) override {
+    return UploadMatrix(*device_, parts, bias);
+  }
+  absl::StatusOr<Matrix> LoadGatedMatrix(Tensor gate, Tensor up) override {
+    return UploadGatedMatrix(*device_, gate, up);
+  }
+
+  absl::Status Reserve(const WorkLimits& limits) override {
+    graphs_.Clear();  // They may point at the buffers that are about to go.
+    limits_ = {.rows = std::max(limits_.rows, limits.rows),
+               .logit_rows = std::max(limits_.logit_rows, limits.logit_rows),
+               .width = std::max(limits_.width, limits.width),
+               .vocabulary = std::max(limits_.vocabulary, limits.vocabulary)};
+    if (library_product_) {
+      pairs_.reset();
+      const int64_t pairs = int64_t{limits_.rows} * GatedRows(limits_.width);
+      ASSIGN_OR_RETURN(pairs_, device_->Allocate(pairs * SizeOf(DType::kBF16), "gated products"));
+    }
+    return sampler_.Reserve(limits_.logit_rows, limits_.vocabulary);
+  }
+
+  absl::StatusOr<std::unique_ptr<PagedKv>> CreateKv(const KvConfig& config) override {
+    return CreateCudaKv(*device_, config);
+  }
+  absl::StatusOr<std::unique_ptr<Collective>> Connect(const GroupOptions& options) override {
+    return ConnectCudaRanks(*device_, graphs_, options);
+  }
+
+  // Also without graphs: cuBLASLt then sees the same shapes, and needs few plans.
+  int PadRows(int rows) const override {
+    const auto count = static_cast<unsigned>(rows);
+    if (count <= 8) return count == 0 ? 0 : static_cast<int>(std::bit_ceil(count));
+    return static_cast<int>(RoundUp(count, std::clamp(std::bit_floor(count) / 8, 8U, 64U)));
+  }
+  void Upload(void* to, const void* from, size_t bytes) override {
+    device_->Upload(to, from, bytes);
+  }
+  void Download(void* to, const void* from, size_t bytes) override {
+    device_->Download(to, from, bytes);
+  }
+  void Replay(uint64_t key, absl::FunctionRef<void()> ops) override {
+    use_graphs_ ? graphs_.Replay(key, ops) : ops();
+  }
+  absl::Status Finish(Collective& group) override {
+    const absl::Status waited = device_->Wait();
+    RETURN_IF_ERROR(group.status());
+    return waited;
+  }
+
+  void Embed(const Row* rows, const Matrix& table, int first_token, Tensor out) override {
+    QueueEmbed(*device_, rows, table, first_token, out);
+  }
+  void AddAndNorm(Tensor residual, Tensor delta, const float* gain, float epsilon,
+                  Tensor x) override {
+    QueueAddAndNorm(*device_, residual, delta, gain, epsilon, x);
+  }
+  void PickRows(Tensor from, const int32_t* picks, Tensor to) override {
+    QueuePickRows(*device_, from, picks, to);
+  }
+
+  void Multiply(Tensor x, const Matrix& weights, Tensor out) override {
+    LONGLEAF_CHECK(out.columns == weights.outputs);
+    if (x.rows == 0 || weights.outputs == 0) return;
+    if (UsesLibrary(weights) && library_product_->Queue(x, weights, out)) return;
+    exact_product_.Queue(x, weights, /*gated=*/false, out);
+  }
+
+  void MultiplyGated(Tensor x, const Matrix& weights, Tensor out) override {
+    LONGLEAF_CHECK(out.columns == weights.outputs);
+    if (x.rows == 0 || weights.outputs == 0) return;
+    if (UsesLibrary(weights)) {
+      LONGLEAF_CHECK(x.rows <= limits_.rows && weights.outputs <= limits_.width);
+      const int columns = GatedRows(weights.outputs);
+      const Tensor pairs{pairs_.get(), DType::kBF16, x.rows, columns, columns};
+      if (library_product_->Queue(x, weights, pairs)) return QueueGate(*device_, pairs, out);
+    }
+    exact_product_.Queue(x, weights, /*gated=*/true, out);
+  }
+
+  void Sample(Tensor logits, const SampleBatch& batch) override { sampler_.Queue(logits, batch); }
+
+ private:
+  bool UsesLibrary(const Matrix& weights) const { return library_product_ && weights.inputs > 0; }
+
+  const std::unique_ptr<CudaDevice> device_;
+  const DeviceInfo info_;
+  const bool use_graphs_;
+  WorkLimits limits_;
+  ExactProduct exact_product_;
+  std::unique_ptr<LibraryProduct> library_product_;  // Null when exact.
+  Buffer pairs_;                                     // The library's products, before the gate.
+  CudaSampler sampler_;
+  GraphCache graphs_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(const BackendOptions& options) {
+  if (options.type != DType::kBF16) {
+    return InvalidArgument("the CUDA back end computes in bf16, not ",
+                           options.type == DType::kF32 ? "f32" : "f16",
+                           "; use --dtype bf16, or --device cpu");
+  }
+  ASSIGN_OR_RETURN(std::unique_ptr<CudaDevice> device, CudaDevice::Open(options.device));
+  ASSIGN_OR_RETURN(ExactProduct exact_product, ExactProduct::Create(*device));
+  std::unique_ptr<LibraryProduct> library_product;
+  if (!options.exact) {
+    ASSIGN_OR_RETURN(library_product, LibraryProduct::Create(*device));
+  }
+  return std::make_unique<CudaBackend>(options, std::move(device), std::move(exact_product),
+                                       std::move(library_product));
+}
+
+}  // namespace longleaf

@@ -1,0 +1,28 @@
+// A tensor-core product whose result for a row and an output depends on nothing else.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "kernels/backend.h"
+#include "kernels/cuda/device.h"
+
+namespace longleaf {
+
+// The inputs are cut into at most four parts, by their count alone. A part is summed from zero, 16
+// inputs at a time and in order; then the parts are added in order, and last the bias. Every tile
+// shape keeps to that, whether one block sums all the parts or each part has a block of its own.
+class ExactProduct {
+ public:
+  static absl::StatusOr<ExactProduct> Create(CudaDevice& device);
+
+  // As Backend::Multiply, or MultiplyGated. `x` has rows and `weights` has outputs.
+  void Queue(Tensor x, const Matrix& weights, bool gated, Tensor out);
+
+ private:
+  explicit ExactProduct(CudaDevice& device) : device_(&device) {}
+
+  CudaDevice* device_;
+  Buffer partial_sums_;
+  Buffer arrivals_;
+};
+
+}  // namespace longleaf
