@@ -6,3 +6,25 @@ if(TARGET cuda_emulator)
   longleaf_emulate(longleaf_cuda_emulated)
 endif()
 longleaf_test(cpu_collective_test SOURCES cpu_collective_test.cc DEPS longleaf_cpu_collective)
+
+# One suite for all back ends, compiled once. The binary that links it says which there are.
+add_library(op_suite OBJECT
+  backends.cc product_test.cc row_ops_test.cc sampler_test.cc
+)
+target_link_libraries(op_suite PUBLIC longleaf_kernels GTest::gmock)
+target_compile_options(op_suite PRIVATE -O0)
+
+longleaf_test(ops_test SOURCES host_cases.cc DEPS op_suite longleaf_cpu)
+if(TARGET cuda_emulator)
+  target_sources(op_suite PRIVATE cuda_collective_test.cc)
+  target_sources(ops_test PRIVATE cuda_emulated_test.cc)
+  target_link_libraries(ops_test PRIVATE longleaf_cuda_emulated)
+  target_compile_definitions(ops_test PRIVATE LONGLEAF_EMULATED)
+endif()
+
+if(LONGLEAF_CUDA)
+  add_executable(gpu_ops_test gpu_main.cc)
+  target_link_libraries(gpu_ops_test PRIVATE op_suite longleaf_cuda GTest::gtest)
+  add_test(NAME EveryOpOnAGpu COMMAND gpu_ops_test)
+  set_tests_properties(EveryOpOnAGpu PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
+endif()

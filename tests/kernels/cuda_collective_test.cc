@@ -1,0 +1,196 @@
+// NCCL groups, with a thread and a GPU for each rank.
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <thread>
+
+#include "absl/time/clock.h"
+#include "kernels/cuda/cuda_backend.h"
+#include "tests/kernels/backends.h"
+#include "tests/kernels/meeting.h"
+
+namespace longleaf {
+namespace {
+
+using testing::HasSubstr;
+
+class NcclTest : public testing::TestWithParam<std::tuple<BackendCase, int>> {
+ protected:
+  void SetUp() override {
+    if (const auto& emulate = std::get<0>(GetParam()).emulate) emulation_ = emulate();
+    if (Must(CountCudaDevices()) < size_) GTEST_SKIP() << "DID NOT RUN: too few GPUs";
+  }
+
+  static std::unique_ptr<Backend> Open(int device) {
+    BackendOptions options = std::get<0>(GetParam()).options;
+    options.device = device;
+    return Must(CreateCudaBackend(options));
+  }
+
+  void OnEachRank(const std::function<void(int rank)>& body) const {
+    std::vector<std::jthread> threads;
+    for (int rank = 0; rank < size_; ++rank) threads.emplace_back(body, rank);
+  }
+
+  void RunGroup(const std::function<void(int rank, Bench&)>& body) {
+    OnEachRank([&](int rank) {
+      Bench bench(Open(rank), Bench::kLimits, meeting_.Options(rank));
+      body(rank, bench);
+      meeting_.Wait();
+    });
+  }
+
+  // A replayed step whose result shows that every rank took part.
+  void Step(int rank, Bench& bench, Tensor values, int step) const {
+    bench.Write(values, std::vector(16, static_cast<float>(step * (rank + 1))));
+    bench.backend().Replay(1, [&] { bench.group().AllReduce(values); });
+  }
+  void CheckSteps(int rank, Bench& bench, Tensor values) const {
+    for (int step = 1; step <= 3; ++step) {
+      Step(rank, bench, values, step);
+      const int sum = step * size_ * (size_ + 1) / 2;
+      EXPECT_EQ(bench.Read(values), std::vector(16, static_cast<float>(sum)));
+    }
+  }
+
+  const int size_ = std::get<1>(GetParam());
+  Meeting meeting_{size_};
+  std::shared_ptr<void> emulation_;
+};
+
+INSTANTIATE_TEST_SUITE_P(Ops, NcclTest,
+                         testing::Combine(testing::ValuesIn(CudaCases()), testing::Values(2, 4)),
+                         [](const auto& test) {
+                           return std::get<0>(test.param).name + "_" +
+                                  std::to_string(std::get<1>(test.param));
+                         });
+
+TEST_P(NcclTest, BroadcastsFromRankZero) {
+  RunGroup([&](int rank, Bench& bench) {
+    char* bytes = bench.NewArray(std::vector(5, static_cast<char>('a' + rank)));
+    bench.group().Broadcast(bytes, 3);
+    const char own = static_cast<char>('a' + rank);
+    EXPECT_THAT(bench.ReadArray(bytes, 5), testing::ElementsAre('a', 'a', 'a', own, own));
+    EXPECT_GT(bench.group().seconds(), 0);
+  });
+}
+
+TEST_P(NcclTest, GathersUnevenEmptyAndShuffledRanges) {
+  RunGroup([&](int rank, Bench& bench) {
+    std::mt19937 random(size_);
+    for (int trial = 0; trial < 12; ++trial) {
+      const int rows = 1 + static_cast<int>(random() % 5);
+      const int columns = 1 + static_cast<int>(random() % (trial % 3 == 0 ? 9000 : 101));
+      std::vector<int> cuts = {0, columns};
+      for (int i = 1; i < size_; ++i)
+        cuts.push_back(static_cast<int>(random() % columns / 16 * 16));
+      std::ranges::sort(cuts);
+      std::vector<Range> owned(size_);
+      for (int i = 0; i < size_; ++i) owned[i] = {cuts[i], cuts[i + 1]};
+      std::ranges::shuffle(owned, random);
+
+      // Three more columns, which must stay each rank's own.
+      const int width = columns + 3;
+      std::vector<float> expected = RandomNumbers(random, rows * width);
+      std::vector<float> start(expected.size(), static_cast<float>(rank));
+      for (int i = 0; i < rows * width; ++i) {
+        if (i % width >= columns) expected[i] = start[i];
+        if (i % width >= owned[rank].begin && i % width < owned[rank].end) start[i] = expected[i];
+      }
+      const Tensor wide =
+          bench.NewTensor(trial % 2 == 0 ? DType::kF32 : DType::kBF16, rows, width, start);
+      const double before = bench.group().seconds();
+      bench.group().AllGather(wide.Columns({0, columns}), owned);
+      EXPECT_TRUE(bench.Read(wide) == expected) << "trial " << trial << " on rank " << rank;
+      EXPECT_GT(bench.group().seconds(), before);
+    }
+  });
+}
+
+TEST_P(NcclTest, SumsDenseAndStridedTensorsToTheSameBits) {
+  constexpr int kRows = 3;
+  constexpr int kColumns = 40;
+  std::vector<std::vector<float>> inputs;
+  std::mt19937 random(1);
+  for (int rank = 0; rank < size_; ++rank) {
+    inputs.push_back(RandomNumbers(random, kRows * kColumns));
+    for (float& number : inputs.back()) number /= 3;
+  }
+  for (const bool dense : {true, false}) {
+    std::vector<std::vector<float>> sums(size_);
+    RunGroup([&](int rank, Bench& bench) {
+      Tensor values = bench.NewTensor(DType::kF32, kRows, kColumns);
+      if (dense) values.stride = kColumns;
+      bench.Write(values, inputs[rank]);
+      bench.group().AllReduce(values);
+      sums[rank] = bench.Read(values);
+    });
+    for (const std::vector<float>& sum : sums) EXPECT_TRUE(SameBits(sum, sums[0]));
+    for (int i = 0; i < kRows * kColumns; ++i) {
+      double expected = 0;
+      for (const std::vector<float>& input : inputs) expected += input[i];
+      ASSERT_NEAR(sums[0][i], expected, 1e-6);
+    }
+  }
+}
+
+TEST_P(NcclTest, ADraftModelsGroupOfOneSharesTheDevice) {
+  RunGroup([&](int rank, Bench& bench) {
+    const Tensor values = bench.NewTensor(DType::kF32, 1, 16, std::vector(16, 2.0F));
+    std::unique_ptr<Collective> solo;
+    if (rank == 0) {
+      solo = Must(bench.backend().Connect({}));
+      solo->AllReduce(values);
+      EXPECT_EQ(bench.backend().Finish(*solo), absl::OkStatus());
+      EXPECT_EQ(bench.Read(values), std::vector(16, 2.0F));
+    }
+    CheckSteps(rank, bench, values);
+  });
+}
+
+TEST_P(NcclTest, AnotherThreadAbortsAStuckGraphAndTheGroupFormsAgain) {
+  RunGroup([&](int rank, Bench& bench) {
+    const Tensor values = bench.NewTensor(DType::kF32, 1, 16);
+    CheckSteps(rank, bench, values);
+    meeting_.Wait();
+    if (rank != size_ - 1) {
+      const absl::Status reason = absl::UnavailableError("the last rank is gone");
+      const std::jthread control([&] {
+        absl::SleepFor(absl::Milliseconds(30));
+        bench.group().Abort(reason);
+      });
+      for (int step = 0; step < 3; ++step) {
+        Step(rank, bench, values, 1);
+        EXPECT_EQ(bench.backend().Finish(bench.group()), reason);
+      }
+    }
+    meeting_.Wait();
+    bench.Regroup(meeting_.Options(rank));
+    CheckSteps(rank, bench, values);
+  });
+}
+
+TEST_P(NcclTest, AStepThatARankSkipsEndsAtTheDeadline) {
+  // Forming a group is under the same deadline, and takes seconds on real cards.
+  OnEachRank([&](int rank) {
+    Bench bench(Open(rank), Bench::kLimits,
+                meeting_.Options(rank, absl::Seconds(emulation_ ? 1 : 15)));
+    if (rank != 0) {
+      Step(rank, bench, bench.NewTensor(DType::kF32, 1, 16), 1);
+      const absl::Status status = bench.backend().Finish(bench.group());
+      EXPECT_TRUE(absl::IsDeadlineExceeded(status)) << status;
+    }
+    meeting_.Wait();
+  });
+}
+
+TEST_P(NcclTest, RanksThatShareAGpuAreRefused) {
+  OnEachRank([&](int rank) {
+    const std::unique_ptr<Backend> backend = Open(0);
+    EXPECT_THAT(backend->Connect(meeting_.Options(rank)).status().ToString(),
+                HasSubstr("NCCL failed forming the group"));
+  });
+}
+
+}  // namespace
+}  // namespace longleaf
