@@ -1,0 +1,148 @@
+#include "coordinator/http/relay.h"
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
+#include "coordinator/http/openai_response.h"
+
+namespace longleaf {
+namespace {
+
+// While a long prompt is read, comments this far apart keep proxies from timing out.
+constexpr absl::Duration kProgressInterval = absl::Seconds(5);
+// More than this takes too long to print on the I/O thread or on one of gRPC's.
+constexpr size_t kLargeBytes = 32 << 10;
+
+// Kept alive by the callbacks that it has given out.
+class Pump : public std::enable_shared_from_this<Pump> {
+ public:
+  Pump(const AnswerStyle& style, const std::string& id, std::shared_ptr<Exchange> exchange,
+       std::vector<std::shared_ptr<AnswerStream>> streams)
+      : style_(style),
+        id_(id),
+        exchange_(std::move(exchange)),
+        streams_(std::move(streams)),
+        writer_(style, streams_.size(), id, absl::ToUnixSeconds(absl::Now())),
+        answers_(streams_.size()),
+        open_(streams_.size()) {}
+
+  void Start() {
+    exchange_->OnAbandoned([self = shared_from_this()] { self->Cancel(); });
+    for (size_t prompt = 0; prompt < streams_.size(); ++prompt) Read(prompt);
+  }
+
+ private:
+  using Next = absl::StatusOr<std::optional<v1::GenerateResponse>>;
+
+  void Read(size_t prompt) {
+    streams_[prompt]->Read([this, self = shared_from_this(), prompt](Next next) {
+      if (!next.ok()) return Fail(next.status());
+      if (!*next) return Finish();
+      style_.stream ? Send(prompt, **std::move(next)) : Keep(prompt, **std::move(next));
+    });
+  }
+
+  void Keep(size_t prompt, v1::GenerateResponse piece) {
+    {
+      const absl::MutexLock lock(&mutex_);
+      unprinted_bytes_ += piece.ByteSizeLong();
+      Fold(std::move(piece), answers_[prompt]);
+    }
+    Read(prompt);
+  }
+
+  void Send(size_t prompt, v1::GenerateResponse piece) {
+    absl::ReleasableMutexLock lock(&mutex_);
+    // The prompt's scores and ids come early, and are printed with the first choice.
+    unprinted_bytes_ += piece.ByteSizeLong();
+    const size_t bytes = piece.choices().empty() ? 0 : std::exchange(unprinted_bytes_, 0);
+    lock.Release();
+    Print(bytes, [this, self = shared_from_this(), prompt, piece = std::move(piece)] {
+      const absl::MutexLock lock(&mutex_);
+      if (ended_) return;
+      if (!std::exchange(begun_, true)) {
+        exchange_->BeginStream({.content_type = "text/event-stream",
+                                .headers = {{"X-Request-Id", id_},
+                                            {"Cache-Control", "no-cache"},
+                                            {"X-Accel-Buffering", "no"}}});
+      }
+      exchange_->Write(ProgressComment(piece) + writer_.Events(prompt, piece),
+                       [self, prompt] { self->Read(prompt); });
+    });
+  }
+
+  std::string ProgressComment(const v1::GenerateResponse& piece) {
+    if (!piece.has_progress() || absl::Now() < last_comment_ + kProgressInterval) return "";
+    last_comment_ = absl::Now();
+    return Cat(": read ", piece.progress().read_tokens(), " of ", piece.progress().prompt_tokens(),
+               " prompt tokens\n\n");
+  }
+
+  void Finish() {
+    const absl::MutexLock lock(&mutex_);
+    if (--open_ > 0 || std::exchange(ended_, true)) return;
+    if (style_.stream) {
+      exchange_->Write(writer_.LastEvents(), nullptr);
+      return exchange_->EndStream();
+    }
+    // Every stream has ended, so nothing else touches the answers.
+    Print(unprinted_bytes_, [this, self = shared_from_this()] {
+      exchange_->Respond({.headers = {{"X-Request-Id", id_}}, .body = writer_.Whole(answers_)});
+    });
+  }
+
+  void Fail(const absl::Status& error) {
+    {
+      const absl::MutexLock lock(&mutex_);
+      if (std::exchange(ended_, true)) return;
+      HttpResponse response = ErrorResponse(WithHttpField(error, style_));
+      response.headers.emplace_back("X-Request-Id", id_);
+      if (begun_) {
+        exchange_->Write(Cat("data: ", response.body, "\n\n"), nullptr);
+        exchange_->EndStream();
+      } else {
+        exchange_->Respond(std::move(response));
+      }
+    }
+    Cancel();
+  }
+
+  void Cancel() {
+    for (const auto& stream : streams_) stream->Cancel();
+  }
+
+  void Print(size_t bytes, std::function<void()> print) {
+    bytes > kLargeBytes ? exchange_->Offload(std::move(print)) : print();
+  }
+
+  const AnswerStyle style_;
+  const std::string id_;
+  const std::shared_ptr<Exchange> exchange_;
+  const std::vector<std::shared_ptr<AnswerStream>> streams_;
+
+  absl::Mutex mutex_;  // Never held while calling a stream, which may call straight back.
+  AnswerWriter writer_;
+  std::vector<v1::GenerateResponse> answers_;  // Unless streaming.
+  size_t unprinted_bytes_ = 0;
+  size_t open_;
+  bool begun_ = false;
+  bool ended_ = false;
+  absl::Time last_comment_ = absl::Now();
+};
+
+}  // namespace
+
+void Relay(Completion completion, const std::string& request_id, std::shared_ptr<Exchange> exchange,
+           const std::function<std::shared_ptr<AnswerStream>(v1::GenerateRequest)>& start) {
+  std::vector<std::shared_ptr<AnswerStream>> streams;
+  for (v1::GenerateRequest& request : completion.requests) {
+    streams.push_back(start(std::move(request)));
+  }
+  std::make_shared<Pump>(completion.style, request_id, std::move(exchange), std::move(streams))
+      ->Start();
+}
+
+}  // namespace longleaf
