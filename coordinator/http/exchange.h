@@ -39,9 +39,9 @@ HttpResponse ErrorResponse(int status, std::string_view message, std::string_vie
 // One request's answer: either Respond, or BeginStream, any number of Writes and EndStream.
 // Any thread may call and nothing blocks. Callbacks run on the server's I/O thread, never inside
 // a call, and must not block. Once the client or the server is gone, calls do nothing.
-class Exchange {
+class HttpExchange {
  public:
-  virtual ~Exchange() = default;
+  virtual ~HttpExchange() = default;
 
   virtual void Respond(HttpResponse response) = 0;
 

@@ -11,9 +11,9 @@
 
 namespace longleaf {
 
-// A value in a request's JSON, with its path for errors. Null counts as absent. A value of the wrong
-// type reads as empty and records an error, so a mapping checks once, at its end; the first error
-// is kept. The JSON and the status outlive the field.
+// A value in a request's JSON, with its path for errors. Null counts as absent. A value of the
+// wrong type reads as empty and records an error, so a mapping checks once, at its end; the first
+// error is kept. The JSON and the status outlive the field.
 class Field {
  public:
   Field(const Json& root, absl::Status& error) : value_(&root), error_(&error) {}

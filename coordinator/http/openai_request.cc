@@ -162,10 +162,11 @@ uint64_t ReadSeed(const Field& seed) {
 v1::Sampling ReadSampling(Field& body) {
   v1::Sampling sampling;
   if (const Field value = body["temperature"]) sampling.set_temperature(value.Float());
-  if (const Field value = body["top_k"]) sampling.set_top_k(value.json() == -1 ? 0 : value.Int());
+  if (const Field value = body["top_k"]) sampling.set_top_k(value.Int());
   if (const Field value = body["top_p"]) sampling.set_top_p(value.Float());
   if (const Field value = body["min_p"]) sampling.set_min_p(value.Float());
-  if (const Field value = body["repetition_penalty"]) sampling.set_repetition_penalty(value.Float());
+  if (const Field value = body["repetition_penalty"])
+    sampling.set_repetition_penalty(value.Float());
   if (const Field value = body["presence_penalty"]) sampling.set_presence_penalty(value.Float());
   if (const Field value = body["frequency_penalty"]) sampling.set_frequency_penalty(value.Float());
   if (const Field value = body["seed"]) sampling.set_seed(ReadSeed(value));

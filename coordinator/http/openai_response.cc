@@ -83,7 +83,8 @@ Json ChatLogprobs(const Scores& tokens, const AnswerStyle& style) {
   for (const v1::TokenLogprob& token : tokens) {
     Json entry = ChatToken(token, style);
     Json& top = entry["top_logprobs"] = Json::array();
-    for (const v1::TokenLogprob& other : token.alternatives()) top.push_back(ChatToken(other, style));
+    for (const v1::TokenLogprob& other : token.alternatives())
+      top.push_back(ChatToken(other, style));
     content.push_back(std::move(entry));
   }
   return {{"content", std::move(content)}};
@@ -208,14 +209,15 @@ void AnswerWriter::AddTotals(Json& envelope) const {
   };
   using Usage = v1::Usage;
   const int64_t accepted = sum(&Usage::accepted_tokens);
-  envelope["usage"] = {{"prompt_tokens", sum(&Usage::prompt_tokens)},
-                       {"completion_tokens", sum(&Usage::completion_tokens)},
-                       {"total_tokens", sum(&Usage::prompt_tokens) + sum(&Usage::completion_tokens)},
-                       {"prompt_tokens_details", {{"cached_tokens", sum(&Usage::cached_tokens)}}},
-                       {"completion_tokens_details",
-                        {{"accepted_prediction_tokens", accepted},
-                         {"rejected_prediction_tokens", sum(&Usage::draft_tokens) - accepted},
-                         {"drafts", sum(&Usage::drafts)}}}};
+  envelope["usage"] = {
+      {"prompt_tokens", sum(&Usage::prompt_tokens)},
+      {"completion_tokens", sum(&Usage::completion_tokens)},
+      {"total_tokens", sum(&Usage::prompt_tokens) + sum(&Usage::completion_tokens)},
+      {"prompt_tokens_details", {{"cached_tokens", sum(&Usage::cached_tokens)}}},
+      {"completion_tokens_details",
+       {{"accepted_prediction_tokens", accepted},
+        {"rejected_prediction_tokens", sum(&Usage::draft_tokens) - accepted},
+        {"drafts", sum(&Usage::drafts)}}}};
   if (prompts_.size() > 1) return;
   const v1::GenerateResponse& only = prompts_.front();
   envelope["seed"] = only.seed();

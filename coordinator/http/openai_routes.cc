@@ -13,7 +13,7 @@
 namespace longleaf {
 namespace {
 
-using ExchangePtr = std::shared_ptr<Exchange>;
+using ExchangePtr = std::shared_ptr<HttpExchange>;
 
 constexpr std::string_view kModelPath = "/v1/models/";
 constexpr size_t kMaxRequestIdBytes = 128;
@@ -42,9 +42,9 @@ absl::Status Complete(Coordinator& coordinator, const HttpRequest& request, Exch
                 .traceparent = std::string(request.header("traceparent"))};
   ASSIGN_OR_RETURN(caller.tenant, coordinator.Authenticate(request.header("authorization")));
   ASSIGN_OR_RETURN(Completion completion, Parse(request.body));
-  Relay(std::move(completion), caller.request_id, std::move(exchange), [&](v1::GenerateRequest one) {
-    return coordinator.GenerateStream(caller, std::move(one));
-  });
+  Relay(
+      std::move(completion), caller.request_id, std::move(exchange),
+      [&](v1::GenerateRequest one) { return coordinator.GenerateStream(caller, std::move(one)); });
   return absl::OkStatus();
 }
 

@@ -15,7 +15,7 @@ Route Get(std::string path, std::function<HttpResponse()> answer) {
   return {.method = "GET",
           .path = std::move(path),
           .handle = [answer = std::move(answer)](const HttpRequest& /*request*/,
-                                                 const std::shared_ptr<Exchange>& exchange) {
+                                                 const std::shared_ptr<HttpExchange>& exchange) {
             exchange->Respond(answer());
           }};
 }

@@ -1,5 +1,6 @@
 #include "coordinator/http/relay.h"
 
+#include <atomic>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -15,11 +16,13 @@ namespace {
 constexpr absl::Duration kProgressInterval = absl::Seconds(5);
 // More than this takes too long to print on the I/O thread or on one of gRPC's.
 constexpr size_t kLargeBytes = 32 << 10;
+// The most that is printed at once. Its JSON is several times as large.
+constexpr size_t kMaxPrintedBytes = 64 << 20;
 
 // Kept alive by the callbacks that it has given out.
 class Pump : public std::enable_shared_from_this<Pump> {
  public:
-  Pump(const AnswerStyle& style, const std::string& id, std::shared_ptr<Exchange> exchange,
+  Pump(const AnswerStyle& style, const std::string& id, std::shared_ptr<HttpExchange> exchange,
        std::vector<std::shared_ptr<AnswerStream>> streams)
       : style_(style),
         id_(id),
@@ -41,25 +44,35 @@ class Pump : public std::enable_shared_from_this<Pump> {
     streams_[prompt]->Read([this, self = shared_from_this(), prompt](Next next) {
       if (!next.ok()) return Fail(next.status());
       if (!*next) return Finish();
+      if ((unprinted_bytes_ += PrintedBytes(**next)) > kMaxPrintedBytes) {
+        return Fail(InvalidField("n",
+                                 "the answer is too large to send at once; stream it, or ask "
+                                 "for fewer choices or log-probabilities"));
+      }
       style_.stream ? Send(prompt, **std::move(next)) : Keep(prompt, **std::move(next));
     });
+  }
+
+  // Every choice repeats the prompt's scores.
+  size_t PrintedBytes(const v1::GenerateResponse& piece) const {
+    size_t bytes = piece.ByteSizeLong();
+    for (const v1::TokenLogprob& score : piece.prompt_logprobs()) {
+      bytes += (style_.choices - 1) * score.ByteSizeLong();
+    }
+    return bytes;
   }
 
   void Keep(size_t prompt, v1::GenerateResponse piece) {
     {
       const absl::MutexLock lock(&mutex_);
-      unprinted_bytes_ += piece.ByteSizeLong();
       Fold(std::move(piece), answers_[prompt]);
     }
     Read(prompt);
   }
 
   void Send(size_t prompt, v1::GenerateResponse piece) {
-    absl::ReleasableMutexLock lock(&mutex_);
     // The prompt's scores and ids come early, and are printed with the first choice.
-    unprinted_bytes_ += piece.ByteSizeLong();
-    const size_t bytes = piece.choices().empty() ? 0 : std::exchange(unprinted_bytes_, 0);
-    lock.Release();
+    const size_t bytes = piece.choices().empty() ? 0 : unprinted_bytes_.exchange(0);
     Print(bytes, [this, self = shared_from_this(), prompt, piece = std::move(piece)] {
       const absl::MutexLock lock(&mutex_);
       if (ended_) return;
@@ -120,13 +133,13 @@ class Pump : public std::enable_shared_from_this<Pump> {
 
   const AnswerStyle style_;
   const std::string id_;
-  const std::shared_ptr<Exchange> exchange_;
+  const std::shared_ptr<HttpExchange> exchange_;
   const std::vector<std::shared_ptr<AnswerStream>> streams_;
+  std::atomic<size_t> unprinted_bytes_ = 0;
 
   absl::Mutex mutex_;  // Never held while calling a stream, which may call straight back.
   AnswerWriter writer_;
   std::vector<v1::GenerateResponse> answers_;  // Unless streaming.
-  size_t unprinted_bytes_ = 0;
   size_t open_;
   bool begun_ = false;
   bool ended_ = false;
@@ -135,7 +148,8 @@ class Pump : public std::enable_shared_from_this<Pump> {
 
 }  // namespace
 
-void Relay(Completion completion, const std::string& request_id, std::shared_ptr<Exchange> exchange,
+void Relay(Completion completion, const std::string& request_id,
+           std::shared_ptr<HttpExchange> exchange,
            const std::function<std::shared_ptr<AnswerStream>(v1::GenerateRequest)>& start) {
   std::vector<std::shared_ptr<AnswerStream>> streams;
   for (v1::GenerateRequest& request : completion.requests) {

@@ -118,7 +118,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (state_ == State::kIdle) Close();
   }
 
-  // These serve Exchange, for the request whose number is `turn`.
+  // These serve HttpExchange, for the request whose number is `turn`.
   bool Answering(uint64_t turn) const { return state_ == State::kAnswering && turn == turn_; }
   void Respond(const HttpResponse& response);
   void BeginStream(const HttpResponse& head);
@@ -175,7 +175,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool writing_ = false;
 };
 
-class ConnectionExchange final : public Exchange {
+class ConnectionExchange final : public HttpExchange {
  public:
   ConnectionExchange(std::shared_ptr<Mailbox> mailbox, std::weak_ptr<Connection> connection,
                      uint64_t turn)
@@ -365,7 +365,8 @@ void Connection::QueueHead(const HttpResponse& response, std::string_view framin
   const std::string reason(http::obsolete_reason(http::int_to_status(response.status)));
   queued_.bytes += Cat("HTTP/1.1 ", response.status, " ", reason,
                        "\r\nContent-Type: ", response.content_type, "\r\n", framing);
-  for (const auto& [name, value] : response.headers) queued_.bytes += Cat(name, ": ", value, "\r\n");
+  for (const auto& [name, value] : response.headers)
+    queued_.bytes += Cat(name, ": ", value, "\r\n");
   queued_.bytes += keep_alive_ ? "\r\n" : "Connection: close\r\n\r\n";
 }
 
@@ -483,7 +484,8 @@ class AsioServer final : public HttpServer {
     tls.use_certificate_chain(asio::buffer(site_.options.certificate_chain), error);
     if (error) return InvalidArgument("the TLS certificate is not valid PEM: ", error.message());
     tls.use_private_key(asio::buffer(site_.options.private_key), asio::ssl::context::pem, error);
-    if (error) return InvalidArgument("the TLS key does not suit the certificate: ", error.message());
+    if (error)
+      return InvalidArgument("the TLS key does not suit the certificate: ", error.message());
     return absl::OkStatus();
   }
 
@@ -491,7 +493,8 @@ class AsioServer final : public HttpServer {
     const HttpOptions& options = site_.options;
     error_code error;
     const auto found = tcp::resolver(site_.io).resolve(options.host, Cat(options.port), error);
-    if (error) return InvalidArgument("cannot resolve --host ", options.host, ": ", error.message());
+    if (error)
+      return InvalidArgument("cannot resolve --host ", options.host, ": ", error.message());
     const tcp::endpoint endpoint = *found.begin();
     acceptor_.open(endpoint.protocol(), error);
     if (!error) acceptor_.set_option(tcp::acceptor::reuse_address(true), error);

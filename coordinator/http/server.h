@@ -18,7 +18,7 @@ struct Route {
   std::string method;  // A GET route answers HEAD too.
   std::string path;    // One that ends in '/' matches all below it.
   // A GET is handled on the I/O thread and must not block; anything else on a pool.
-  std::function<void(HttpRequest, std::shared_ptr<Exchange>)> handle;
+  std::function<void(HttpRequest, std::shared_ptr<HttpExchange>)> handle;
   // Optional. May refuse a request from its headers, on the I/O thread, before its body is read.
   std::function<std::optional<HttpResponse>(const HttpRequest&)> screen;
 };

@@ -1,1 +1,2 @@
 add_subdirectory(text)
+add_subdirectory(http)

@@ -14,3 +14,4 @@ endfunction()
 
 longleaf_fuzzer(tokenizer_fuzz SOURCES tokenizer_fuzz.cc DEPS longleaf_tokenizer)
 longleaf_fuzzer(template_fuzz SOURCES template_fuzz.cc DEPS longleaf_chat)
+longleaf_fuzzer(request_fuzz SOURCES request_fuzz.cc DEPS longleaf_openai)

@@ -1,0 +1,34 @@
+#include "cli/commands.h"
+
+#include <sys/resource.h>
+
+#include "cli/signals.h"
+#include "proto/channel.h"
+
+namespace longleaf::cli {
+namespace {
+
+// The usual soft limit of 1024 is less than a server's connections.
+void AllowAllDescriptors() {
+  rlimit limit;
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+}  // namespace
+
+int Main(int argc, const char* const* argv) {
+  WatchSignals();
+  AllowAllDescriptors();
+  RouteGrpcLogs();
+  const Command root{
+      .name = "longleaf",
+      .summary = "Serves language models from CPUs and GPUs, over gRPC and OpenAI's HTTP API.",
+      .notes = "Start with `longleaf run`. `longleaf COMMAND --help` has flags and examples.",
+      .subcommands = {RunCommand(), ServeCommand(), CoordinatorCommand(), WorkerCommand(),
+                      StatusCommand(), ContextCommand(), BenchCommand()}};
+  return RunCommandLine(root, argc, argv);
+}
+
+}  // namespace longleaf::cli

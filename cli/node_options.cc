@@ -1,0 +1,143 @@
+#include "cli/node_options.h"
+
+#include <algorithm>
+#include <future>
+
+#include "absl/strings/ascii.h"
+#include "base/file.h"
+#include "cli/hub.h"
+#include "cli/network.h"
+#include "cli/values.h"
+#include "coordinator/text/tokenizer.h"
+#include "kernels/cpu/cpu_backend.h"
+#include "kernels/cuda/cuda_backend.h"
+
+namespace longleaf::cli {
+namespace {
+
+constexpr int kHttpPort = 8000;
+constexpr int kGrpcPort = 50051;
+constexpr int kLeaderPort = 50052;
+
+bool IsMetricPrefix(const std::string& prefix) {
+  const auto allowed = [](char c) { return absl::ascii_isalnum(c) || c == '_' || c == ':'; };
+  return std::ranges::all_of(prefix, allowed) && !absl::ascii_isdigit(prefix[0]) &&
+         !prefix.starts_with("__");
+}
+
+absl::Status CheckFlags(const NodeOptions& options) {
+  const MemberOptions& member = options.member;
+  const MembershipOptions& membership = options.coordinator.membership;
+  if (options.role == Role::kCoordinator && membership.workers.empty()) {
+    return InvalidArgument("give --workers, such as --workers 127.0.0.1:", kLeaderPort);
+  }
+  if (std::min(membership.resolve_interval, membership.silence / 10) < absl::Milliseconds(100)) {
+    return InvalidArgument("--resolve-interval must be at least 100ms, and --worker-timeout 1s");
+  }
+  if (member.rank.value_or(0) >= options.worker.ranks) {
+    return InvalidArgument("--rank must be less than --tp, which is ", options.worker.ranks);
+  }
+  if (member.rank.value_or(0) > 0 && member.leader.empty()) {
+    return InvalidArgument("rank ", *member.rank, " needs --leader, the host:port of rank 0");
+  }
+  if (!member.rank && !member.leader.empty()) return InvalidArgument("--leader needs --rank");
+  if (options.tls.certificate.empty() != options.tls.key.empty()) {
+    return InvalidArgument("give both --tls-cert and --tls-key");
+  }
+  if (member.tls.enabled() &&
+      (member.tls.certificate.empty() || member.tls.key.empty() || member.tls.ca.empty())) {
+    return InvalidArgument(
+        "mutual TLS needs all of --cluster-cert, --cluster-key and --cluster-ca");
+  }
+  if (!IsMetricPrefix(options.coordinator.metrics_prefix)) {
+    return InvalidArgument(
+        "--metrics-prefix must start with a letter, and hold only letters, "
+        "digits, _ and :");
+  }
+  return absl::OkStatus();
+}
+
+// The ports open only after a download, which is too late to learn that one is taken.
+absl::Status ResolvePorts(NodeOptions& options) {
+  HttpOptions& http = options.http;
+  if (http.host.starts_with('[') && http.host.ends_with(']')) {
+    http.host = http.host.substr(1, http.host.size() - 2);
+  }
+  const int worker_port = options.member.rank.value_or(0) == 0 ? kLeaderPort : 0;
+  if (!options.grpc_port) options.grpc_port = options.has_coordinator() ? kGrpcPort : worker_port;
+  if (http.port != 0 && http.port == options.grpc_port) {
+    return InvalidArgument("--grpc-port and --http-port are both ", http.port, "; change one");
+  }
+  RETURN_IF_ERROR(CheckCanListen(http.host, *options.grpc_port, "--grpc-port"));
+  RETURN_IF_ERROR(CheckCanListen(http.host, http.port, "--http-port"));
+  http.max_buffered_bytes = std::max(http.max_buffered_bytes, http.max_body_bytes);
+  if (options.tls.enabled()) {
+    ASSIGN_OR_RETURN(http.certificate_chain, ReadTextFile(options.tls.certificate));
+    ASSIGN_OR_RETURN(http.private_key, ReadTextFile(options.tls.key));
+  }
+  if (options.role == Role::kWorker)
+    options.member.listen = JoinHostPort(http.host, *options.grpc_port);
+  return absl::OkStatus();
+}
+
+absl::Status CheckSameTokenizer(const NodeOptions& options) {
+  auto loading = std::async(std::launch::async, Tokenizer::Load, options.worker.draft.model);
+  ASSIGN_OR_RETURN(const Tokenizer target, Tokenizer::Load(options.worker.model));
+  ASSIGN_OR_RETURN(const Tokenizer draft, loading.get());
+  if (draft.Fingerprint() == target.Fingerprint()) return absl::OkStatus();
+  return InvalidArgument("--draft ", options.draft, " has another tokenizer than ", options.model,
+                         "; choose a draft model of the same family, or --draft suffix");
+}
+
+absl::Status ResolveModels(NodeOptions& options) {
+  WorkerOptions& worker = options.worker;
+  const ModelFiles files = worker.random_weights   ? ModelFiles::kConfigOnly
+                           : options.has_workers() ? ModelFiles::kAll
+                                                   : ModelFiles::kText;
+  ASSIGN_OR_RETURN(worker.model, ResolveModel(ExpandHome(options.model), files));
+  options.coordinator.model = worker.model;
+  if (options.coordinator.model_name.empty()) options.coordinator.model_name = options.model;
+
+  if (options.draft == "none" || options.draft == "suffix") {
+    worker.draft.kind = options.draft == "none" ? DrafterKind::kNone : DrafterKind::kSuffix;
+    return absl::OkStatus();
+  }
+  const auto draft = ResolveModel(ExpandHome(options.draft), files);
+  if (!draft.ok()) return Annotate(draft.status(), "--draft takes none, suffix or a model");
+  worker.draft.kind = DrafterKind::kModel;
+  worker.draft.model = *draft;
+  return worker.random_weights ? absl::OkStatus() : CheckSameTokenizer(options);
+}
+
+void PlaceRanks(NodeOptions& options) {
+  WorkerOptions& worker = options.worker;
+  const std::optional<int> rank = options.member.rank;
+  if (rank) {
+    worker.address =
+        ReachableAddress(options.advertise.empty() ? options.http.host : options.advertise);
+  }
+  // Ranks that meet on loopback share this machine, even as separate processes.
+  const int ranks_here = IsLoopback(worker.address) ? worker.ranks * options.replicas : 1;
+  worker.threads = options.threads.value_or(std::max(1, AvailableCores() / ranks_here));
+  worker.gpu = options.gpu.value_or(0);
+  if (rank && !options.gpu && worker.device != Device::kCpu) {
+    worker.gpu = *rank % CountCudaDevices().value_or(1);
+  }
+}
+
+}  // namespace
+
+NodeOptions::NodeOptions(Role role) : role(role) {
+  http.port = has_coordinator() ? kHttpPort : 0;
+  if (!listens()) log_level = Severity::kWarning;
+}
+
+absl::Status Resolve(NodeOptions& options) {
+  RETURN_IF_ERROR(CheckFlags(options));
+  if (options.listens()) RETURN_IF_ERROR(ResolvePorts(options));
+  RETURN_IF_ERROR(ResolveModels(options));
+  if (options.has_workers()) PlaceRanks(options);
+  return absl::OkStatus();
+}
+
+}  // namespace longleaf::cli

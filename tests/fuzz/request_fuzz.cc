@@ -1,0 +1,46 @@
+// Any body must become requests that protobuf can carry, or a 4xx error in valid JSON.
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include "base/check.h"
+#include "coordinator/http/openai_request.h"
+#include "coordinator/http/openai_response.h"
+
+namespace longleaf {
+namespace {
+
+void CheckAccepted(const google::protobuf::Message& request) {
+  const std::unique_ptr<google::protobuf::Message> copy(request.New());
+  LONGLEAF_CHECK(copy->ParseFromString(request.SerializeAsString()));
+}
+
+void CheckAccepted(const Completion& completion) {
+  LONGLEAF_CHECK(!completion.requests.empty() && completion.requests.size() <= kMaxPrompts);
+  for (const v1::GenerateRequest& request : completion.requests) {
+    CheckAccepted(request);
+    LONGLEAF_CHECK(request.n() == completion.style.choices && request.n() > 0);
+    for (const std::string& tool : request.chat().tools_json())
+      LONGLEAF_CHECK(ParseJson(tool).ok());
+  }
+}
+
+template <class Result>
+void Check(const absl::StatusOr<Result>& result) {
+  if (result.ok()) return CheckAccepted(*result);
+  const HttpResponse response = ErrorResponse(result.status());
+  LONGLEAF_CHECK(response.status == 400 || response.status == 404);
+  LONGLEAF_CHECK(response.body.size() < 2048 && ParseJson(response.body).ok());
+}
+
+}  // namespace
+}  // namespace longleaf
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  const std::string_view body(reinterpret_cast<const char*>(data), size);
+  longleaf::Check(longleaf::ParseCompletion(body));
+  longleaf::Check(longleaf::ParseChatCompletion(body));
+  longleaf::Check(longleaf::ParseTokenize(body, "m"));
+  longleaf::Check(longleaf::ParseDetokenize(body, "m"));
+  return 0;
+}
