@@ -71,7 +71,7 @@ class ServerTest : public ::testing::Test {
   void Start(HttpOptions options = {}, std::function<void(ExchangePtr)> handle = nullptr) {
     const auto echo = [](const HttpRequest& request, const ExchangePtr& exchange) {
       exchange->Respond(
-          {.body = Cat("[", request.method == "GET" ? request.path : request.body, "]")});
+          {.body = Cat("[", request.method == "POST" ? request.body : request.path, "]")});
     };
     const auto screen = [](const HttpRequest& request) -> std::optional<HttpResponse> {
       if (request.header("x-key") != "wrong") return std::nullopt;
