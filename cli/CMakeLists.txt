@@ -11,8 +11,13 @@ set_source_files_properties(command.cc PROPERTIES COMPILE_DEFINITIONS LONGLEAF_V
 longleaf_library(longleaf_cli
   SOURCES answer.cc bench.cc client.cc commands.cc context.cc load.cc network.cc node.cc
           node_flags.cc node_options.cc prompt.cc run.cc serve.cc status.cc
-  DEPS longleaf_command longleaf_channel longleaf_grpc_longleaf longleaf_hub longleaf_openai_routes
-       longleaf_tokenizer)
+  DEPS longleaf_command longleaf_channel longleaf_cpu longleaf_grpc_longleaf longleaf_grpc_server
+       longleaf_hub longleaf_openai_routes longleaf_tokenizer longleaf_worker_server)
+
+add_executable(longleaf main.cc)
+target_link_libraries(longleaf PRIVATE longleaf_cli longleaf_cuda)
+set_target_properties(longleaf PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set_target_properties(longleaf longleaf_cli PROPERTIES EXCLUDE_FROM_ALL ON)
 
 # Nothing here is on a token's path, and optimising it doubles its time to compile.
 target_compile_options(longleaf_command PRIVATE -Og)
