@@ -1,3 +1,6 @@
+add_subdirectory(model)
+add_subdirectory(kv)
 add_subdirectory(rank)
+add_subdirectory(draft)
 add_subdirectory(engine)
 add_subdirectory(server)

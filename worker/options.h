@@ -31,6 +31,7 @@ struct DraftOptions {
   DrafterKind kind = DrafterKind::kSuffix;
   std::filesystem::path model;  // For kModel. The caller has checked that the tokenizers agree.
   std::optional<int> nodes;     // The root included.
+  bool chain = false;           // A draft model gives each node one child.
   Verification verify = Verification::kCoupled;
 };
 

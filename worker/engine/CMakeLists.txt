@@ -1,2 +1,4 @@
-add_library(longleaf_engine INTERFACE)
-target_link_libraries(longleaf_engine INTERFACE longleaf_rank)
+longleaf_library(longleaf_engine
+  SOURCES cache_access.cc engine.cc group.cc logit_edits.cc mailbox.cc page_transfer.cc request.cc
+          scheduler.cc step.cc
+  DEPS longleaf_draft)

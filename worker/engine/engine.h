@@ -61,7 +61,7 @@ class Engine {
   EngineStats stats() const;
 
  private:
-  class Loop;
+  struct Loop;
   explicit Engine(std::unique_ptr<Loop> loop);
 
   std::unique_ptr<Loop> loop_;

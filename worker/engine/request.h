@@ -9,6 +9,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "worker/engine/stats.h"
 
 namespace longleaf {
 
@@ -87,5 +88,8 @@ struct Update {
 using Listener = std::function<void(Update)>;
 
 using RequestId = uint64_t;
+
+// INVALID_ARGUMENT, naming the fault, for a request that is malformed or could never fit.
+absl::Status CheckRequest(const Request& request, const EngineInfo& info);
 
 }  // namespace longleaf

@@ -1,1 +1,3 @@
-longleaf_library(longleaf_rank SOURCES link.cc DEPS longleaf_kernels)
+longleaf_library(longleaf_rank
+  SOURCES link.cc memory_plan.cc open_backend.cc planner.cc rank.cc runner.cc setup.cc step_plan.cc
+  DEPS longleaf_cpu longleaf_kv longleaf_model)

@@ -57,4 +57,29 @@ std::pair<std::unique_ptr<Link>, std::unique_ptr<Link>> LinkThreads() {
   return {std::make_unique<ThreadLink>(pipes, 0), std::make_unique<ThreadLink>(pipes, 1)};
 }
 
+Exchange LeaderExchange(std::vector<Link*> followers) {
+  return [followers = std::move(followers)](
+             std::string message) -> absl::StatusOr<std::vector<std::string>> {
+    std::vector<std::string> all = {std::move(message)};
+    for (Link* follower : followers) {
+      ASSIGN_OR_RETURN(all.emplace_back(), follower->Receive());
+    }
+    for (Link* follower : followers) {
+      for (const std::string& each : all) RETURN_IF_ERROR(follower->Send(each));
+    }
+    return all;
+  };
+}
+
+Exchange FollowerExchange(Link& leader, int ranks) {
+  return [&leader, ranks](std::string message) -> absl::StatusOr<std::vector<std::string>> {
+    RETURN_IF_ERROR(leader.Send(std::move(message)));
+    std::vector<std::string> all(ranks);
+    for (std::string& each : all) {
+      ASSIGN_OR_RETURN(each, leader.Receive());
+    }
+    return all;
+  };
+}
+
 }  // namespace longleaf

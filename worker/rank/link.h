@@ -4,8 +4,10 @@
 #include <memory>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "kernels/collective.h"
 
 namespace longleaf {
 
@@ -26,5 +28,9 @@ class Link {
 
 // The two ends of a link between threads. Destroying either closes it.
 std::pair<std::unique_ptr<Link>, std::unique_ptr<Link>> LinkThreads();
+
+// The two sides of an Exchange. The links outlive it.
+Exchange LeaderExchange(std::vector<Link*> followers);
+Exchange FollowerExchange(Link& leader, int ranks);
 
 }  // namespace longleaf

@@ -1,30 +1,53 @@
 // One rank: a device and its shard of the model, which outlive the groups that it joins.
 #pragma once
 
-#include <map>
 #include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "worker/options.h"
 #include "worker/rank/link.h"
+#include "worker/rank/runner.h"
 
 namespace longleaf {
 
-// By name, in words that can be shown to a user.
-using Settings = std::map<std::string, std::string>;
+struct LoadedModel {
+  Setup setup;
+  std::unique_ptr<Model> model;
+  uint64_t fingerprint = 0;  // Of the weights.
+};
+
+// A rank's part in one group. Destroying it leaves the group.
+struct Membership {
+  MemoryPlan memory;
+  std::shared_ptr<Collective> group;
+  std::unique_ptr<Runner> runner;
+
+  // Only on a leader with a draft model, which it runs alone.
+  MemoryPlan draft_memory;
+  std::unique_ptr<Collective> draft_group;
+  Buffer distributions;
+  std::unique_ptr<Runner> draft_runner;
+};
 
 class Rank {
  public:
   // Checks the options against the model, opens the device and loads the shard.
   static absl::StatusOr<std::unique_ptr<Rank>> Load(const WorkerOptions& options, int index);
-  ~Rank();
 
+  // Connects to the other ranks, agrees on the KV's size with them, and allocates it.
+  absl::StatusOr<std::unique_ptr<Membership>> Join(const Exchange& exchange);
   // Joins the leader's group and runs its plans, on the calling thread, until the link closes or
   // the group fails. Closes the link and returns the reason. May then be called again.
   absl::Status Follow(Link& leader);
   // Breaks off a step that is waiting for another rank. Any thread may call.
   void Abort(const absl::Status& reason);
+
+  const WorkerOptions& options() const { return options_; }
+  const Setup& setup() const { return target_.setup; }
+  const Setup& draft_setup() const { return draft_.setup; }
+  bool on_gpu() const { return !backend_->info().is_host; }
 
   // What the answer depends on: the model, its type and its attention. Groups behind one
   // coordinator must agree on these.
@@ -32,10 +55,27 @@ class Rank {
   // Those, and what else the ranks of one group must agree on.
   Settings group_settings() const;
   // Such as "avx512-bf16". Exact groups with equal paths give equal bits.
-  std::string kernel_path() const;
-  bool exact() const;
+  std::string kernel_path() const { return backend_->info().kernel_path; }
+  bool exact() const { return backend_->info().exact; }
   // Names the model settings, the kernel path and the build.
   std::string kv_signature() const;
+
+ private:
+  Rank(WorkerOptions options, int index) : options_(std::move(options)), index_(index) {}
+
+  absl::StatusOr<LoadedModel> LoadModel(const WorkerOptions& options, int rank);
+  absl::StatusOr<KvBudget> AgreeOnBudget(const Exchange& exchange);
+  absl::Status StartDrafting(Membership& membership);
+  absl::Status RunPlans(Link& leader);
+
+  WorkerOptions options_;
+  int index_;
+  std::unique_ptr<Backend> backend_;
+  LoadedModel target_;
+  LoadedModel draft_;
+
+  absl::Mutex mutex_;
+  std::weak_ptr<Collective> group_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace longleaf

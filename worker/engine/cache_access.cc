@@ -1,0 +1,115 @@
+#include "worker/engine/cache_access.h"
+
+#include "base/status.h"
+
+namespace longleaf {
+namespace {
+
+constexpr int64_t kMaxExportBytes = 64 << 20;  // For one call, so that streams barely notice.
+
+std::vector<KvShape> WholeShapes(Setup setup) {
+  setup.ranks = 1;
+  return setup.LayoutOf(0).shapes;
+}
+
+absl::Status GroupFailure(const absl::Status& status) {
+  return absl::UnavailableError(status.message());
+}
+
+}  // namespace
+
+CacheAccess::CacheAccess(Group& group, PageStore& store, Planner& planner)
+    : group_(group),
+      store_(store),
+      transfer_(group, store, planner),
+      shapes_(WholeShapes(group.leader().setup())) {}
+
+KvBudget CacheAccess::Bytes(int ids, absl::FunctionRef<std::pair<int, int>(const PagePool&)> pages,
+                            bool with_slice_cache) const {
+  KvBudget bytes;
+  for (size_t pool = 0; pool < shapes_.size(); ++pool) {
+    const KvShape& shape = shapes_[pool];
+    const auto [device, host] = pages(store_.pools()[pool]);
+    const int lines = with_slice_cache ? group_.membership().memory.cache_lines[pool] : 0;
+    bytes.device += device * shape.DevicePageBytes() + ids * shape.SummaryBytes() * shape.slices +
+                    std::min(host, lines) * shape.HostPageBytes();
+    bytes.host += host * shape.HostPageBytes();
+  }
+  return bytes;
+}
+
+EngineInfo CacheAccess::Describe() const {
+  const Setup& setup = group_.leader().setup();
+  const auto places = [](const PagePool& pool) {
+    return std::pair(pool.spec().device_pages, pool.spec().host_pages);
+  };
+  const KvBudget capacity = Bytes(group_.membership().memory.page_ids, places, true);
+  return {.vocabulary = setup.spec.vocabulary,
+          .max_context = setup.max_context,
+          .max_sequence = std::min(setup.max_context, store_.LongestSequence()),
+          .page_tokens = store_.page_tokens(),
+          .page_bytes = transfer_.page_bytes(),
+          .device_bytes = capacity.device,
+          .host_bytes = capacity.host};
+}
+
+void CacheAccess::Report(EngineStats& stats) const {
+  const auto used = [](const PagePool& pool) {
+    return std::pair(pool.device_used(), pool.host_used());
+  };
+  const KvBudget bytes = Bytes(store_.used_ids(), used, true);
+  stats.device_bytes = bytes.device;
+  stats.host_bytes = bytes.host;
+}
+
+Residency CacheAccess::Find(const HashedTokens& prefix) const {
+  const std::vector<int> pages = store_.FindPrefix(prefix.hashes, prefix.tokens);
+  const auto homes = [&](const PagePool& pool) {
+    return std::pair<int, int>(
+        std::ranges::count_if(pages, [&](int p) { return pool.OnDevice(p); }),
+        std::ranges::count_if(pages, [&](int p) { return pool.OnHost(p); }));
+  };
+  const int count = static_cast<int>(pages.size());
+  const KvBudget bytes = Bytes(count, homes, false);
+  return {count * store_.page_tokens(), bytes.device, bytes.host};
+}
+
+void CacheAccess::Forget(const HashedTokens& prefix) {
+  for (const int page : store_.FindPrefix(prefix.hashes, prefix.tokens))
+    store_.SetKept(page, false);
+}
+
+absl::StatusOr<std::vector<std::string>> CacheAccess::Export(const HashedTokens& prefix, int first,
+                                                             int count) {
+  const std::vector<int> pages = store_.FindPrefix(prefix.hashes, prefix.tokens);
+  if (first < 0 || count <= 0 || first >= std::ssize(pages)) return std::vector<std::string>();
+  const int64_t most = std::max<int64_t>(1, kMaxExportBytes / transfer_.page_bytes());
+  const int64_t size = std::min<int64_t>({count, most, std::ssize(pages) - first});
+  auto bytes = transfer_.Export(std::span(pages).subspan(first, size));
+  return bytes.ok() ? std::move(bytes) : GroupFailure(bytes.status());
+}
+
+absl::Status CacheAccess::Import(const HashedTokens& prefix, int first,
+                                 std::span<const std::string> pages) {
+  const auto& [tokens, hashes] = prefix;
+  if (first < 0 || first + std::ssize(pages) > hashes.size()) {
+    return InvalidArgument("there are more pages than the tokens fill");
+  }
+  if (first > 0 && !store_.FindPage(hashes, tokens, first - 1)) {
+    return absl::ResourceExhaustedError("the KV pools no longer hold the earlier pages");
+  }
+  for (int index = first; const std::string& bytes : pages) {
+    RETURN_IF_ERROR(transfer_.Check(bytes));
+    if (const std::optional<int> page = store_.FindPage(hashes, tokens, index)) {
+      store_.SetKept(*page, true);
+    } else {
+      const absl::StatusOr<bool> fits = transfer_.Import(hashes, tokens, index, bytes);
+      if (!fits.ok()) return GroupFailure(fits.status());
+      if (!*fits) return absl::ResourceExhaustedError("the prefix cache has no room for the pages");
+    }
+    ++index;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace longleaf

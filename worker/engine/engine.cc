@@ -1,0 +1,200 @@
+#include "worker/engine/engine.h"
+
+#include "base/status.h"
+#include "worker/draft/model_drafter.h"
+#include "worker/draft/suffix_drafter.h"
+#include "worker/engine/cache_access.h"
+#include "worker/engine/mailbox.h"
+#include "worker/engine/step.h"
+
+namespace longleaf {
+namespace {
+
+// A first guess at the rows that double a step's time; the engine learns the rest.
+constexpr double kCpuDoublingRows = 16;
+constexpr double kGpuDoublingRows = 128;
+
+std::unique_ptr<Drafter> CreateDrafter(const Group& group) {
+  switch (group.leader().options().draft.kind) {
+    case DrafterKind::kSuffix:
+      return CreateSuffixDrafter();
+    case DrafterKind::kModel:
+      return CreateModelDrafter(group.leader(), group.membership());
+    case DrafterKind::kNone:
+      break;
+  }
+  return nullptr;
+}
+
+// Hashed on the caller's thread, so that a long prefix does not hold up a step.
+HashedTokens Hash(const Prefix& prefix, const EngineInfo& info) {
+  HashedTokens hashed{prefix.tokens, HashChain(prefix.cache_salt, info.page_tokens)};
+  hashed.hashes.Extend(prefix.tokens);
+  return hashed;
+}
+
+double SecondsSince(absl::Time start) { return absl::ToDoubleSeconds(absl::Now() - start); }
+
+}  // namespace
+
+// Other threads touch only `mailbox`, `info`, `last_id` and the group's Abort.
+struct Engine::Loop {
+  using Predicate = absl::FunctionRef<bool(const Sequence&)>;
+
+  std::unique_ptr<Group> group;
+  const WorkerOptions& options = group->leader().options();
+  const MemoryPlan& memory = group->membership().memory;
+  PageStore store{memory.pools, memory.page_ids, options.prefix_cache};
+  Planner planner{store};
+  Scheduler scheduler{store,
+                      {group->leader().setup().step_tokens, kMaxLogitRows, memory.max_running}};
+  CacheAccess cache{*group, store, planner};
+  std::unique_ptr<Drafter> drafter = CreateDrafter(*group);
+  StepCosts costs{group->leader().on_gpu() ? kGpuDoublingRows : kCpuDoublingRows};
+  EngineStats stats;
+
+  const EngineInfo info = cache.Describe();
+  Mailbox mailbox{options.max_queue};
+  std::atomic<RequestId> last_id = 0;
+
+  absl::Status Advance(const Schedule& schedule) {
+    Step step(schedule, store, planner);
+    if (drafter) RETURN_IF_ERROR(step.Speculate(*drafter, costs, options.draft.nodes));
+    const absl::Time start = absl::Now();
+    StepPlan plan = step.Plan();
+    const int rows = plan.RowCount();
+    RETURN_IF_ERROR(group->Run(std::move(plan)));
+    if (const auto batch = step.DecodingBatch()) costs.Observe(*batch, rows, SecondsSince(start));
+
+    std::vector<Step::Outcome> outcomes = step.Settle(group->sampled(), drafter.get());
+    step.Report(stats);
+    std::vector<const Sequence*> finished;
+    for (const auto& [sequence, update] : outcomes) {
+      if (update.finish != Finish::kNotYet) finished.push_back(sequence);
+    }
+    const auto removed =
+        Remove([&](const Sequence& each) { return std::ranges::count(finished, &each) > 0; });
+    for (auto& [sequence, update] : outcomes) sequence->listener(std::move(update));
+    return absl::OkStatus();
+  }
+
+  // Publishes at once, so that whoever hears of a request's end finds its pages returned.
+  std::vector<std::unique_ptr<Sequence>> Remove(Predicate ended) {
+    std::vector<std::unique_ptr<Sequence>> removed = scheduler.Remove(ended);
+    for (const auto& sequence : removed) {
+      if (drafter) drafter->Forget(sequence->id);
+    }
+    if (!removed.empty()) Publish();
+    return removed;
+  }
+
+  void Fail(absl::StatusCode code, absl::string_view message, Predicate failed) {
+    for (const auto& sequence : Remove(failed)) {
+      sequence->listener(
+          {.usage = sequence->usage, .finish = Finish::kError, .error = {code, message}});
+    }
+  }
+
+  void Publish() {
+    scheduler.Report(stats);
+    group->Report(stats);
+    cache.Report(stats);
+    mailbox.Publish(stats);
+  }
+};
+
+Engine::Engine(std::unique_ptr<Loop> loop) : loop_(std::move(loop)) {}
+Engine::~Engine() = default;
+
+absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Rank& leader, std::vector<Link*> followers) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Group> group, Group::Form(leader, std::move(followers)));
+  return std::unique_ptr<Engine>(new Engine(std::unique_ptr<Loop>(new Loop{std::move(group)})));
+}
+
+absl::Status Engine::Run(const std::function<void(double)>& on_step) {
+  Loop& loop = *loop_;
+  for (bool idle = true;;) {
+    Mailbox::Mail mail =
+        loop.mailbox.Take(idle ? loop.scheduler.NextDeadline() : absl::InfinitePast());
+    for (auto& sequence : mail.arrivals) loop.scheduler.Add(std::move(sequence));
+    for (const Mailbox::Task& task : mail.tasks) task();
+    if (!mail.closed.ok()) {
+      loop.Fail(absl::StatusCode::kUnavailable, mail.closed.message(),
+                [](const Sequence& /*sequence*/) { return true; });
+      return mail.closed;
+    }
+
+    const absl::Time start = absl::Now();
+    loop.Fail(absl::StatusCode::kDeadlineExceeded, "the request's deadline has passed",
+              [&](const Sequence& sequence) { return sequence.request.deadline <= start; });
+    const Schedule schedule = loop.scheduler.Next();
+    loop.Publish();
+    idle = schedule.work.empty();
+    if (idle) continue;
+    if (const absl::Status status = loop.Advance(schedule); !status.ok()) Stop(status);
+    if (on_step) on_step(SecondsSince(start));
+  }
+}
+
+void Engine::Stop(const absl::Status& reason) {
+  loop_->mailbox.Close(reason);
+  loop_->group->Abort(reason);
+}
+
+absl::StatusOr<RequestId> Engine::Submit(Request request, Listener listener) {
+  RETURN_IF_ERROR(CheckRequest(request, info()));
+  const RequestId id = ++loop_->last_id;
+  RETURN_IF_ERROR(loop_->mailbox.Deliver(
+      std::make_unique<Sequence>(id, std::move(request), std::move(listener), info())));
+  return id;
+}
+
+// Once the engine has stopped there is nothing left to cancel or pause.
+void Engine::Cancel(RequestId id) {
+  const auto cancel = [this, id] {
+    loop_->Fail(absl::StatusCode::kCancelled, "the request was cancelled",
+                [&](const Sequence& sequence) { return sequence.id == id; });
+  };
+  loop_->mailbox.Post(cancel).IgnoreError();
+}
+
+void Engine::SetPaused(RequestId id, bool paused) {
+  const auto pause = [this, id, paused] {
+    if (Sequence* sequence = loop_->scheduler.Find(id)) sequence->paused = paused;
+  };
+  loop_->mailbox.Post(pause).IgnoreError();
+}
+
+absl::StatusOr<Residency> Engine::Find(const Prefix& prefix) {
+  const HashedTokens hashed = Hash(prefix, info());
+  return loop_->mailbox.Ask([&] { return absl::StatusOr<Residency>(loop_->cache.Find(hashed)); });
+}
+
+absl::Status Engine::Forget(const Prefix& prefix) {
+  const HashedTokens hashed = Hash(prefix, info());
+  return loop_->mailbox.Ask([&] {
+    loop_->cache.Forget(hashed);
+    return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<std::vector<std::string>> Engine::Export(const Prefix& prefix, int first,
+                                                        int count) {
+  const HashedTokens hashed = Hash(prefix, info());
+  auto pages = loop_->mailbox.Ask([&] { return loop_->cache.Export(hashed, first, count); });
+  if (absl::IsUnavailable(pages.status())) Stop(pages.status());
+  return pages;
+}
+
+absl::Status Engine::Import(const Prefix& prefix, int first, std::span<const std::string> pages) {
+  const HashedTokens hashed = Hash(prefix, info());
+  absl::Status status =
+      loop_->mailbox.Ask([&] { return loop_->cache.Import(hashed, first, pages); });
+  if (absl::IsUnavailable(status)) Stop(status);
+  return status;
+}
+
+const EngineInfo& Engine::info() const { return loop_->info; }
+EngineStats Engine::stats() const { return loop_->mailbox.stats(); }
+
+}  // namespace longleaf

@@ -1,0 +1,57 @@
+#include "worker/engine/group.h"
+
+#include "base/status.h"
+
+namespace longleaf {
+
+absl::StatusOr<std::unique_ptr<Group>> Group::Form(Rank& leader, std::vector<Link*> followers) {
+  std::unique_ptr<Group> group(new Group(leader, std::move(followers)));
+  absl::StatusOr<std::unique_ptr<Membership>> joined =
+      leader.Join(LeaderExchange(group->followers_));
+  if (!joined.ok()) {
+    group->Abort(joined.status());
+    return joined.status();
+  }
+  group->membership_ = *std::move(joined);
+  return group;
+}
+
+absl::Status Group::Run(StepPlan plan, const std::function<void(int, StepPlan&)>& personalise) {
+  for (int rank = static_cast<int>(followers_.size()); rank >= 0; --rank) {
+    if (personalise) personalise(rank, plan);
+    if (rank > 0) RETURN_IF_ERROR(followers_[rank - 1]->Send(EncodePlan(plan)));
+  }
+  for (size_t pool = 0; pool < plan.pools.size(); ++pool) {
+    const int64_t bytes = layout_.shapes[pool].HostPageBytes();
+    for (const PageCopy& copy : plan.pools[pool].copies) {
+      (copy.to_device ? bytes_to_device_ : bytes_to_host_) += bytes;
+    }
+    bytes_to_host_ += bytes * std::ssize(plan.pools[pool].background_copies);
+  }
+  return membership_->runner->Run(plan);
+}
+
+absl::StatusOr<std::vector<std::string>> Group::CollectExports() {
+  std::vector<std::string> exports = {membership_->runner->exported()};
+  for (Link* follower : followers_) {
+    ASSIGN_OR_RETURN(exports.emplace_back(), follower->Receive());
+  }
+  return exports;
+}
+
+void Group::Abort(const absl::Status& reason) {
+  leader_.Abort(reason);
+  for (Link* follower : followers_) follower->Close(reason);
+}
+
+void Group::Report(EngineStats& stats) const {
+  const FetchCounts fetches = membership_->runner->fetches();
+  stats.fetch_hits = fetches.hits;
+  stats.fetch_misses = fetches.misses;
+  // Slices are the same size in every pool.
+  stats.bytes_to_device = bytes_to_device_ + fetches.misses * layout_.shapes[0].SliceBytes();
+  stats.bytes_to_host = bytes_to_host_;
+  stats.collective_seconds = membership_->group->seconds();
+}
+
+}  // namespace longleaf

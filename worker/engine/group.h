@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "worker/engine/stats.h"
+#include "worker/rank/rank.h"
+
+namespace longleaf {
+
+// The ranks of a group, as their leader drives them.
+class Group {
+ public:
+  static absl::StatusOr<std::unique_ptr<Group>> Form(Rank& leader, std::vector<Link*> followers);
+
+  Rank& leader() const { return leader_; }
+  Membership& membership() const { return *membership_; }
+  std::span<const Sampled> sampled() const { return membership_->runner->sampled(); }
+
+  // `personalise`, if given, adapts the plan to each rank in turn, the leader last.
+  absl::Status Run(StepPlan plan,
+                   const std::function<void(int rank, StepPlan& plan)>& personalise = nullptr);
+  // By rank, after a plan with exports.
+  absl::StatusOr<std::vector<std::string>> CollectExports();
+  // Any thread may call.
+  void Abort(const absl::Status& reason);
+
+  // Fills in the ranks' part.
+  void Report(EngineStats& stats) const;
+
+ private:
+  Group(Rank& leader, std::vector<Link*> followers)
+      : leader_(leader), followers_(std::move(followers)), layout_(leader.setup().LayoutOf(0)) {}
+
+  Rank& leader_;
+  std::vector<Link*> followers_;
+  KvLayout layout_;
+  std::unique_ptr<Membership> membership_;
+  int64_t bytes_to_device_ = 0;
+  int64_t bytes_to_host_ = 0;
+};
+
+}  // namespace longleaf

@@ -1,0 +1,44 @@
+// Cached pages as bytes that do not depend on the number of ranks.
+//
+// A page is a byte for each pool, 1 if the page has a home there, and then each pool's slices by
+// layer and KV head, each followed by its summary. A pool where it has no home gives zeros.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "worker/engine/group.h"
+#include "worker/rank/planner.h"
+
+namespace longleaf {
+
+class PageTransfer {
+ public:
+  PageTransfer(Group& group, PageStore& store, Planner& planner);
+
+  int64_t page_bytes() const { return page_bytes_; }
+
+  // These fail only if the group does.
+  absl::StatusOr<std::vector<std::string>> Export(std::span<const int> pages);
+  // `bytes` has passed Check. False if there is no room.
+  absl::StatusOr<bool> Import(const HashChain& hashes, Tokens tokens, int index,
+                              std::string_view bytes);
+
+  absl::Status Check(std::string_view bytes) const;
+
+ private:
+  struct Piece {
+    int64_t offset;
+    int64_t size;
+  };
+
+  Group& group_;
+  PageStore& store_;
+  Planner& planner_;
+  int64_t page_bytes_ = 0;
+  // By rank and pool: where in a page the rank's slices are, in the rank's order.
+  std::vector<std::vector<std::vector<Piece>>> pieces_;
+};
+
+}  // namespace longleaf

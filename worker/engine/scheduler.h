@@ -1,0 +1,77 @@
+// Decides which sequences have pages, and how many rows each gets in a step. It knows no tensors.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "worker/engine/sequence.h"
+#include "worker/engine/stats.h"
+
+namespace longleaf {
+
+struct StepLimits {
+  int rows = 0;
+  int logit_rows = 0;
+  int running = 0;
+};
+
+// A sequence's next rows, for which it has pages.
+struct Work {
+  Sequence* sequence = nullptr;
+  int rows = 0;
+};
+
+struct Schedule {
+  std::vector<Work> work;
+  int spare_rows = 0;  // That could also have logits.
+};
+
+class Scheduler {
+ public:
+  Scheduler(PageStore& store, StepLimits limits)
+      : store_(store), limits_(limits), states_(limits.running) {}
+
+  void Add(std::unique_ptr<Sequence> sequence);
+  Sequence* Find(RequestId id) const;
+  // Takes out the sequences that `ended` picks, and releases their pages.
+  std::vector<std::unique_ptr<Sequence>> Remove(absl::FunctionRef<bool(const Sequence&)> ended);
+
+  Schedule Next();
+
+  absl::Time NextDeadline() const;
+  // Fills in the queues' part.
+  void Report(EngineStats& stats) const;
+
+ private:
+  // Waiting and running ones together, by Sequence::Order. One runs while it has a state.
+  using Sequences = std::vector<std::unique_ptr<Sequence>>;
+
+  void ScheduleDecoding();
+  void Admit();
+  bool AwaitsSharedPage(const Sequence& sequence) const;
+  bool TryAdmit(Sequence& sequence);
+  void SchedulePrompts();
+  int Grant(const Sequence& sequence, int most) const;
+  bool ReserveOrPreempt(Sequence& sequence, int slots);
+  // The running sequence that should give way to `sequence`, if any.
+  Sequence* VictimFor(const Sequence& sequence, bool within_priority) const;
+  void Preempt(Sequence& sequence);
+  void Evict(Sequence& sequence);
+  void Spend(Sequence& sequence, int rows);
+
+  PageStore& store_;
+  StepLimits limits_;
+  Sequences sequences_;
+  FreeList states_;
+  int64_t preemptions_ = 0;
+  int64_t prefix_queries_ = 0;
+  int64_t prefix_hits_ = 0;
+
+  // Of the step being scheduled.
+  std::vector<Work> work_;
+  int rows_left_ = 0;
+  int logit_rows_left_ = 0;
+};
+
+}  // namespace longleaf

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "worker/engine/logit_edits.h"
+#include "worker/engine/request.h"
+#include "worker/kv/page_store.h"
+
+namespace longleaf {
+
+// A request in the engine. It has tokens known and tokens computed, and steps close the gap.
+struct Sequence {
+  Sequence(RequestId id, Request asked, Listener listener, const EngineInfo& info)
+      : id(id),
+        request(std::move(asked)),
+        listener(std::move(listener)),
+        given(known()),
+        limit(static_cast<int>(std::min<int64_t>(
+            info.max_sequence, int64_t{given} - request.resumed + request.max_tokens))),
+        edits(request),
+        table{HashChain(request.cache_salt, info.page_tokens), request.keep} {
+    table.hashes.Extend(request.tokens);
+  }
+  Sequence(const Sequence&) = delete;
+  Sequence& operator=(const Sequence&) = delete;
+
+  Tokens tokens() const { return request.tokens; }
+  int known() const { return static_cast<int>(request.tokens.size()); }
+  int gap() const { return known() - computed; }
+  // Whether the row at `position` has a token of the prompt to score.
+  bool Scores(int position) const {
+    return request.score_prompt && position >= scored && position + 1 < given - request.resumed;
+  }
+  // The last token is always computed, for its logits, and so are those still to be scored.
+  Tokens Reusable() const { return tokens().first(Scores(scored) ? scored : known() - 1); }
+  // Lower goes first, and is preempted last.
+  std::pair<int, RequestId> Order() const { return {request.priority, id}; }
+
+  const RequestId id;
+  Request request;  // Its tokens grow by the output.
+  Listener listener;
+  const int given;  // Tokens that came with the request.
+  const int limit;  // Tokens at which it ends for length.
+  LogitEdits edits;
+  const absl::Time arrival = absl::Now();
+
+  PageTable table;
+  int computed = 0;
+  int scored = 0;  // Rows whose next token's score has been delivered.
+  int state = -1;  // Its place in the kernels' running state, while it has pages.
+  bool started = false;
+  bool paused = false;
+  Usage usage;
+};
+
+}  // namespace longleaf

@@ -1,0 +1,3 @@
+longleaf_library(longleaf_kv
+  SOURCES page_pool.cc page_store.cc prefix_index.cc
+  DEPS longleaf_kernels PkgConfig::xxhash)

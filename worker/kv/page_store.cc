@@ -1,0 +1,284 @@
+#include "worker/kv/page_store.h"
+
+#include <climits>
+
+#include "base/check.h"
+
+namespace longleaf {
+namespace {
+
+Claims NewPages(int count) {
+  Claims claims{.ids = count};
+  claims.pinned.fill(count);
+  claims.needed.fill(count);
+  return claims;
+}
+
+}  // namespace
+
+PageStore::PageStore(std::span<const PoolSpec> pools, int page_ids, bool caches_prefixes)
+    : page_tokens_(pools[0].rule.block),
+      page_ids_(page_ids),
+      caches_prefixes_(caches_prefixes),
+      ids_(page_ids) {
+  LONGLEAF_CHECK(pools.size() <= kMaxPools);
+  for (const PoolSpec& spec : pools) {
+    // Without a sliding pool's share, a page still serves the prefixes that end well after it.
+    pools_.emplace_back(spec, [this, slides = spec.slides()](int page) {
+      if (!slides) Forget(page);
+    });
+  }
+}
+
+double PageStore::Pressure() const {
+  double pressure = 1.0 * referenced() / page_ids_;
+  for (const PagePool& pool : pools_) {
+    pressure = std::max({pressure, 1.0 * pool.pinned() / pool.spec().device_pages,
+                         1.0 * pool.needed() / pool.spec().Capacity()});
+  }
+  return pressure;
+}
+
+int PageStore::MostRows(int committed) const {
+  int rows = INT_MAX;
+  for (const PagePool& pool : pools_) {
+    const PoolSpec& spec = pool.spec();
+    const AttentionRule& rule = spec.rule;
+    if (rule.window == 0) continue;
+    // A small pool means short steps, not a refusal.
+    const int spare = (spec.device_pages - spec.SinkPages() - 1) * rule.block - rule.window;
+    if (spare > 0) rows = std::min(rows, spare);
+    // Summaries are made between steps, so a row must not need one from its own step.
+    if (rule.retrieves()) rows = std::min(rows, rule.window);
+    if (rule.SummaryLag() > 0) rows = std::min(rows, rule.block - committed % rule.block);
+  }
+  return rows;
+}
+
+int PageStore::LongestSequence() const {
+  int pages = page_ids_;
+  for (const PagePool& pool : pools_) {
+    const PoolSpec& spec = pool.spec();
+    if (spec.DeviceDemand((spec.device_pages + 1) * page_tokens_, 1) > spec.device_pages) {
+      pages = std::min(pages, spec.device_pages);
+    } else if (!spec.slides()) {
+      pages = std::min(pages, spec.Capacity());
+    }
+  }
+  return static_cast<int>(std::min<int64_t>(int64_t{pages} * page_tokens_, INT_MAX));
+}
+
+int PageStore::SummaryLag() const {
+  int lag = 0;
+  for (const PagePool& pool : pools_) lag = std::max(lag, pool.spec().rule.SummaryLag());
+  return lag;
+}
+
+std::optional<int> PageStore::FindPage(const HashChain& hashes, Tokens tokens, int index) const {
+  return index_.Find(hashes[index], TokensOf(tokens, index));
+}
+
+std::vector<int> PageStore::FindPrefix(const HashChain& hashes, Tokens tokens) const {
+  std::vector<int> pages;
+  for (int index = 0; index < std::ssize(tokens) / page_tokens_; ++index) {
+    const std::optional<int> page = FindPage(hashes, tokens, index);
+    if (!page) break;
+    pages.push_back(*page);
+  }
+  return pages;
+}
+
+int PageStore::SharePrefix(PageTable& table, Tokens tokens) {
+  table.hashes.Extend(tokens);
+  std::vector<int> pages = FindPrefix(table.hashes, tokens);
+  const int lag = SummaryLag();
+  // Going back by the lag rebuilds the importance of the blocks that have no summary yet.
+  const auto resume = [&] {
+    return std::max(0, static_cast<int>(pages.size()) - lag) * page_tokens_;
+  };
+  const auto has_window = [&](const PagePool& pool) {
+    const int first = std::min<int>(pool.spec().FirstNearPage(resume()), std::ssize(pages));
+    return std::all_of(pages.begin() + first, pages.end(), [&](int p) { return pool.HasHome(p); });
+  };
+  while (!std::ranges::all_of(pools_, has_window)) pages.pop_back();
+
+  for (size_t pool = 0; pool < pools_.size(); ++pool) {
+    table.first_near[pool] = pools_[pool].spec().FirstNearPage(resume());
+  }
+  table.pages = pages;
+  table.full = static_cast<int>(pages.size());
+  for (int index = 0; index < table.full; ++index) {
+    Refer(table, index, +1);
+    if (table.keep) SetKept(pages[index], true);
+  }
+  return resume();
+}
+
+void PageStore::Claim(const PageTable& table, int committed, int tokens, int chunk,
+                      Claims& claims) const {
+  const int size = static_cast<int>(table.pages.size());
+  const int more = std::max(0, CeilDiv(tokens, page_tokens_) - size);
+  claims.ids += more;
+  for (size_t pool = 0; pool < pools_.size(); ++pool) {
+    const PoolSpec& spec = pools_[pool].spec();
+    const int pinned = std::min(size, size - table.first_near[pool] + spec.SinkPages());
+    const int rows = std::min({chunk, MostRows(0), tokens - committed});
+    const int more_pinned = std::clamp(spec.DeviceDemand(tokens, rows) - pinned, 0, more);
+    claims.pinned[pool] += more_pinned;
+    claims.needed[pool] += spec.slides() ? more_pinned : more;
+  }
+}
+
+bool PageStore::HasRoom(const Claims& claims) const {
+  for (size_t pool = 0; pool < pools_.size(); ++pool) {
+    if (!pools_[pool].HasRoom(claims.pinned[pool], claims.needed[pool])) return false;
+  }
+  return referenced() + claims.ids <= page_ids_;
+}
+
+bool PageStore::Reserve(PageTable& table, int slots) {
+  const int more = std::max<int>(0, CeilDiv(slots, page_tokens_) - std::ssize(table.pages));
+  if (!HasRoom(NewPages(more))) return false;
+
+  for (int i = 0; i < more; ++i) {
+    const int index = static_cast<int>(table.pages.size());
+    table.pages.push_back(NewPage(index));
+    Refer(table, index, +1);
+  }
+  for (size_t pool = 0; pool < pools_.size(); ++pool) {
+    const int size = static_cast<int>(table.pages.size());
+    const auto bring = [&](Range indices) {
+      for (int i = indices.begin; i < indices.end; ++i) pools_[pool].BringToDevice(table.pages[i]);
+    };
+    bring({0, std::min(size, pools_[pool].spec().SinkPages())});
+    bring({table.first_near[pool], size});
+  }
+  return true;
+}
+
+std::vector<int> PageStore::Commit(PageTable& table, Tokens tokens) {
+  const int committed = static_cast<int>(tokens.size());
+  while (std::ssize(table.pages) > std::max(table.full, CeilDiv(committed, page_tokens_))) {
+    Refer(table, static_cast<int>(table.pages.size()) - 1, -1);
+    table.pages.pop_back();
+  }
+  std::vector<int> filled;
+  for (; table.full < committed / page_tokens_; ++table.full) {
+    if (!caches_prefixes_ || Publish(table, tokens, table.full)) filled.push_back(table.full);
+  }
+  for (size_t pool = 0; pool < pools_.size(); ++pool) {
+    int& first = table.first_near[pool];
+    for (; first < pools_[pool].spec().FirstNearPage(committed); ++first) {
+      if (first >= pools_[pool].spec().SinkPages()) pools_[pool].Pin(table.pages[first], -1);
+    }
+  }
+  return filled;
+}
+
+bool PageStore::Publish(PageTable& table, Tokens tokens, int index) {
+  table.hashes.Extend(tokens);
+  const uint64_t hash = table.hashes[index];
+  const int page = table.pages[index];
+  const std::optional<int> twin = FindPage(table.hashes, tokens, index);
+  if (twin) {
+    for (PagePool& pool : pools_) pool.HandOver(page, *twin);
+    Refer(table, index, -1);
+    table.pages[index] = *twin;
+    Refer(table, index, +1);
+  } else if (index_.Insert(hash, TokensOf(tokens, index), page)) {
+    pages_[page].hash = hash;
+  }
+  if (table.keep) SetKept(table.pages[index], true);
+  return !twin;
+}
+
+void PageStore::Release(PageTable& table) {
+  // From the end, so that a cached sequence is evicted from its end and keeps a usable start.
+  for (int index = static_cast<int>(table.pages.size()) - 1; index >= 0; --index) {
+    Refer(table, index, -1);
+  }
+  table.pages.clear();
+  table.full = 0;
+  table.first_near = {};
+}
+
+void PageStore::SetKept(int page, bool kept) {
+  Page& entry = pages_[page];
+  if (cached_.erase({entry.kept, entry.last_use, page}) > 0) {
+    cached_.insert({kept, entry.last_use, page});
+  }
+  entry.kept = kept;
+  for (PagePool& pool : pools_) pool.SetKept(page, kept);
+}
+
+std::optional<int> PageStore::Adopt(const HashChain& hashes, Tokens tokens, int index,
+                                    std::span<const bool> present) {
+  if (!caches_prefixes_ || !HasRoom(NewPages(1))) return std::nullopt;
+  const int page = NewPage(index);
+  if (!index_.Insert(hashes[index], TokensOf(tokens, index), page)) {
+    Forget(page);
+    return std::nullopt;
+  }
+  for (size_t pool = 0; pool < pools_.size(); ++pool) {
+    if (!present[pool]) continue;
+    pools_[pool].Pin(page, +1);
+    pools_[pool].BringToDevice(page);
+    pools_[pool].Pin(page, -1);
+  }
+  pages_[page].hash = hashes[index];
+  pages_[page].last_use = ++clock_;
+  cached_.insert({false, clock_, page});
+  SetKept(page, true);
+  return page;
+}
+
+PageRef PageStore::Ref(int pool, int page) const {
+  return {page, pools_[pool].Place(page), pages_[page].serial};
+}
+
+Tokens PageStore::TokensOf(Tokens tokens, int index) const {
+  return tokens.subspan(static_cast<size_t>(index) * page_tokens_, page_tokens_);
+}
+
+bool PageStore::IsPinned(const PageTable& table, int pool, int index) const {
+  return index < pools_[pool].spec().SinkPages() || index >= table.first_near[pool];
+}
+
+void PageStore::Refer(const PageTable& table, int index, int change) {
+  const int page = table.pages[index];
+  for (int pool = 0; pool < std::ssize(pools_); ++pool) {
+    if (IsPinned(table, pool, index)) pools_[pool].Pin(page, change);
+    if (pools_[pool].spec().rule.retrieves()) pools_[pool].Hold(page, change);
+  }
+  Page& entry = pages_[page];
+  cached_.erase({entry.kept, entry.last_use, page});
+  entry.references += change;
+  entry.last_use = ++clock_;
+  if (entry.references > 0) return;
+  if (entry.hash) {
+    cached_.insert({entry.kept, entry.last_use, page});
+  } else {
+    Forget(page);
+  }
+}
+
+int PageStore::NewPage(int index) {
+  if (ids_.empty()) Forget(std::get<2>(*cached_.begin()));
+  const int page = ids_.Take();
+  if (page == std::ssize(pages_)) pages_.emplace_back();
+  serial_ = serial_ % UINT32_MAX + 1;
+  pages_[page] = {.serial = serial_};
+  for (PagePool& pool : pools_) pool.Add(page, index * page_tokens_);
+  return page;
+}
+
+void PageStore::Forget(int page) {
+  Page& entry = pages_[page];
+  LONGLEAF_CHECK(entry.references == 0);
+  cached_.erase({entry.kept, entry.last_use, page});
+  if (entry.hash) index_.Erase(*entry.hash);
+  for (PagePool& pool : pools_) pool.Erase(page);
+  ids_.Return(page);
+}
+
+}  // namespace longleaf

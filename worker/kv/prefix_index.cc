@@ -1,0 +1,34 @@
+#include "worker/kv/prefix_index.h"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <random>
+
+namespace longleaf {
+
+HashChain::HashChain(std::string_view salt, int page_tokens) : page_tokens_(page_tokens) {
+  // Unknown to clients, so that none can work out a collision with another's pages.
+  static const uint64_t secret = uint64_t{std::random_device()()} << 32 | std::random_device()();
+  root_ = XXH3_64bits_withSeed(salt.data(), salt.size(), secret);
+}
+
+void HashChain::Extend(Tokens tokens) {
+  while ((hashes_.size() + 1) * page_tokens_ <= tokens.size()) {
+    const Tokens page = tokens.subspan(hashes_.size() * page_tokens_, page_tokens_);
+    const uint64_t before = hashes_.empty() ? root_ : hashes_.back();
+    hashes_.push_back(XXH3_64bits_withSeed(page.data(), page.size_bytes(), before));
+  }
+}
+
+std::optional<int> PrefixIndex::Find(uint64_t hash, Tokens tokens) const {
+  const auto entry = entries_.find(hash);
+  if (entry == entries_.end() || !std::ranges::equal(entry->second.tokens, tokens)) return {};
+  return entry->second.page;
+}
+
+bool PrefixIndex::Insert(uint64_t hash, Tokens tokens, int page) {
+  return entries_.try_emplace(hash, Entry{page, {tokens.begin(), tokens.end()}}).second;
+}
+
+}  // namespace longleaf

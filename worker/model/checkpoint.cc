@@ -1,0 +1,141 @@
+#include "worker/model/checkpoint.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include <set>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_join.h"
+#include "base/json.h"
+#include "base/status.h"
+#include "kernels/numbers.h"
+#include "kernels/sampling.h"
+
+namespace longleaf {
+namespace {
+
+absl::StatusOr<std::set<std::string>> WeightFiles(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  if (exists(folder / "model.safetensors", ignored))
+    return std::set<std::string>{"model.safetensors"};
+  const std::filesystem::path path = folder / "model.safetensors.index.json";
+  if (!exists(path, ignored)) {
+    return absl::NotFoundError(Cat(folder.string(),
+                                   " has no model.safetensors and no index of "
+                                   "shards; use a checkpoint in safetensors form"));
+  }
+  ASSIGN_OR_RETURN(const Json index, ReadJsonFile(path));
+  std::set<std::string> names;
+  for (const Json& name : index.value("weight_map", Json())) {
+    if (!name.is_string() || name.get<std::string>().find('/') != std::string::npos) {
+      return InvalidArgument(path.string(), ": weight_map must name files in the same folder");
+    }
+    names.insert(name.get<std::string>());
+  }
+  if (names.empty()) return InvalidArgument(path.string(), " has no weight_map");
+  return names;
+}
+
+}  // namespace
+
+absl::StatusOr<Checkpoint> Checkpoint::Open(const std::filesystem::path& folder) {
+  Checkpoint checkpoint;
+  checkpoint.folder_ = folder;
+  ASSIGN_OR_RETURN(const std::set<std::string> names, WeightFiles(folder));
+  for (const std::string& name : names) {
+    if (const absl::Status status = checkpoint.AddFile(folder / name); !status.ok()) {
+      return absl::Status(status.code(), Cat((folder / name).string(), ": ", status.message(),
+                                             "; download it again"));
+    }
+  }
+  return checkpoint;
+}
+
+absl::Status Checkpoint::AddFile(const std::filesystem::path& path) {
+  const int fd = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (fd < 0) return absl::ErrnoToStatus(errno, "cannot open");
+  const absl::Cleanup closer = [fd] { close(fd); };
+  struct stat info{};
+  if (fstat(fd, &info) != 0 || info.st_size == 0) return InvalidArgument("the file is empty");
+  const auto size = static_cast<size_t>(info.st_size);
+  void* mapping = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, fd, 0);
+  if (mapping == MAP_FAILED) return absl::ErrnoToStatus(errno, "cannot map");
+  files_.push_back(
+      {{static_cast<std::byte*>(mapping), [size](std::byte* start) { munmap(start, size); }},
+       size});
+  ASSIGN_OR_RETURN(auto tensors, ParseSafetensors({files_.back().mapping.get(), size}));
+  tensors_.merge(tensors);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Tensor> Checkpoint::Matrix(const std::string& name, int rows, int columns) {
+  return files_.empty() ? MakeUp(name, rows, columns) : Find(name, {rows, columns});
+}
+
+absl::StatusOr<std::vector<float>> Checkpoint::Vector(const std::string& name, int size) {
+  std::vector<float> values(size, name.ends_with("bias") ? 0 : 1);
+  if (files_.empty()) return values;
+  ASSIGN_OR_RETURN(const Tensor stored, Find(name, {size}));
+  Convert(stored.data, stored.type, values.data(), DType::kF32, size);
+  return values;
+}
+
+absl::StatusOr<Tensor> Checkpoint::Find(const std::string& name,
+                                        const std::vector<int64_t>& shape) {
+  const auto fault = [&](const auto&... pieces) {
+    return InvalidArgument(folder_.string(), ": the tensor ", name, pieces...);
+  };
+  const auto entry = tensors_.find(name);
+  if (entry == tensors_.end()) return fault(" is missing; check that config.json is this model's");
+  const StoredTensor& stored = entry->second;
+  static const std::map<std::string, DType> types = {
+      {"BF16", DType::kBF16}, {"F16", DType::kF16}, {"F32", DType::kF32}};
+  if (!types.contains(stored.type)) {
+    return fault(" is ", absl::CHexEscape(stored.type), "; use a bf16, f16 or f32 checkpoint");
+  }
+  if (stored.shape != shape) {
+    return fault(" has the shape [", absl::StrJoin(stored.shape, ", "), "], not [",
+                 absl::StrJoin(shape, ", "), "]; check that config.json is this model's");
+  }
+  const Tensor tensor{const_cast<std::byte*>(stored.bytes.data()), types.at(stored.type),
+                      shape.size() == 1 ? 1 : static_cast<int>(shape[0]),
+                      static_cast<int>(shape.back()), shape.back()};
+  if (std::ssize(stored.bytes) != tensor.rows * tensor.stride * SizeOf(tensor.type)) {
+    return fault(" does not have the bytes that its shape needs; download it again");
+  }
+  return tensor;
+}
+
+Tensor Checkpoint::MakeUp(const std::string& name, int rows, int columns) {
+  std::vector<uint16_t>& numbers = made_up_.emplace_back(int64_t{rows} * columns);
+  const uint64_t key = XXH3_64bits(name.data(), name.size());
+  // A random sign and mantissa, on an exponent that keeps a product's variance near its input's.
+  const uint64_t exponent = BF16(1 / std::sqrt(static_cast<float>(columns))).bits & 0x7F80;
+  for (size_t i = 0; i < numbers.size(); i += 4) {
+    const uint64_t four = (Mix(key, i) & 0x807F807F807F807F) | exponent * 0x0001000100010001;
+    std::memcpy(&numbers[i], &four, sizeof(four));
+  }
+  return {reinterpret_cast<std::byte*>(numbers.data()), DType::kBF16, rows, columns, columns};
+}
+
+void Checkpoint::Trim() {
+  made_up_.clear();
+  for (const File& file : files_) madvise(file.mapping.get(), file.size, MADV_DONTNEED);
+}
+
+uint64_t Checkpoint::Fingerprint() const {
+  constexpr size_t kSampleBytes = 4096;
+  uint64_t hash = 0;
+  for (const auto& [name, tensor] : tensors_) {
+    hash = XXH3_64bits_withSeed(tensor.bytes.data(), std::min(tensor.bytes.size(), kSampleBytes),
+                                hash);
+  }
+  return hash;
+}
+
+}  // namespace longleaf

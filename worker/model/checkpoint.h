@@ -1,0 +1,50 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/tensor.h"
+#include "worker/model/safetensors.h"
+
+namespace longleaf {
+
+// A model's weights on the host. Files are mapped, so a rank reads only the parts that it uses.
+class Checkpoint {
+ public:
+  // model.safetensors, or the files that model.safetensors.index.json names.
+  static absl::StatusOr<Checkpoint> Open(const std::filesystem::path& folder);
+  // Has every tensor that it is asked for, with the same numbers on every rank.
+  static Checkpoint Random() { return {}; }
+
+  bool Has(const std::string& name) const { return files_.empty() || tensors_.contains(name); }
+  // Checks the shape against the config's. Valid until the next Trim.
+  absl::StatusOr<Tensor> Matrix(const std::string& name, int rows, int columns);
+  absl::StatusOr<std::vector<float>> Vector(const std::string& name, int size);
+  // Gives back the memory behind what has been read, which the back end now has a copy of.
+  void Trim();
+
+  // Tells checkpoints of one shape apart, from a sample of each tensor.
+  uint64_t Fingerprint() const;
+
+ private:
+  struct File {
+    std::shared_ptr<std::byte> mapping;
+    size_t size = 0;
+  };
+
+  absl::Status AddFile(const std::filesystem::path& path);
+  absl::StatusOr<Tensor> Find(const std::string& name, const std::vector<int64_t>& shape);
+  Tensor MakeUp(const std::string& name, int rows, int columns);
+
+  std::filesystem::path folder_;
+  std::vector<File> files_;
+  std::map<std::string, StoredTensor> tensors_;
+  std::vector<std::vector<uint16_t>> made_up_;
+};
+
+}  // namespace longleaf

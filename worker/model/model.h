@@ -1,0 +1,63 @@
+// The one forward pass.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "kernels/backend.h"
+#include "worker/model/spec.h"
+#include "worker/model/weights.h"
+
+namespace longleaf {
+
+// Where a layer's keys and values are kept.
+struct LayerKv {
+  int pool = 0;
+  int first_slice = 0;
+};
+
+struct Pass {
+  Collective& group;
+  std::span<const std::unique_ptr<PagedKv>> pools;
+  std::span<const Batch> batches;  // By pool; they differ only in their page tables.
+  std::span<const LayerKv> layers;
+  const int32_t* picks = nullptr;  // The rows whose logits are wanted, in device memory.
+  int pick_count = 0;
+};
+
+// Owns the weights and the activations, which are allocated once.
+class Model {
+ public:
+  // `logit_rows` bounds the picks of a pass.
+  static absl::StatusOr<std::unique_ptr<Model>> Create(ModelSpec spec, Weights weights,
+                                                       Backend& backend, DType type, int rows,
+                                                       int logit_rows);
+
+  // Queues the pass, after which every rank has the picked rows' logits.
+  void Forward(const Pass& pass);
+  Tensor Logits(int rows) const { return logits_.Rows({0, rows}); }
+
+ private:
+  Model(ModelSpec spec, Weights weights, Backend& backend)
+      : spec_(std::move(spec)), weights_(std::move(weights)), backend_(backend) {}
+
+  absl::StatusOr<Tensor> Allocate(DType type, int rows, int columns);
+  void Attend(const Pass& pass, int index, Tensor x, Tensor attended);
+  void Project(Collective& group, const Projection& projection, Tensor input, Tensor output);
+
+  ModelSpec spec_;
+  Weights weights_;
+  Backend& backend_;
+  std::vector<Buffer> memory_;
+  Tensor residual_;
+  Tensor delta_;  // A block's output, which the next norm adds to the residual.
+  Tensor normed_;
+  Tensor qkv_;
+  Tensor attended_;
+  Tensor hidden_;
+  Tensor picked_;
+  Tensor logits_;
+};
+
+}  // namespace longleaf

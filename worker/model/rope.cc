@@ -1,0 +1,107 @@
+#include "worker/model/rope.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "absl/strings/escaping.h"
+
+namespace longleaf {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+
+void Extend(ModelSpec& spec, double context) {
+  spec.trained_context =
+      static_cast<int>(std::clamp<double>(context, spec.trained_context, 1 << 30));
+}
+
+// Slows a frequency by `factor` to the extent `slowed`, from 0 to 1.
+double Blend(double frequency, double factor, double slowed) {
+  return std::lerp(frequency, frequency / factor, std::clamp(slowed, 0.0, 1.0));
+}
+
+void Linear(const ConfigReader& rope, ModelSpec& spec) {
+  const double factor = rope.Positive("factor");
+  for (double& frequency : spec.rotary.frequencies) frequency /= factor;
+  Extend(spec, spec.trained_context * factor);
+}
+
+void Llama3(const ConfigReader& rope, ModelSpec& spec) {
+  const double factor = rope.Positive("factor");
+  const double low = rope.Positive("low_freq_factor");
+  const double high = rope.Positive("high_freq_factor");
+  const double original = rope.Count("original_max_position_embeddings", spec.trained_context);
+  for (double& frequency : spec.rotary.frequencies) {
+    const double turns = original * frequency / kTurn;
+    frequency = Blend(frequency, factor, (high - turns) / std::max(high - low, 1e-9));
+  }
+}
+
+void Yarn(const ConfigReader& rope, double theta, ModelSpec& spec) {
+  std::vector<double>& frequencies = spec.rotary.frequencies;
+  const double original = rope.Count("original_max_position_embeddings", spec.trained_context);
+  const double factor = rope.Positive("factor", spec.trained_context / original);
+  const auto half = static_cast<double>(frequencies.size());
+  // The pair of channels that makes so many turns over the original context.
+  const auto pair_of = [&](double turns) {
+    return half * std::log(original / (turns * kTurn)) / std::log(theta);
+  };
+  double low = pair_of(rope.Positive("beta_fast", 32));
+  double high = pair_of(rope.Positive("beta_slow", 1));
+  if (rope.Flag("truncate", true)) {
+    low = std::floor(low);
+    high = std::ceil(high);
+  }
+  low = std::max(low, 0.0);
+  high = std::min(high, 2 * half - 1);
+  for (size_t i = 0; i < frequencies.size(); ++i) {
+    const double slowed = (static_cast<double>(i) - low) / (high == low ? 0.001 : high - low);
+    frequencies[i] = Blend(frequencies[i], factor, slowed);
+  }
+
+  const auto gain = [&](double scale) {
+    return factor > 1 ? 0.1 * scale * std::log(factor) + 1 : 1;
+  };
+  const bool has_scales = rope.Find("mscale") != nullptr && rope.Find("mscale_all_dim") != nullptr;
+  const double implied =
+      has_scales ? gain(rope.Positive("mscale")) / gain(rope.Positive("mscale_all_dim")) : gain(1);
+  spec.rotary.gain = static_cast<float>(rope.Positive("attention_factor", implied));
+  Extend(spec, original * factor);
+}
+
+}  // namespace
+
+void ReadRope(const ConfigReader& config, const Json* replacement, ModelSpec& spec) {
+  const Json none = Json::object();
+  const Json* parameters = config.Find("rope_parameters");
+  const ConfigReader own = config.Within(parameters != nullptr ? *parameters : none);
+  const Json* scaling = replacement != nullptr ? replacement : config.Find("rope_scaling");
+  const ConfigReader rope = scaling != nullptr ? config.Within(*scaling) : own;
+  if (scaling != nullptr && !scaling->is_object()) {
+    return config.Fail(R"(rope scaling must be an object such as {"rope_type":"yarn","factor":4})");
+  }
+
+  const double theta =
+      rope.Positive("rope_theta", own.Positive("rope_theta", config.Positive("rope_theta", 1e4)));
+  if (theta <= 1) return config.Fail("rope_theta must be above 1");
+  const int half = spec.head_size / 2;
+  for (int i = 0; i < half; ++i)
+    spec.rotary.frequencies.push_back(std::pow(theta, -1.0 * i / half));
+
+  const std::string type = rope.Text("rope_type", rope.Text("type", "default"));
+  if (type == "linear") {
+    Linear(rope, spec);
+  } else if (type == "llama3") {
+    Llama3(rope, spec);
+  } else if (type == "yarn") {
+    Yarn(rope, theta, spec);
+  } else if (type != "default") {
+    config.Fail("rope type '", absl::CHexEscape(type),
+                "' is not supported; use default, linear, llama3 or yarn");
+  } else if (replacement != nullptr && rope.Find("factor") != nullptr) {
+    config.Fail("a factor needs a rope_type: linear, llama3 or yarn");
+  }
+}
+
+}  // namespace longleaf

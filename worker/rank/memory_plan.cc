@@ -1,0 +1,134 @@
+#include "worker/rank/memory_plan.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+
+namespace longleaf {
+namespace {
+
+constexpr int64_t kGiB = int64_t{1} << 30;
+constexpr int kMaxPages = 1 << 26;
+// The cache holds this many selections for each sequence, where there is room.
+constexpr int kCacheSelections = 4;
+
+// What one sequence of the full context takes from a pool.
+struct Appetite {
+  KvShape shape;
+  int64_t device = 0;
+  int64_t host = 0;
+};
+
+std::vector<Appetite> AppetitesOf(const Setup& setup) {
+  std::vector<Appetite> appetites(setup.rules.size());
+  for (int rank = 0; rank < setup.ranks; ++rank) {
+    const KvLayout layout = setup.LayoutOf(rank);
+    for (size_t pool = 0; pool < appetites.size(); ++pool) {
+      KvShape& shape = appetites[pool].shape;
+      if (layout.shapes[pool].slices >= shape.slices) shape = layout.shapes[pool];
+    }
+  }
+  for (auto& [shape, device, host] : appetites) {
+    const PoolSpec spec{shape.rule};
+    const int chunk = std::min(setup.step_tokens, shape.rule.window);
+    const int near = spec.DeviceDemand(setup.max_context, chunk);
+    device = near * shape.DevicePageBytes();
+    host = (spec.slides() ? near : spec.Pages(setup.max_context)) * shape.HostPageBytes();
+  }
+  return appetites;
+}
+
+KvBudget Total(const std::vector<Appetite>& appetites) {
+  KvBudget total;
+  for (const Appetite& appetite : appetites) {
+    total.device += appetite.device;
+    total.host += appetite.host;
+  }
+  return total;
+}
+
+int PagesIn(int64_t bytes, int64_t page_bytes) {
+  return static_cast<int>(std::clamp<int64_t>(bytes / page_bytes, 0, kMaxPages));
+}
+
+int64_t ShareOf(int64_t bytes, int64_t part, int64_t whole) {
+  return static_cast<int64_t>(static_cast<long double>(bytes) * part / whole);
+}
+
+// Divides one pool's bytes, and returns its cache lines.
+int PlanPool(const Appetite& appetite, KvBudget budget, int& max_running, PoolSpec& pool) {
+  const KvShape& shape = appetite.shape;
+  pool = {.rule = shape.rule, .host_pages = PagesIn(budget.host, shape.HostPageBytes())};
+  if (!shape.rule.retrieves()) {
+    pool.device_pages = PagesIn(budget.device, shape.DevicePageBytes());
+    return 0;
+  }
+  if (shape.StateBytes() > 0) {
+    max_running = std::clamp(PagesIn(budget.device / 16, shape.StateBytes()), 1, max_running);
+    budget.device -= max_running * shape.StateBytes();
+  }
+  // One sequence's near pages come first; then the host pages' summaries; then the cache.
+  const int64_t summary = shape.slices * shape.SummaryBytes();
+  const int64_t page = shape.DevicePageBytes() + summary;
+  const int64_t near = appetite.device / shape.DevicePageBytes();
+  const int64_t spare = std::max(budget.device - near * page, budget.device / 8);
+  pool.host_pages = std::min(pool.host_pages, PagesIn(spare * 7 / 8, summary));
+  budget.device -= pool.host_pages * summary;
+  const int lines = std::min(
+      {PagesIn(std::min(budget.device / 3, budget.device - near * page), shape.HostPageBytes()),
+       kCacheSelections * shape.rule.retrieve * max_running, pool.host_pages});
+  pool.device_pages = PagesIn(budget.device - lines * shape.HostPageBytes(), page);
+  return lines;
+}
+
+}  // namespace
+
+KvBudget ChooseBudget(const Setup& setup, const WorkerOptions& options, bool on_gpu,
+                      KvBudget free) {
+  const std::vector<Appetite> appetites = AppetitesOf(setup);
+  const KvBudget one = Total(appetites);
+  const bool retrieves = options.attention.retrieval;
+
+  // Without retrieval the host tier only extends the prefix cache, which on a CPU gains nothing.
+  const int64_t host_wish = retrieves ? std::max(4 * kGiB, one.host * 5 / 4)
+                            : on_gpu  ? 4 * kGiB
+                                      : 0;
+  KvBudget budget{.host = options.host_kv.value_or(std::min(host_wish, free.host / 2))};
+
+  // A GPU is ours alone, apart from room for graphs and libraries. A CPU's memory is shared.
+  int64_t device_wish = on_gpu ? free.device - std::min(free.device / 2, 2 * kGiB)
+                               : std::max(retrieves ? 0 : 4 * kGiB, 4 * one.device);
+  if (!on_gpu) {
+    for (const auto& [shape, device, host] : appetites) {
+      device_wish += ShareOf(budget.host, shape.SummaryBytes(), shape.SliceBytes());
+    }
+    device_wish = std::min(device_wish, free.device / 2);
+  }
+  budget.device = options.device_kv.value_or(device_wish);
+  return budget;
+}
+
+absl::StatusOr<MemoryPlan> PlanMemory(const Setup& setup, KvBudget budget, int max_running) {
+  const std::vector<Appetite> appetites = AppetitesOf(setup);
+  const KvBudget total = Total(appetites);
+  MemoryPlan plan{.page_ids = kMaxPages, .max_running = max_running};
+  for (const Appetite& appetite : appetites) {
+    const KvBudget share{ShareOf(budget.device, appetite.device, total.device),
+                         ShareOf(budget.host, appetite.host, total.host)};
+    PoolSpec& pool = plan.pools.emplace_back();
+    plan.cache_lines.push_back(PlanPool(appetite, share, plan.max_running, pool));
+    if (pool.device_pages == 0) {
+      return InvalidArgument("--device-kv is ", budget.device, " bytes, too few for one page; ",
+                             CeilDiv<int64_t>(total.device * 3 / 2, 1 << 20),
+                             "MiB would serve a sequence of the full context");
+    }
+    // A sliding pool does not bound the ids, since most of a sequence's pages have no place in it.
+    const int64_t places = pool.device_pages + pool.host_pages;
+    const int64_t ids =
+        pool.slides() ? places + int64_t{max_running} * pool.Pages(setup.max_context) : places;
+    plan.page_ids = static_cast<int>(std::min<int64_t>(plan.page_ids, ids));
+  }
+  return plan;
+}
+
+}  // namespace longleaf

@@ -1,0 +1,201 @@
+#include "worker/rank/rank.h"
+
+#include <unistd.h>
+
+#include <array>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "base/status.h"
+#include "kernels/cpu/machine.h"
+#include "worker/rank/open_backend.h"
+
+namespace longleaf {
+namespace {
+
+// Raised by any change to the bytes of a page, or to how the kernels round.
+constexpr int kKvRevision = 1;
+// A draft model reads only the end of a sequence, so it sets no limit on the context.
+constexpr int kDraftContext = 2048;
+constexpr int kDraftSequences = 4;  // Of that length; with more, drafts are dropped.
+
+WorkerOptions DraftModelOptions(const WorkerOptions& target) {
+  return {.model = target.draft.model,
+          .random_weights = target.random_weights,
+          .type = target.type,
+          .step_tokens = kMaxLogitRows};
+}
+
+// The least of each rank's number.
+absl::StatusOr<int64_t> Least(const Exchange& exchange, int64_t number) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> all, exchange(Cat(number)));
+  for (const std::string& text : all) {
+    int64_t theirs = 0;
+    if (!absl::SimpleAtoi(text, &theirs)) return InvalidArgument("a rank sent a malformed size");
+    number = std::min(number, theirs);
+  }
+  return number;
+}
+
+absl::StatusOr<int> RanksOnThisHost(const Exchange& exchange) {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  ASSIGN_OR_RETURN(const std::vector<std::string> all, exchange(name.data()));
+  return std::max<int>(1, std::ranges::count(all, name.data()));
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Rank>> Rank::Load(const WorkerOptions& options, int index) {
+  if (index < 0 || index >= options.ranks) {
+    return InvalidArgument("--rank is ", index, "; it must be below --tp ", options.ranks);
+  }
+  std::unique_ptr<Rank> rank(new Rank(options, index));
+  ASSIGN_OR_RETURN(rank->backend_, OpenBackend(options));
+  ASSIGN_OR_RETURN(rank->target_, rank->LoadModel(options, index));
+  if (index == 0 && options.draft.kind == DrafterKind::kModel) {
+    absl::StatusOr<LoadedModel> draft = rank->LoadModel(DraftModelOptions(options), 0);
+    if (!draft.ok()) return Annotate(draft.status(), "--draft");
+    rank->draft_ = *std::move(draft);
+    int& context = rank->draft_.setup.max_context;
+    context = std::min(context, kDraftContext);
+  }
+  return rank;
+}
+
+absl::StatusOr<LoadedModel> Rank::LoadModel(const WorkerOptions& options, int rank) {
+  LoadedModel loaded;
+  ASSIGN_OR_RETURN(loaded.setup, SettleOptions(options, on_gpu()));
+  const Setup& setup = loaded.setup;
+  ASSIGN_OR_RETURN(Checkpoint checkpoint,
+                   options.random_weights ? Checkpoint::Random() : Checkpoint::Open(options.model));
+  const int64_t bytes = setup.spec.Parameters() * SizeOf(setup.type) / setup.ranks;
+  ASSIGN_OR_RETURN(const int64_t free, backend_->FreeBytes());
+  if (bytes > free) {
+    return absl::ResourceExhaustedError(
+        Cat("the weights need ", bytes >> 20, " MiB on each rank, and ", backend_->info().name,
+            " has ", free >> 20, " MiB free; raise --tp or use a smaller model"));
+  }
+  ASSIGN_OR_RETURN(Weights weights,
+                   LoadWeights(setup.spec, checkpoint, *backend_, rank, setup.ranks));
+  loaded.fingerprint = checkpoint.Fingerprint();
+  const int rows = backend_->PadRows(setup.step_tokens);
+  ASSIGN_OR_RETURN(loaded.model,
+                   Model::Create(setup.spec, std::move(weights), *backend_, setup.type, rows,
+                                 std::min(rows, backend_->PadRows(kMaxLogitRows))));
+  return loaded;
+}
+
+absl::StatusOr<std::unique_ptr<Membership>> Rank::Join(const Exchange& exchange) {
+  auto membership = std::make_unique<Membership>();
+  ASSIGN_OR_RETURN(membership->group, backend_->Connect({index_, options_.ranks, exchange,
+                                                         options_.address, options_.share_memory}));
+  {
+    const absl::MutexLock lock(&mutex_);
+    group_ = membership->group;
+  }
+  if (draft_.model != nullptr) RETURN_IF_ERROR(StartDrafting(*membership));
+  ASSIGN_OR_RETURN(const KvBudget budget, AgreeOnBudget(exchange));
+  ASSIGN_OR_RETURN(membership->memory, PlanMemory(setup(), budget, options_.max_running));
+  absl::StatusOr<std::unique_ptr<Runner>> runner = Runner::Create(
+      setup(), membership->memory, index_, *target_.model, *backend_, *membership->group);
+  if (!runner.ok()) return Annotate(runner.status(), "lower --device-kv or --host-kv");
+  membership->runner = *std::move(runner);
+
+  if (draft_.model != nullptr) {
+    const int vocabulary = setup().spec.vocabulary;
+    const Tensor distributions{membership->distributions.get(), DType::kF32, kMaxLogitRows,
+                               vocabulary, RoundUp(vocabulary, 16)};
+    membership->runner->ShareDistributions(distributions);
+    membership->draft_runner->ShareDistributions(distributions);
+  }
+  // Nobody is ready until everybody is.
+  RETURN_IF_ERROR(exchange("").status());
+  return membership;
+}
+
+absl::StatusOr<KvBudget> Rank::AgreeOnBudget(const Exchange& exchange) {
+  ASSIGN_OR_RETURN(const int neighbours, RanksOnThisHost(exchange));
+  ASSIGN_OR_RETURN(const int64_t device, backend_->FreeBytes());
+  const KvBudget free{on_gpu() ? device : device / neighbours, AvailableMemory() / neighbours};
+  KvBudget budget = ChooseBudget(setup(), options_, on_gpu(), free);
+  ASSIGN_OR_RETURN(budget.device, Least(exchange, budget.device));
+  ASSIGN_OR_RETURN(budget.host, Least(exchange, budget.host));
+  return budget;
+}
+
+absl::Status Rank::StartDrafting(Membership& membership) {
+  const Setup& setup = draft_.setup;
+  KvBudget budget;
+  for (const KvShape& shape : setup.LayoutOf(0).shapes) {
+    const int pages = CeilDiv(setup.max_context + kMaxTreeNodes, shape.rule.block);
+    budget.device += kDraftSequences * pages * shape.DevicePageBytes();
+  }
+  ASSIGN_OR_RETURN(membership.draft_memory, PlanMemory(setup, budget, options_.max_running));
+  ASSIGN_OR_RETURN(membership.draft_group, backend_->Connect({}));
+  ASSIGN_OR_RETURN(membership.draft_runner,
+                   Runner::Create(setup, membership.draft_memory, 0, *draft_.model, *backend_,
+                                  *membership.draft_group));
+  const bool residual = options_.draft.verify == Verification::kResidual;
+  const int64_t row_bytes = sizeof(float) * RoundUp(target_.setup.spec.vocabulary, 16);
+  ASSIGN_OR_RETURN(membership.distributions,
+                   backend_->Allocate((residual ? kMaxLogitRows : 1) * row_bytes));
+  return absl::OkStatus();
+}
+
+absl::Status Rank::Follow(Link& leader) {
+  absl::Status reason = RunPlans(leader);
+  leader.Close(reason);
+  return reason;
+}
+
+absl::Status Rank::RunPlans(Link& leader) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<Membership> membership,
+                   Join(FollowerExchange(leader, options_.ranks)));
+  StepPlan last_pass;
+  const auto step = [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const std::string message, leader.Receive());
+    ASSIGN_OR_RETURN(StepPlan plan, DecodePlan(message));
+    RETURN_IF_ERROR(CheckPlan(plan, last_pass, setup(), membership->memory));
+    RETURN_IF_ERROR(membership->runner->Run(plan));
+    if (plan.HasExports()) RETURN_IF_ERROR(leader.Send(membership->runner->exported()));
+    if (!plan.segments.empty()) last_pass = std::move(plan);
+    return absl::OkStatus();
+  };
+  absl::Status status;
+  while (status.ok()) status = step();
+  membership->group->Abort(status);
+  return status;
+}
+
+void Rank::Abort(const absl::Status& reason) {
+  const absl::MutexLock lock(&mutex_);
+  if (const std::shared_ptr<Collective> group = group_.lock()) group->Abort(reason);
+}
+
+Settings Rank::model_settings() const {
+  Settings settings = setup().Describe();
+  settings["weights"] = options_.random_weights ? "random" : Cat(absl::Hex(target_.fingerprint));
+  return settings;
+}
+
+Settings Rank::group_settings() const {
+  Settings settings = model_settings();
+  settings["tp"] = Cat(options_.ranks);
+  settings["kernels"] = kernel_path();
+  settings["exact"] = exact() ? "on" : "off";
+  settings["graphs"] = options_.graphs ? "on" : "off";
+  settings["block"] = Cat(setup().rules[0].block);
+  settings["max-context"] = Cat(setup().max_context);
+  settings["step-tokens"] = Cat(setup().step_tokens);
+  settings["max-running"] = Cat(options_.max_running);
+  return settings;
+}
+
+std::string Rank::kv_signature() const {
+  return Cat("revision=", kKvRevision, "; kernels=", kernel_path(), exact() ? "" : " (not exact)",
+             "; page=", setup().rules[0].block, "; ",
+             absl::StrJoin(model_settings(), "; ", absl::PairFormatter("=")));
+}
+
+}  // namespace longleaf

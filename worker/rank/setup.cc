@@ -1,0 +1,157 @@
+#include "worker/rank/setup.h"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "base/status.h"
+#include "worker/model/sharding.h"
+
+namespace longleaf {
+namespace {
+
+constexpr int kMaxContext = 1 << 26;
+constexpr int kMaxBlock = 1024;
+constexpr int kMaxRetrieve = 4096;
+constexpr int kMaxStepTokens = 1 << 16;
+constexpr int kMaxRanks = 256;
+
+absl::Status CheckRange(const char* flag, int value, int least, int most) {
+  if (value >= least && value <= most) return absl::OkStatus();
+  return InvalidArgument(flag, " is ", value, "; it must be from ", least, " to ", most);
+}
+
+absl::Status CheckMultiple(const char* flag, int value, int of, const char* unit) {
+  if (value % of == 0) return absl::OkStatus();
+  return InvalidArgument(flag, " is ", value, ", which is not a multiple of ", unit, of, "; try ",
+                         RoundUp(value, of));
+}
+
+absl::Status CheckBlock(int block) {
+  RETURN_IF_ERROR(CheckRange("--block", block, 16, kMaxBlock));
+  return CheckMultiple("--block", block, 16, "");
+}
+
+absl::StatusOr<AttentionRule> DenseRule(const AttentionOptions& options) {
+  if (options.sinks || options.window || options.retrieve || options.representatives ||
+      options.selector || options.far_positions) {
+    return InvalidArgument(
+        "--sinks, --window, --retrieve, --selector, --representatives and --far-positions need "
+        "--attention retrieval");
+  }
+  const AttentionRule rule{.block = options.block.value_or(64)};
+  RETURN_IF_ERROR(CheckBlock(rule.block));
+  return rule;
+}
+
+// By default a token reads an eighth of the trained length, up to 8,192 keys.
+absl::StatusOr<AttentionRule> RetrievalRule(const AttentionOptions& options, int trained,
+                                            int max_context) {
+  const int budget = std::clamp(trained / 8, 128, 8192);
+  AttentionRule rule{.block = options.block.value_or(budget > 2048 ? 64 : 32)};
+  RETURN_IF_ERROR(CheckBlock(rule.block));
+  rule.selector = options.selector.value_or(Selector::kBounds);
+  rule.far_positions = options.far_positions.value_or(max_context > trained ? FarPositions::kFixed
+                                                                            : FarPositions::kTrue);
+  rule.sinks = options.sinks.value_or(rule.block);
+  rule.window = options.window.value_or(RoundUp(budget * 3 / 8, rule.block));
+  // One block's worth goes to the keys between the window and the last sealed block.
+  rule.retrieve = options.retrieve.value_or(std::max(1, budget * 5 / 8 / rule.block - 2));
+  RETURN_IF_ERROR(CheckRange("--sinks", rule.sinks, 0, trained));
+  RETURN_IF_ERROR(CheckRange("--window", rule.window, rule.block, trained));
+  RETURN_IF_ERROR(CheckRange("--retrieve", rule.retrieve, 0, kMaxRetrieve));
+  RETURN_IF_ERROR(CheckMultiple("--sinks", rule.sinks, rule.block, "--block "));
+  RETURN_IF_ERROR(CheckMultiple("--window", rule.window, rule.block, "--block "));
+  if (rule.selector == Selector::kRepresentatives) {
+    rule.representatives = options.representatives.value_or(4);
+    RETURN_IF_ERROR(CheckRange("--representatives", rule.representatives, 1, rule.block));
+  } else if (options.representatives) {
+    return InvalidArgument("--representatives needs --selector representatives");
+  }
+  return rule;
+}
+
+// A sliding-window layer keeps its own rule, under retrieval too.
+void AssignPools(const AttentionRule& full_rule, Setup& setup) {
+  for (const LayerSpec& layer : setup.spec.layers) {
+    const AttentionRule rule = layer.window > 0
+                                   ? AttentionRule{.block = full_rule.block, .window = layer.window}
+                                   : full_rule;
+    const auto pool = std::ranges::find(setup.rules, rule) - setup.rules.begin();
+    if (pool == std::ssize(setup.rules)) setup.rules.push_back(rule);
+    setup.pool_of_layer.push_back(static_cast<int>(pool));
+  }
+}
+
+}  // namespace
+
+KvLayout Setup::LayoutOf(int rank) const {
+  KvLayout layout;
+  for (const AttentionRule& rule : rules) {
+    layout.shapes.push_back({type, spec.head_size, spec.group_heads, 0, rule});
+  }
+  for (int layer = 0; layer < std::ssize(pool_of_layer); ++layer) {
+    int& slices = layout.shapes[pool_of_layer[layer]].slices;
+    layout.layers.push_back({pool_of_layer[layer], slices});
+    slices += KvHeadsOf(spec, layer, rank, ranks).size();
+  }
+  return layout;
+}
+
+Settings Setup::Describe() const {
+  // Rounded, since two maths libraries may differ in a double's last bit.
+  std::vector<float> rope(spec.rotary.frequencies.begin(), spec.rotary.frequencies.end());
+  rope.push_back(spec.rotary.gain);
+  Settings settings = {
+      {"model", Cat(spec.family, " with ", spec.layers.size(), " layers and ", spec.Parameters(),
+                    " parameters")},
+      {"rope", Cat(absl::Hex(XXH3_64bits(rope.data(), rope.size() * sizeof(float))))},
+      {"dtype", type == DType::kF32 ? "f32" : "bf16"},
+      {"attention", "dense"}};
+  for (const AttentionRule& rule : rules) {
+    if (!rule.retrieves()) continue;
+    settings["attention"] = "retrieval";
+    settings["block"] = Cat(rule.block);
+    settings["sinks"] = Cat(rule.sinks);
+    settings["window"] = Cat(rule.window);
+    settings["retrieve"] = Cat(rule.retrieve);
+    settings["far-positions"] = rule.fixed() ? "fixed" : "true";
+    settings["selector"] = rule.selector == Selector::kBounds
+                               ? "bounds"
+                               : Cat("representatives (", rule.representatives, ")");
+  }
+  return settings;
+}
+
+absl::StatusOr<Setup> SettleOptions(const WorkerOptions& options, bool on_gpu) {
+  Setup setup{.type = options.type, .ranks = options.ranks};
+  ASSIGN_OR_RETURN(setup.spec, ReadModelSpec(options.model, options.rope_scaling));
+  const int trained = setup.spec.trained_context;
+  setup.max_context = options.max_context.value_or(std::min(trained, kMaxContext));
+  setup.step_tokens = options.step_tokens.value_or(on_gpu ? 4096 : 512);
+  RETURN_IF_ERROR(CheckRange("--tp", options.ranks, 1, kMaxRanks));
+  RETURN_IF_ERROR(CheckRange("--max-context", setup.max_context, 2, kMaxContext));
+  RETURN_IF_ERROR(CheckRange("--step-tokens", setup.step_tokens, 1, kMaxStepTokens));
+  RETURN_IF_ERROR(CheckRange("--max-running", options.max_running, 1, kMaxLogitRows));
+  RETURN_IF_ERROR(CheckRange("--draft-nodes", options.draft.nodes.value_or(1), 1, kMaxTreeNodes));
+
+  ASSIGN_OR_RETURN(const AttentionRule rule,
+                   options.attention.retrieval
+                       ? RetrievalRule(options.attention, trained, setup.max_context)
+                       : DenseRule(options.attention));
+  AssignPools(rule, setup);
+  const bool has_full_layers = std::ranges::count(setup.rules, rule) > 0;
+  if (rule.retrieves() && !has_full_layers) {
+    return InvalidArgument("every layer of this model sees only its last ", setup.rules[0].window,
+                           " tokens, so there is nothing to retrieve; use --attention dense");
+  }
+  if (setup.max_context > trained && has_full_layers && !rule.fixed()) {
+    return InvalidArgument("--max-context ", setup.max_context, " is past the ", trained,
+                           " tokens that the model was trained for; lower it, or use --attention "
+                           "retrieval with --far-positions fixed, or --rope-scaling");
+  }
+  return setup;
+}
+
+}  // namespace longleaf

@@ -1,0 +1,45 @@
+// The options, settled against the model.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/paged_kv.h"
+#include "worker/model/model.h"
+#include "worker/model/spec.h"
+#include "worker/options.h"
+
+namespace longleaf {
+
+// Rows in one step that may have logits, and so the most sequences that can decode at once.
+inline constexpr int kMaxLogitRows = 256;
+
+// By name, in words that can be shown to a user.
+using Settings = std::map<std::string, std::string>;
+
+// One rank's slices of the pools.
+struct KvLayout {
+  std::vector<KvShape> shapes;  // By pool.
+  std::vector<LayerKv> layers;
+};
+
+struct Setup {
+  ModelSpec spec;
+  DType type = DType::kBF16;
+  int ranks = 1;
+  int max_context = 0;
+  int step_tokens = 0;
+  std::vector<AttentionRule> rules;  // One for each pool.
+  std::vector<int> pool_of_layer;
+
+  KvLayout LayoutOf(int rank) const;
+  // Those that the answer depends on.
+  Settings Describe() const;
+};
+
+// Reads only the config. An error gives values that would work.
+absl::StatusOr<Setup> SettleOptions(const WorkerOptions& options, bool on_gpu);
+
+}  // namespace longleaf

@@ -1,0 +1,144 @@
+#include "worker/rank/step_plan.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/status.h"
+
+namespace longleaf {
+namespace {
+
+// The one list of what is sent, for both directions.
+template <class Plan, class Codec>
+void Transfer(Plan& plan, Codec& codec) {
+  codec.Array(plan.kept_rows);
+  codec.Array(plan.filled_pages);
+  codec.Array(plan.segments);
+  codec.Array(plan.picks);
+  codec.Value(plan.import_position);
+  codec.Size(plan.pools, kMaxPools);
+  for (auto& pool : plan.pools) {
+    codec.Array(pool.copies);
+    codec.Array(pool.background_copies);
+    codec.Array(pool.table);
+    codec.Array(pool.exports);
+    codec.Array(pool.imports);
+    codec.Array(pool.import_bytes);
+  }
+}
+
+struct Encoder {
+  std::string bytes;
+
+  void Value(const auto& value) {
+    bytes.append(reinterpret_cast<const char*>(&value), sizeof(value));
+  }
+  void Size(const auto& items, size_t /*most*/) { Value(static_cast<uint32_t>(items.size())); }
+  template <class T>
+  void Array(const std::vector<T>& items) {
+    Size(items, 0);
+    bytes.append(reinterpret_cast<const char*>(items.data()), items.size() * sizeof(T));
+  }
+};
+
+struct Decoder {
+  std::string_view rest;
+  bool ok = true;
+
+  void Read(void* to, size_t size) {
+    ok = ok && size <= rest.size();
+    if (!ok || size == 0) return;
+    std::memcpy(to, rest.data(), size);
+    rest.remove_prefix(size);
+  }
+  void Value(auto& value) { Read(&value, sizeof(value)); }
+  void Size(auto& items, size_t most) {
+    uint32_t size = 0;
+    Value(size);
+    ok = ok && size <= most;
+    items.resize(ok ? size : 0);
+  }
+  template <class T>
+  void Array(std::vector<T>& items) {
+    Size(items, rest.size() / sizeof(T));
+    Read(items.data(), items.size() * sizeof(T));
+  }
+};
+
+bool Below(int64_t value, int64_t end) { return value >= 0 && value < end; }
+
+bool FitsPool(const PoolPlan& plan, const PoolSpec& pool, int page_ids) {
+  const auto copy_fits = [&](const PageCopy& copy) {
+    return Below(copy.device_place, pool.device_pages) && Below(copy.host_place, pool.host_pages);
+  };
+  const auto has_home = [&](PageRef page) {
+    return Below(page.id, page_ids) && page.home < pool.device_pages &&
+           page.host_place() < pool.host_pages;
+  };
+  return std::ranges::all_of(plan.copies, copy_fits) &&
+         std::ranges::all_of(plan.background_copies, copy_fits) &&
+         std::ranges::all_of(plan.table, has_home) && std::ranges::all_of(plan.exports, has_home) &&
+         std::ranges::all_of(plan.imports, has_home) && plan.imports.size() <= 1;
+}
+
+bool SegmentsFit(const StepPlan& plan, const Setup& setup, const MemoryPlan& memory) {
+  int rows = 0;
+  for (const Segment& segment : plan.segments) {
+    if (segment.first_row != rows || !Below(segment.rows - 1, setup.step_tokens - rows) ||
+        !Below(segment.committed, setup.max_context) || segment.first_entry < 0 ||
+        !Below(segment.state, memory.max_running)) {
+      return false;
+    }
+    rows += segment.rows;
+    const int64_t end =
+        int64_t{segment.first_entry} + memory.pools[0].Pages(segment.committed + segment.rows);
+    for (const PoolPlan& pool : plan.pools) {
+      if (end > std::ssize(pool.table)) return false;
+    }
+  }
+  return std::ssize(plan.picks) <= std::min(rows, kMaxLogitRows) &&
+         std::ranges::all_of(plan.picks, [&](int32_t row) { return Below(row, rows); });
+}
+
+bool SettlesLastPass(const StepPlan& plan, const StepPlan& last, int block) {
+  const auto is_row = [&](int32_t row) { return Below(row, last.RowCount()); };
+  const auto is_page = [&](const FilledPage& page) {
+    if (!Below(page.segment, std::ssize(last.segments))) return false;
+    const Segment& segment = last.segments[page.segment];
+    return Below(page.index, (segment.committed + segment.rows) / block);
+  };
+  return std::ranges::all_of(plan.kept_rows, is_row) &&
+         std::ranges::all_of(plan.filled_pages, is_page);
+}
+
+}  // namespace
+
+std::string EncodePlan(const StepPlan& plan) {
+  Encoder encoder;
+  Transfer(plan, encoder);
+  return std::move(encoder.bytes);
+}
+
+absl::StatusOr<StepPlan> DecodePlan(std::string_view bytes) {
+  StepPlan plan;
+  Decoder decoder{bytes};
+  Transfer(plan, decoder);
+  if (!decoder.ok || !decoder.rest.empty()) return InvalidArgument("the step plan is malformed");
+  return plan;
+}
+
+absl::Status CheckPlan(const StepPlan& plan, const StepPlan& last, const Setup& setup,
+                       const MemoryPlan& memory) {
+  const auto fits = [&](const PoolPlan& pool, const PoolSpec& spec) {
+    return FitsPool(pool, spec, memory.page_ids);
+  };
+  if (!std::ranges::equal(plan.pools, memory.pools, fits)) {
+    return InvalidArgument("the step plan names pages that this rank does not have");
+  }
+  if (!SegmentsFit(plan, setup, memory) || !SettlesLastPass(plan, last, setup.rules[0].block)) {
+    return InvalidArgument("the step plan's rows are inconsistent");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace longleaf

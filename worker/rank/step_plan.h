@@ -1,0 +1,58 @@
+// What the leader tells the ranks to do in one step.
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/paged_kv.h"
+#include "kernels/sampling.h"
+#include "worker/rank/memory_plan.h"
+
+namespace longleaf {
+
+struct PoolPlan {
+  std::vector<PageCopy> copies;
+  std::vector<PageCopy> background_copies;
+  std::vector<PageRef> table;
+  std::vector<PageRef> exports;
+  std::vector<PageRef> imports;         // At most one.
+  std::vector<std::byte> import_bytes;  // This rank's slices of it.
+};
+
+// The parts run in this order. A plan may have no rows.
+struct StepPlan {
+  // Settles the last pass; these refer to its rows and segments.
+  std::vector<int32_t> kept_rows;
+  std::vector<FilledPage> filled_pages;
+
+  std::vector<PoolPlan> pools;
+  int32_t import_position = 0;
+
+  std::vector<Segment> segments;
+  std::vector<int32_t> picks;  // Rows whose logits are wanted.
+
+  // Only the leader has these. The rows reach the others through the collective.
+  std::vector<Row> rows;
+  std::vector<SampleRow> samples;  // One for each pick.
+  std::vector<LogitEdit> edits;
+
+  bool HasExports() const {
+    return std::ranges::any_of(pools, [](const PoolPlan& pool) { return !pool.exports.empty(); });
+  }
+  int RowCount() const {
+    return segments.empty() ? 0 : segments.back().first_row + segments.back().rows;
+  }
+};
+
+// Leaves out what only the leader has. The bytes are covered by the protocol version.
+std::string EncodePlan(const StepPlan& plan);
+absl::StatusOr<StepPlan> DecodePlan(std::string_view bytes);
+
+// Whether a follower can run `plan`, after the pass of `last`, within its memory.
+absl::Status CheckPlan(const StepPlan& plan, const StepPlan& last, const Setup& setup,
+                       const MemoryPlan& memory);
+
+}  // namespace longleaf
