@@ -87,7 +87,7 @@ class Backend {
   virtual void Download(void* to, const void* from, size_t bytes) = 0;
   // Runs `ops`, or replays what they queued under the same key before. They must queue the same
   // work, on the same memory, whenever the key is the same. All ranks use the same keys for work
-  // with collectives in it.
+  // with collectives in it. `ops` neither upload nor download.
   virtual void Replay(uint64_t key, absl::FunctionRef<void()> ops) = 0;
   // Waits for the queue, or until the group fails.
   virtual absl::Status Finish(Collective& group) = 0;

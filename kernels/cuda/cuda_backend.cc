@@ -80,13 +80,17 @@ class CudaBackend final : public Backend {
     return static_cast<int>(RoundUp(count, std::clamp(std::bit_floor(count) / 8, 8U, 64U)));
   }
   void Upload(void* to, const void* from, size_t bytes) override {
+    LONGLEAF_CHECK(!replaying_);
     device_->Upload(to, from, bytes);
   }
   void Download(void* to, const void* from, size_t bytes) override {
+    LONGLEAF_CHECK(!replaying_);
     device_->Download(to, from, bytes);
   }
   void Replay(uint64_t key, absl::FunctionRef<void()> ops) override {
+    replaying_ = true;
     use_graphs_ ? graphs_.Replay(key, ops) : ops();
+    replaying_ = false;
   }
   absl::Status Finish(Collective& group) override {
     const absl::Status waited = device_->Wait();
@@ -132,6 +136,7 @@ class CudaBackend final : public Backend {
   const std::unique_ptr<CudaDevice> device_;
   const DeviceInfo info_;
   const bool use_graphs_;
+  bool replaying_ = false;  // A captured copy would go on using staging that has been reused.
   WorkLimits limits_;
   ExactProduct exact_product_;
   std::unique_ptr<LibraryProduct> library_product_;  // Null when exact.
