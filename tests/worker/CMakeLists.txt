@@ -1,0 +1,8 @@
+
+longleaf_library(test_group SOURCES engine/test_group.cc DEPS longleaf_engine GTest::gtest)
+target_compile_options(test_group PRIVATE -O0)
+
+longleaf_test(engine_test
+  SOURCES draft/draft_test.cc engine/engine_test.cc engine/equivalence_test.cc
+          engine/scheduler_test.cc kv/page_store_test.cc rank/rank_test.cc
+  DEPS test_group longleaf_cuda)

@@ -162,6 +162,7 @@ std::vector<int> PageStore::Commit(PageTable& table, Tokens tokens) {
     Refer(table, static_cast<int>(table.pages.size()) - 1, -1);
     table.pages.pop_back();
   }
+  table.hashes.Extend(tokens);
   std::vector<int> filled;
   for (; table.full < committed / page_tokens_; ++table.full) {
     if (!caches_prefixes_ || Publish(table, tokens, table.full)) filled.push_back(table.full);
@@ -176,7 +177,6 @@ std::vector<int> PageStore::Commit(PageTable& table, Tokens tokens) {
 }
 
 bool PageStore::Publish(PageTable& table, Tokens tokens, int index) {
-  table.hashes.Extend(tokens);
   const uint64_t hash = table.hashes[index];
   const int page = table.pages[index];
   const std::optional<int> twin = FindPage(table.hashes, tokens, index);

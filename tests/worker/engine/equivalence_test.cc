@@ -1,0 +1,235 @@
+// The equivalence matrix: under each attention setting, nothing else changes a bit of the answer.
+#include <gtest/gtest.h>
+
+#include <functional>
+
+#include "tests/worker/engine/test_group.h"
+#include "worker/kv/page_store.h"
+
+namespace longleaf {
+namespace {
+
+#ifdef LONGLEAF_TEST_CUDA
+constexpr Device kDevice = Device::kCuda;
+constexpr int kOutput = 10;  // The emulator is slow.
+#else
+constexpr Device kDevice = Device::kCpu;
+constexpr int kOutput = 50;
+#endif
+
+struct Setting {
+  const char* name;
+  std::string config;
+  AttentionOptions attention = {.block = 16};
+};
+
+AttentionOptions Retrieval(Selector selector, FarPositions positions) {
+  return {true, 16, 16, 32, 2, std::nullopt, selector, positions};
+}
+
+const std::string kSliding = R"("use_sliding_window": true, "sliding_window": 21,)";
+
+const std::vector<Setting> kSettings = {
+    {"Dense", ""},
+    {"Sliding", kSliding + R"("max_window_layers": 0, "head_dim": 128)"},
+    {"PartlySliding", kSliding + R"("max_window_layers": 1)"},
+    {"Bounds", "", Retrieval(Selector::kBounds, FarPositions::kTrue)},
+    {"FixedBoundsPartlySliding", kSliding + R"("max_window_layers": 1)",
+     Retrieval(Selector::kBounds, FarPositions::kFixed)},
+    {"Representatives", "", Retrieval(Selector::kRepresentatives, FarPositions::kFixed)},
+};
+
+// Few distinct tokens, so that drafts are often right and often wrong.
+std::vector<Request> Requests() {
+  const int longest = kDevice == Device::kCpu ? 250 : 125;
+  std::vector<Request> requests;
+  for (const int length : {longest, longest - 28, 31, 1}) {
+    Request& request = requests.emplace_back(
+        Request{.tokens = RandomTokens(length, length > 31 ? 1 : length, 4),
+                .max_tokens = kOutput,
+                .sampling = {.logit_bias = {{0, 6}, {1, 6}, {2, 6}, {3, 6}}, .seed = 7U + length},
+                .logprobs = 2});
+    request.tokens.back() = 5;
+  }
+  requests[1].sampling.temperature = 0.8F;
+  requests[1].sampling.top_p = 0.9F;
+  requests[2].sampling.temperature = 0.5F;
+  requests[2].sampling.frequency_penalty = 0.05F;
+  requests[2].sampling.repetition_penalty = 1.1F;
+  requests[2].score_prompt = true;
+  return requests;
+}
+
+class Equivalence : public ::testing::TestWithParam<Setting> {
+ protected:
+  static WorkerOptions Options() {
+    WorkerOptions options = TinyOptions(GetParam().config);
+    options.device = kDevice;
+    options.attention = GetParam().attention;
+    options.max_context = 320;
+    return options;
+  }
+
+  // One request at a time, from nothing.
+  static std::vector<Answer> Reference() {
+    WorkerOptions options = Options();
+    options.prefix_cache = false;
+    TestGroup group(options);
+    std::vector<Answer> answers;
+    for (const Request& request : Requests()) {
+      answers.push_back(group.Generate(request));
+      EXPECT_EQ(answers.back().tokens.size(), kOutput) << answers.back().error;
+    }
+    return answers;
+  }
+
+  // Runs all the requests together, `rounds` times.
+  EngineStats Expect(const char* what, const std::function<void(WorkerOptions&)>& change,
+                     int rounds = 1) {
+    WorkerOptions options = Options();
+    change(options);
+    TestGroup group(options);
+    for (int round = 0; round < rounds; ++round) {
+      EXPECT_EQ(group.Generate(Requests()), reference_) << what << ", round " << round;
+    }
+    const EngineStats stats = group.engine().stats();
+    EXPECT_EQ(stats.kv_usage, 0) << what;
+    return stats;
+  }
+
+  // Makes the device pool the smallest that holds the longest request.
+  static void Squeeze(WorkerOptions& options) {
+    const longleaf::Setup setup = *SettleOptions(options, false);
+    const int longest = static_cast<int>(Requests()[0].tokens.size()) + kOutput;
+    for (options.device_kv = 0;; *options.device_kv += 4096) {
+      const auto plan =
+          PlanMemory(setup, {*options.device_kv, *options.host_kv}, options.max_running);
+      if (plan.ok() && PageStore(plan->pools, plan->page_ids, true).LongestSequence() >= longest) {
+        return;
+      }
+    }
+  }
+
+  static void UseDraftModel(WorkerOptions& options, std::optional<int> nodes) {
+    // The target's first layer and its embeddings, since random weights follow their names.
+    const std::string& config = GetParam().config;
+    options.draft = {DrafterKind::kModel,
+                     TinyModel(config + (config.empty() ? "" : ",") +
+                               R"("num_hidden_layers": 1, "max_position_embeddings": 160)"),
+                     nodes};
+  }
+
+  const std::vector<Answer> reference_ = Reference();
+};
+
+TEST_P(Equivalence, RanksAndThreads) {
+  for (const int ranks : {2, 3, 4}) {
+    Expect("ranks", [&](WorkerOptions& options) { options.ranks = ranks; });
+  }
+  if (kDevice == Device::kCpu) {
+    Expect("threads", [](WorkerOptions& options) { options.threads = 3; });
+    Expect("Gloo", [](WorkerOptions& options) {
+      options.ranks = 2;
+      options.share_memory = false;
+    });
+  } else {
+    Expect("no graphs", [](WorkerOptions& options) { options.graphs = false; });
+  }
+}
+
+TEST_P(Equivalence, StepSizesBatchMatesAndPrefixHits) {
+  for (const int rows : {kDevice == Device::kCpu ? 1 : 19, 7 * kOutput / 10, 100}) {
+    const EngineStats stats =
+        Expect("step size", [&](WorkerOptions& options) { options.step_tokens = rows; }, 2);
+    EXPECT_GT(stats.prefix_hits, 150);
+  }
+}
+
+TEST_P(Equivalence, PreemptionAndTierSizes) {
+  int64_t preemptions = 0;
+  for (const int64_t host : {int64_t{0}, 9 * kTinyPageBytes, 64 * kTinyPageBytes}) {
+    const auto squeeze = [&](WorkerOptions& options) {
+      options.host_kv = host;
+      options.prefix_cache = host > 0;
+      Squeeze(options);
+    };
+    const EngineStats stats = Expect("tiers", squeeze, host > 0 ? 2 : 1);
+    preemptions += stats.preemptions;
+    if (host > 9 * kTinyPageBytes && GetParam().attention.retrieval) {
+      EXPECT_GT(stats.fetch_misses, 0);
+    }
+  }
+  if (kDevice == Device::kCpu) {
+    EXPECT_GT(preemptions, 0);
+  }
+}
+
+TEST_P(Equivalence, Drafts) {
+  for (const std::optional<int> nodes : {std::optional<int>(), {3}, {kMaxTreeNodes}}) {
+    const EngineStats suffix = Expect("suffix", [&](WorkerOptions& options) {
+      options.draft = {.kind = DrafterKind::kSuffix, .nodes = nodes};
+    });
+    if (nodes == kMaxTreeNodes && kDevice == Device::kCuda) continue;
+    const EngineStats model =
+        Expect("model", [&](WorkerOptions& options) { UseDraftModel(options, nodes); });
+    if (!nodes) continue;
+    for (const EngineStats& stats : {suffix, model}) {
+      EXPECT_GT(stats.accepted_tokens, 0);
+      EXPECT_LT(stats.accepted_tokens, stats.draft_tokens);
+    }
+  }
+}
+
+TEST_P(Equivalence, DraftsWithATinyDevicePoolOnTwoRanks) {
+  const auto change = [](WorkerOptions& options) {
+    options.ranks = 2;
+    options.host_kv = 32 * kTinyPageBytes;
+    options.draft = {.kind = DrafterKind::kSuffix, .nodes = 8};
+    Squeeze(options);
+  };
+  EXPECT_GT(Expect("all at once", change, 2).accepted_tokens, 0);
+}
+
+TEST_P(Equivalence, ResumingOnAnotherGroup) {
+  TestGroup group(Options());
+  Request request = Requests()[2];
+  request.score_prompt = false;
+  request.resumed = 4;
+  for (int i = 0; i < request.resumed; ++i) request.tokens.push_back(reference_[2].tokens[i].id);
+  EXPECT_EQ(group.Generate(request).tokens,
+            std::vector(reference_[2].tokens.begin() + 4, reference_[2].tokens.end()));
+}
+
+TEST_P(Equivalence, SavedOnTwoRanksAndRestoredOnOne) {
+  const Request request = Requests()[0];
+  const Prefix prefix{request.tokens};
+  WorkerOptions options = Options();
+  options.host_kv = 64 * kTinyPageBytes;
+  options.ranks = 2;
+  Squeeze(options);
+  std::vector<std::string> pages;
+  {
+    TestGroup two(options);
+    two.Generate({.tokens = request.tokens, .keep = true});
+    pages = *two.engine().Export(prefix, 0, 100);
+  }
+  ASSERT_EQ(pages.size(), request.tokens.size() / 16);
+
+  options.ranks = 1;
+  Squeeze(options);
+  TestGroup one(options);
+  ASSERT_EQ(one.engine().Import(prefix, 0, std::span(pages).first(3)), absl::OkStatus());
+  ASSERT_EQ(one.engine().Import(prefix, 3, std::span(pages).subspan(3)), absl::OkStatus());
+  EXPECT_EQ(one.engine().Find(prefix)->tokens, pages.size() * 16);
+  const Answer answer = one.Generate(request);
+  EXPECT_EQ(answer, reference_[0]);
+  EXPECT_GE(answer.usage.cached_tokens, pages.size() * 16 - 32);
+}
+
+void PrintTo(const Setting& setting, std::ostream* out) { *out << setting.name; }
+
+INSTANTIATE_TEST_SUITE_P(, Equivalence, ::testing::ValuesIn(kSettings),
+                         ::testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace longleaf

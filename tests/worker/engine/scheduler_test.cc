@@ -1,0 +1,78 @@
+#include "worker/engine/scheduler.h"
+
+#include <gmock/gmock.h>
+
+#include <map>
+
+#include "tests/worker/engine/test_group.h"
+
+namespace longleaf {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::Pair;
+
+// Steps with no model: every sequence generates token 0.
+class SchedulerTest : public ::testing::Test {
+ protected:
+  void Add(int length) {
+    const EngineInfo info{.max_sequence = 1600, .page_tokens = 16};
+    ++last_id_;
+    scheduler_.Add(std::make_unique<Sequence>(
+        last_id_, Request{.tokens = RandomTokens(length, last_id_), .max_tokens = 1000}, nullptr,
+        info));
+  }
+
+  std::map<RequestId, int> Step() {
+    std::map<RequestId, int> rows;
+    for (const auto& [sequence, count] : scheduler_.Next().work) {
+      rows[sequence->id] = count;
+      sequence->computed += count;
+      store_.Commit(sequence->table, sequence->tokens().first(sequence->computed));
+      if (sequence->gap() == 0) sequence->request.tokens.push_back(0);
+    }
+    return rows;
+  }
+
+  const PoolSpec pool_{{.block = 16}, 100};
+  PageStore store_{{&pool_, 1}, 100, false};
+  Scheduler scheduler_{store_, {.rows = 64, .logit_rows = 8, .running = 8}};
+  RequestId last_id_ = 0;
+};
+
+TEST_F(SchedulerTest, ALongPromptDoesNotStallDecoding) {
+  Add(4);
+  Step();
+  Add(1000);
+  EXPECT_THAT(Step(), ElementsAre(Pair(1, 1), Pair(2, 63)));
+}
+
+TEST_F(SchedulerTest, LongAndShortPromptsShareTheRows) {
+  Add(500);
+  Add(400);
+  Add(300);
+  Add(10);
+  EXPECT_THAT(Step(), ElementsAre(Pair(1, 32), Pair(2, 22), Pair(4, 10)));
+}
+
+TEST_F(SchedulerTest, APromptThatWaitsForPagesIsNotOvertaken) {
+  Add(800);
+  Add(900);
+  Add(10);
+  EXPECT_THAT(Step(), ElementsAre(Pair(1, 64)));
+  scheduler_.Remove([](const Sequence& sequence) { return sequence.id == 1; });
+  EXPECT_THAT(Step(), ElementsAre(Pair(2, 54), Pair(3, 10)));
+}
+
+TEST_F(SchedulerTest, TheNewestGivesWayWhenPagesRunOut) {
+  Add(790);
+  Add(790);
+  for (int step = 0; step < 100; ++step) ASSERT_TRUE(Step().contains(1));
+  EngineStats stats;
+  scheduler_.Report(stats);
+  EXPECT_EQ(stats.preemptions, 1);
+  EXPECT_EQ(stats.waiting, 1);
+}
+
+}  // namespace
+}  // namespace longleaf

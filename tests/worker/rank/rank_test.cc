@@ -1,0 +1,90 @@
+#include <gmock/gmock.h>
+
+#include "tests/worker/engine/test_group.h"
+#include "worker/kv/page_store.h"
+
+namespace longleaf {
+namespace {
+
+using ::testing::HasSubstr;
+
+std::string Refusal(const std::function<void(WorkerOptions&)>& change, const char* config = "") {
+  WorkerOptions options = TinyOptions(config);
+  change(options);
+  return SettleOptions(options, false).status().ToString();
+}
+
+std::string ConfigRefusal(const char* config) {
+  return Refusal([](WorkerOptions& /*options*/) {}, config);
+}
+
+TEST(SettleOptions, NamesWhatIsWrongWithAConfig) {
+  EXPECT_THAT(ConfigRefusal(R"("model_type": "mamba")"), HasSubstr("'mamba' is not supported"));
+  EXPECT_THAT(ConfigRefusal(R"("rope_scaling": {"type": "longrope"})"), HasSubstr("'longrope'"));
+  EXPECT_THAT(ConfigRefusal(R"("quantization_config": {"quant_method": "awq"})"), HasSubstr("awq"));
+  EXPECT_THAT(ConfigRefusal(R"("hidden_size": "64")"), HasSubstr("hidden_size must be"));
+  EXPECT_THAT(ConfigRefusal(R"("num_key_value_heads": 4)"), HasSubstr("a multiple"));
+  EXPECT_THAT(ConfigRefusal(R"("head_dim": 96)"), HasSubstr("only 64 and 128"));
+}
+
+TEST(SettleOptions, GivesValuesThatWouldWork) {
+  EXPECT_THAT(Refusal([](WorkerOptions& o) { o.attention.block = 20; }), HasSubstr("try 32"));
+  EXPECT_THAT(Refusal([](WorkerOptions& o) { o.attention.window = 64; }),
+              HasSubstr("--attention retrieval"));
+  EXPECT_THAT(Refusal([](WorkerOptions& o) { o.attention = {true, 16, 16, 40}; }),
+              HasSubstr("try 48"));
+  EXPECT_THAT(Refusal([](WorkerOptions& o) { o.max_context = 5000; }),
+              HasSubstr("--far-positions fixed"));
+  EXPECT_EQ(Refusal([](WorkerOptions& o) {
+              o.max_context = 5000;
+              o.attention.retrieval = true;
+            }),
+            "OK");
+}
+
+TEST(MemoryPlan, StaysWithinItsBudgetAndServesTheFullContextByDefault) {
+  for (const Selector selector : {Selector::kBounds, Selector::kRepresentatives}) {
+    WorkerOptions options = TinyOptions();
+    options.attention = {.retrieval = true, .selector = selector};
+    options.max_context = 1 << 20;
+    options.device_kv = options.host_kv = std::nullopt;
+    const longleaf::Setup setup = *SettleOptions(options, false);
+    const KvShape shape = setup.LayoutOf(0).shapes[0];
+    const KvBudget standard = ChooseBudget(setup, options, false, {64L << 30, 64L << 30});
+    for (const KvBudget budget : {standard, {1 << 20, 1 << 30}, {1 << 30, 1 << 20}}) {
+      const MemoryPlan plan = *PlanMemory(setup, budget, 256);
+      const KvCapacity capacity = plan.CapacityOf(0);
+      EXPECT_LE(capacity.device_pages * shape.DevicePageBytes() +
+                    capacity.cache_lines * shape.HostPageBytes() +
+                    capacity.page_ids * shape.SummaryBytes() * shape.slices +
+                    capacity.states * shape.StateBytes(),
+                budget.device);
+      EXPECT_LE(capacity.host_pages * shape.HostPageBytes(), budget.host);
+    }
+    const MemoryPlan plan = *PlanMemory(setup, standard, 256);
+    EXPECT_GE(PageStore(plan.pools, plan.page_ids, true).LongestSequence(), 1 << 20);
+  }
+}
+
+TEST(StepPlan, AFollowerRefusesWhatItCannotRun) {
+  const longleaf::Setup setup = *SettleOptions(TinyOptions(), false);
+  const MemoryPlan memory = *PlanMemory(setup, {4 * kTinyPageBytes, 0}, 1);
+  StepPlan plan{.pools = {{.table = {{0, 3, 1}}}}, .segments = {{.rows = 16}}, .picks = {15}};
+  const std::string bytes = EncodePlan(plan);
+  EXPECT_EQ(CheckPlan(*DecodePlan(bytes), {}, setup, memory), absl::OkStatus());
+  for (size_t size = 0; size < bytes.size(); ++size) {
+    EXPECT_FALSE(DecodePlan(bytes.substr(0, size)).ok());
+  }
+  for (const auto spoil :
+       {+[](StepPlan& p) { p.pools[0].table[0].home = 4; },
+        +[](StepPlan& p) { p.segments[0].rows = 17; }, +[](StepPlan& p) { p.picks[0] = 16; },
+        +[](StepPlan& p) { p.kept_rows = {0}; },
+        +[](StepPlan& p) { p.pools[0].copies = {{0, 0}}; }}) {
+    StepPlan spoiled = plan;
+    spoil(spoiled);
+    EXPECT_FALSE(CheckPlan(spoiled, {}, setup, memory).ok());
+  }
+}
+
+}  // namespace
+}  // namespace longleaf
