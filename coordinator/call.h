@@ -46,6 +46,15 @@ class Stream : public Call {
   virtual void Read(Done<std::optional<T>> done) = 0;
 };
 
+// Pieces that the writer pushes, one at a time, and then a result.
+template <class Piece, class Result>
+class Upload : public Call {
+ public:
+  // After an error, the upload has ended.
+  virtual void Write(Piece piece, std::function<void(absl::Status)> done) = 0;
+  virtual void Finish(Done<Result> done) = 0;
+};
+
 // Adds a stream's next piece to what came before it. Whole answers are made this way too.
 void Fold(v1::GenerateResponse piece, v1::GenerateResponse& whole);
 

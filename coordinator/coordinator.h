@@ -1,6 +1,7 @@
 // The service of proto/longleaf.proto, apart from any transport.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -56,6 +57,8 @@ class Coordinator {
   absl::Status Ready() const;
   // Blocks until Ready, and returns the reason if `timeout` passes first.
   absl::Status AwaitReady(absl::Duration timeout) const;
+  // Calls `listener` with whether it is Ready, now and after each change. Replaces the last one.
+  void OnReadiness(std::function<void(bool)> listener);
 
   // Turns unready and refuses new calls. Blocks until those in progress have ended, and ends any
   // that outlast `grace` with UNAVAILABLE.

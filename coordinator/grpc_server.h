@@ -6,19 +6,14 @@
 
 #include "absl/status/statusor.h"
 #include "coordinator/coordinator.h"
-
-namespace grpc {
-class Channel;
-class ServerCredentials;
-}  // namespace grpc
+#include "proto/channel.h"
 
 namespace longleaf {
 
 struct GrpcServerOptions {
   // "host:port"; port 0 takes a free one. Empty serves InProcessChannel alone.
   std::string address;
-  // Null is plain text.
-  std::shared_ptr<grpc::ServerCredentials> credentials;
+  TlsOptions tls;
 };
 
 // Health needs no key. Its service "liveness" always serves; "", "readiness" and
@@ -28,7 +23,7 @@ class GrpcServer {
   // The coordinator outlives the server.
   static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(Coordinator& coordinator,
                                                            const GrpcServerOptions& options);
-  // Cancels the calls that remain; Coordinator::Drain lets them finish first.
+  // Cancels the calls that remain after a moment; Coordinator::Drain lets them finish first.
   ~GrpcServer();
 
   int port() const;

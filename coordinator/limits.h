@@ -6,6 +6,8 @@
 namespace longleaf {
 
 inline constexpr int kMaxRequestBytes = 64 << 20;
+inline constexpr size_t kMaxWholeAnswerBytes = size_t{120} << 20;
+inline constexpr size_t kMaxSequenceTokens = size_t{16} << 20;  // Also for n times a prompt.
 inline constexpr int kMaxChoices = 128;
 inline constexpr int kMaxAlternatives = 20;
 inline constexpr int kMaxStops = 64;

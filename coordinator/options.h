@@ -7,25 +7,24 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "absl/time/time.h"
-
-namespace grpc {
-class Channel;
-}
+#include "proto/channel.h"
 
 namespace longleaf {
 
 struct MembershipOptions {
   // Group leaders: "host:port", or "dns:///name:port" for all that a name resolves to.
   std::vector<std::string> workers;
-  // Opens a channel to `address`, whose certificate must be for `host`. Needed with `workers`.
-  std::function<std::shared_ptr<grpc::Channel>(const std::string& address, const std::string& host)>
-      connect;
+  // A leader that was found through DNS needs a certificate for the name, not for its address.
+  TlsOptions tls;
   // Leaders in this process.
   std::vector<std::shared_ptr<grpc::Channel>> local;
 
   absl::Duration resolve_interval = absl::Seconds(2);
-  // A leader that reports nothing for this long counts as lost, and its streams move.
+  // From a name to its numeric addresses, in place of the system's resolver.
+  std::function<absl::StatusOr<std::vector<std::string>>(const std::string& name)> resolve;
+  // A leader that reports nothing for this long gets no more requests.
   absl::Duration silence = absl::Seconds(3);
 };
 
@@ -45,6 +44,8 @@ struct CoordinatorOptions {
   std::filesystem::path model;
   // What clients call the model.
   std::string model_name;
+  // For random weights: a folder with no tokenizer.json is served, to prompts of token ids.
+  bool tokenizer_optional = false;
   MembershipOptions membership;
   ContextOptions contexts;
 

@@ -23,6 +23,7 @@ function(longleaf_proto name)
 endfunction()
 
 longleaf_proto(sampling)
+longleaf_proto(stored_context)
 longleaf_proto(longleaf SERVICE DEPS longleaf_proto_sampling)
 longleaf_proto(worker SERVICE DEPS longleaf_proto_sampling)
 longleaf_proto(rank SERVICE)

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+
+namespace longleaf {
+
+// Counts the calls in progress, to refuse too many and to end them in order. Any thread may call.
+class Admission {
+ public:
+  // A call is in progress until its ticket is dropped, and may not use the coordinator after that.
+  using Ticket = std::shared_ptr<void>;
+  // Asks a call to end soon with this error. May come more than once, and after the call's end.
+  using Abort = std::function<void(absl::Status)>;
+
+  explicit Admission(int limit) : limit_(limit) {}
+
+  // RESOURCE_EXHAUSTED at the limit, and UNAVAILABLE once closed.
+  absl::StatusOr<Ticket> Admit(Abort abort);
+
+  void Close();
+  // Blocks until no call is left, aborting those that outlast `grace`. Close first.
+  void AwaitIdle(absl::Duration grace);
+
+  // UNAVAILABLE once closed.
+  absl::Status status() const;
+  int calls() const;
+
+ private:
+  const int limit_;
+  mutable absl::Mutex mutex_;
+  std::list<Abort> calls_;
+  bool closed_ = false;
+};
+
+}  // namespace longleaf

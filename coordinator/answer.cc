@@ -1,0 +1,117 @@
+#include "coordinator/answer.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "coordinator/access.h"
+
+namespace longleaf {
+namespace {
+
+// Some checkpoints declare these special, which would hide them from the parser.
+bool IsMarker(std::string_view token, ReplyFormat format) {
+  switch (format.tools) {
+    case ToolFormat::kHermes:
+      if (token == "<tool_call>" || token == "</tool_call>") return true;
+      break;
+    case ToolFormat::kLlama3:
+      if (token == "<|python_tag|>") return true;
+      break;
+    case ToolFormat::kNone:
+      break;
+  }
+  return format.reasoning != Reasoning::kNone && (token == "<think>" || token == "</think>");
+}
+
+}  // namespace
+
+Answer::Answer(const Job& job, const Tokenizer& tokenizer, int index)
+    : job_(job),
+      tokenizer_(tokenizer),
+      index_(index),
+      decoder_(tokenizer, !job.request.keep_special_tokens(),
+               job.continues_text ? job.prompt.tokens : std::span<const int32_t>()),
+      stops_(std::vector(job.request.stop().begin(), job.request.stop().end())),
+      parser_(job.prompt.reply_format) {}
+
+void Answer::Open(v1::Choice& piece) {
+  piece.set_index(index_);
+  if (std::exchange(opened_, true)) return;
+  piece.set_text(job_.echo);
+  Put(parser_.Feed(job_.prompt.forced_reply), piece);
+}
+
+std::string Answer::Decode(int32_t id) {
+  const bool hidden = !job_.request.keep_special_tokens() && tokenizer_.IsSpecial(id);
+  if (hidden && IsMarker(tokenizer_.TokenBytes(id), job_.prompt.reply_format)) {
+    return std::string(tokenizer_.TokenBytes(id));
+  }
+  return decoder_.Add(id);
+}
+
+void Answer::Add(const internal::ScoredToken& token, v1::Choice& piece) {
+  Open(piece);
+  tokens_.push_back(token.id());
+  if (job_.request.return_token_ids()) piece.add_token_ids(token.id());
+  if (job_.request.has_logprobs()) *piece.add_logprobs() = DescribeToken(token, tokenizer_);
+
+  if (std::ranges::count(job_.sequence.stop_tokens(), token.id()) > 0) {
+    piece.set_stop_token_id(token.id());
+    return Finish(v1::FINISH_REASON_STOP, piece);
+  }
+  const std::string text = Decode(token.id());
+  const bool may_stop = std::ssize(tokens_) > job_.request.min_tokens();
+  Put(parser_.Feed(may_stop ? stops_.Add(text) : text), piece);
+  if (const auto stop = stops_.match()) {
+    piece.set_stop_string(job_.request.stop(static_cast<int>(*stop)));
+    Finish(v1::FINISH_REASON_STOP, piece);
+  }
+}
+
+void Answer::Finish(v1::FinishReason reason, v1::Choice& piece) {
+  Open(piece);
+  if (!stops_.match()) Put(parser_.Feed(stops_.Finish() + decoder_.Finish()), piece);
+  Put(parser_.Finish(), piece);
+  reason_ = reason == v1::FINISH_REASON_STOP && calls_ > 0 ? v1::FINISH_REASON_TOOL_CALLS : reason;
+  piece.set_finish_reason(reason_);
+}
+
+void Answer::Put(const Reply& reply, v1::Choice& piece) {
+  piece.mutable_text()->append(reply.content);
+  piece.mutable_reasoning()->append(reply.reasoning);
+  for (const ToolCall& found : reply.tool_calls) {
+    // Like the rest of the answer it follows from the seed, yet differs from turn to turn.
+    const std::string unique =
+        Cat(job_.sequence.sampling().seed(), ":", job_.prompt_length(), ":", index_, ":", calls_++);
+    v1::ToolCall& call = *piece.add_tool_calls();
+    call.set_id("call_" + Digest(unique).substr(0, 24));
+    call.set_name(found.name);
+    call.set_arguments_json(found.arguments);
+  }
+}
+
+v1::TokenLogprob DescribeToken(int32_t id, const Tokenizer& tokenizer) {
+  v1::TokenLogprob described;
+  described.set_id(id);
+  described.set_raw(std::string(tokenizer.TokenBytes(id)));
+  described.set_text(tokenizer.Decode({&id, 1}, false));
+  if (tokenizer.drops_leading_space() && described.raw().starts_with(' ')) {
+    described.mutable_text()->insert(0, " ");
+  }
+  return described;
+}
+
+v1::TokenLogprob DescribeToken(const internal::ScoredToken& token, const Tokenizer& tokenizer) {
+  v1::TokenLogprob described = DescribeToken(token.id(), tokenizer);
+  described.set_logprob(token.logprob());
+  const int count = std::min(token.alternative_ids_size(), token.alternative_logprobs_size());
+  for (int i = 0; i < count; ++i) {
+    v1::TokenLogprob& alternative = *described.add_alternatives();
+    alternative = DescribeToken(token.alternative_ids(i), tokenizer);
+    alternative.set_logprob(token.alternative_logprobs(i));
+  }
+  return described;
+}
+
+}  // namespace longleaf

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <string>
+
+#include "coordinator/job.h"
+#include "coordinator/text/reply_parser.h"
+#include "coordinator/text/stop_matcher.h"
+#include "coordinator/text/stream_decoder.h"
+
+namespace longleaf {
+
+// Turns one choice's tokens into text, reasoning and calls. It takes a token at a time, so the
+// result does not depend on how many of them a step accepted. For one thread at a time.
+class Answer {
+ public:
+  // The job and the tokenizer outlive it.
+  Answer(const Job& job, const Tokenizer& tokenizer, int index);
+
+  // Adds what the token brings to `piece`. A stop finishes the answer.
+  void Add(const internal::ScoredToken& token, v1::Choice& piece);
+  // Adds what was held back, and the reason.
+  void Finish(v1::FinishReason reason, v1::Choice& piece);
+
+  const Tokens& tokens() const { return tokens_; }
+  bool finished() const { return reason_ != v1::FINISH_REASON_UNSPECIFIED; }
+  v1::FinishReason reason() const { return reason_; }
+
+ private:
+  void Open(v1::Choice& piece);
+  std::string Decode(int32_t id);
+  void Put(const Reply& reply, v1::Choice& piece);
+
+  const Job& job_;
+  const Tokenizer& tokenizer_;
+  const int index_;
+  StreamDecoder decoder_;
+  StopMatcher stops_;
+  ReplyParser parser_;
+  Tokens tokens_;
+  bool opened_ = false;
+  int calls_ = 0;
+  v1::FinishReason reason_ = v1::FINISH_REASON_UNSPECIFIED;
+};
+
+// A token with its text, and no log-probability.
+v1::TokenLogprob DescribeToken(int32_t id, const Tokenizer& tokenizer);
+v1::TokenLogprob DescribeToken(const internal::ScoredToken& token, const Tokenizer& tokenizer);
+
+}  // namespace longleaf

@@ -1,0 +1,292 @@
+#include "coordinator/contexts/contexts.h"
+
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "base/log.h"
+#include "coordinator/contexts/cache.h"
+#include "coordinator/contexts/editor.h"
+#include "coordinator/contexts/transfer.h"
+#include "coordinator/job.h"
+
+namespace longleaf {
+namespace {
+
+constexpr absl::Duration kSweepInterval = absl::Seconds(30);
+
+ContextPtr Share(StoredContext context) {
+  return std::make_shared<const StoredContext>(std::move(context));
+}
+
+void SetResidency(const internal::Residency& residency, v1::Context& context) {
+  context.set_resident_tokens(residency.tokens());
+  *context.mutable_resident_bytes() = residency.bytes();
+}
+
+}  // namespace
+
+struct Contexts::Parts {
+  Parts(Services& services, std::unique_ptr<ContextStore> opened)
+      : services(services), store(std::move(opened)) {}
+  ~Parts() {
+    chores.Stop();
+    transfers.Stop();
+  }
+
+  // Admits a call, and runs `work` on a thread that may block. An error from that ends the call;
+  // otherwise `work` sees to it that its second argument is called.
+  template <class T>
+  CallPtr Start(Caller caller, Done<T> done,
+                std::function<absl::Status(const OperationPtr&, const Done<T>&)> work) {
+    const OperationPtr operation = Operation::Admit(services.admission, std::move(caller));
+    const absl::StatusOr<Admission::Ticket> ticket = operation->Hold();
+    const Done<T> finish = [operation, ticket, done](absl::StatusOr<T> result) {
+      operation->Cancel();
+      done(std::move(result));
+    };
+    if (!ticket.ok()) {
+      finish(ticket.status());
+      return operation;
+    }
+    chores.Post([operation, finish, work = std::move(work)] {
+      absl::Status status = operation->Hold().status();
+      if (status.ok()) status = work(operation, finish);
+      if (!status.ok()) finish(status);
+    });
+    return operation;
+  }
+
+  // For work that has its result when it returns.
+  template <class T>
+  CallPtr Run(Caller caller, Done<T> done, std::function<absl::StatusOr<T>(Operation&)> work) {
+    return Start<T>(std::move(caller), std::move(done), [work](auto& operation, auto& finish) {
+      finish(work(*operation));
+      return absl::OkStatus();
+    });
+  }
+
+  template <class Request>
+  CallPtr Change(Caller caller, Request request, Done<v1::Context> done) {
+    const auto work = [this, request = std::move(request)](auto& operation, auto& finish) {
+      ASSIGN_OR_RETURN(ContextEditor::Edit edit, editor.Apply(*operation, request));
+      if (edit.replaced) cache.Release(*edit.replaced);
+      Acknowledge(operation, Share(std::move(edit.after)), finish);
+      return absl::OkStatus();
+    };
+    return Start<v1::Context>(std::move(caller), std::move(done), work);
+  }
+
+  // The change is stored, so it has succeeded whether or not a group reads it now.
+  void Acknowledge(const OperationPtr& operation, const ContextPtr& context,
+                   const Done<v1::Context>& done) {
+    cache.Warm(operation, context, [operation, context, done](const auto& group) {
+      if (!group.ok()) {
+        operation->Warn(
+            Cat("it is stored, and will be read on its next use: ", group.status().message()));
+      }
+      done(operation->Describe(*context));
+    });
+  }
+
+  void KeepAnswer(const OperationPtr& operation, const ContextPtr& context, Job& job) {
+    const auto joined = [context, prompt = job.prompt.tokens](const Tokens& answer) {
+      StoredContext whole{.owner = context->owner, .head = context->head, .tokens = prompt};
+      whole.tokens.insert(whole.tokens.end(), answer.begin(), answer.end());
+      return whole;
+    };
+    job.sequence.set_keep(true);
+    job.keep = [this, operation, joined](const Tokens& answer, const Done<v1::Context>& done) {
+      chores.Post([this, operation, whole = joined(answer), done] {
+        const absl::StatusOr<StoredContext> after = editor.Replace(whole);
+        after.ok() ? done(operation->Describe(*after)) : done(after.status());
+      });
+    };
+    job.discard = [this, joined](const Tokens& answer) {
+      chores.Post([this, whole = joined(answer)] { cache.Release(whole); });
+    };
+  }
+
+  void Sweep() {
+    for (const StoredContext& context : store->Sweep()) {
+      Log(Severity::kInfo, "context expired", {{"tokens", context.head.length()}});
+      cache.Release(context);
+    }
+    chores.PostAt(absl::Now() + kSweepInterval, [this] { Sweep(); });
+  }
+
+  Services& services;
+  const std::unique_ptr<ContextStore> store;
+  // Apart, so that long copies hold up no small change.
+  Executor chores{4};
+  Executor transfers{4};
+  ContextEditor editor{services, *store};
+  ContextCache cache{services, *store, transfers};
+};
+
+Contexts::Contexts(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
+Contexts::~Contexts() = default;
+
+absl::StatusOr<std::unique_ptr<Contexts>> Contexts::Open(Services& services) {
+  ASSIGN_OR_RETURN(auto store, ContextStore::Open(services.options.contexts,
+                                                  services.prompter.tokenizer().Fingerprint()));
+  auto parts = std::make_unique<Parts>(services, std::move(store));
+  parts->chores.Post([parts = parts.get()] { parts->Sweep(); });
+  return std::unique_ptr<Contexts>(new Contexts(std::move(parts)));
+}
+
+Contexts::CallPtr Contexts::Create(Caller caller, v1::CreateContextRequest request,
+                                   Done<v1::Context> done) {
+  return parts_->Change(std::move(caller), std::move(request), std::move(done));
+}
+
+Contexts::CallPtr Contexts::Append(Caller caller, v1::AppendContextRequest request,
+                                   Done<v1::Context> done) {
+  return parts_->Change(std::move(caller), std::move(request), std::move(done));
+}
+
+Contexts::CallPtr Contexts::Truncate(Caller caller, v1::TruncateContextRequest request,
+                                     Done<v1::Context> done) {
+  return parts_->Change(std::move(caller), std::move(request), std::move(done));
+}
+
+Contexts::CallPtr Contexts::Erase(Caller caller, v1::EraseContextRequest request,
+                                  Done<v1::Context> done) {
+  return parts_->Change(std::move(caller), std::move(request), std::move(done));
+}
+
+// The groups need not hear of it: the same tokens under the same salt are the same pages.
+Contexts::CallPtr Contexts::Fork(Caller caller, v1::ForkContextRequest request,
+                                 Done<v1::Context> done) {
+  const auto work =
+      [this, request = std::move(request)](Operation& operation) -> absl::StatusOr<v1::Context> {
+    ASSIGN_OR_RETURN(const StoredContext fork, parts_->editor.Fork(operation, request));
+    return operation.Describe(fork);
+  };
+  return parts_->Run<v1::Context>(std::move(caller), std::move(done), work);
+}
+
+Contexts::CallPtr Contexts::Get(Caller caller, v1::GetContextRequest request,
+                                Done<v1::Context> done) {
+  const auto work =
+      [this, request = std::move(request)](Operation& operation) -> absl::StatusOr<v1::Context> {
+    ASSIGN_OR_RETURN(const StoredContext context, parts_->editor.Read(operation, request.name()));
+    v1::Context described = operation.Describe(context);
+    SetResidency(parts_->cache.Locate(context), described);
+    if (request.return_token_ids()) {
+      described.mutable_token_ids()->Assign(context.tokens.begin(), context.tokens.end());
+    }
+    return described;
+  };
+  return parts_->Run<v1::Context>(std::move(caller), std::move(done), work);
+}
+
+Contexts::CallPtr Contexts::List(Caller caller, v1::ListContextsRequest /*request*/,
+                                 Done<v1::ListContextsResponse> done) {
+  const auto work = [this](Operation& operation) -> absl::StatusOr<v1::ListContextsResponse> {
+    ASSIGN_OR_RETURN(const auto all, parts_->store->List(operation.owner()));
+    v1::ListContextsResponse response;
+    for (const StoredContext& listed : all) {
+      RETURN_IF_ERROR(operation.Hold().status());
+      const absl::StatusOr<StoredContext> context = parts_->store->Read(listed.id());
+      if (absl::IsNotFound(context.status())) continue;
+      v1::Context& described = *response.add_contexts() = operation.Describe(listed);
+      if (context.ok()) {
+        SetResidency(parts_->cache.Locate(*context), described);
+      } else {
+        described.add_warnings(std::string(context.status().message()));
+      }
+    }
+    return response;
+  };
+  return parts_->Run<v1::ListContextsResponse>(std::move(caller), std::move(done), work);
+}
+
+Contexts::CallPtr Contexts::Delete(Caller caller, v1::DeleteContextRequest request,
+                                   Done<v1::DeleteContextResponse> done) {
+  const auto work = [this, request = std::move(request)](
+                        Operation& operation) -> absl::StatusOr<v1::DeleteContextResponse> {
+    ASSIGN_OR_RETURN(const StoredContext gone, parts_->editor.Delete(operation, request));
+    parts_->cache.Release(gone);
+    return v1::DeleteContextResponse();
+  };
+  return parts_->Run<v1::DeleteContextResponse>(std::move(caller), std::move(done), work);
+}
+
+Contexts::CallPtr Contexts::Save(Caller caller, v1::SaveContextRequest request,
+                                 Done<v1::Context> done) {
+  const auto work = [this, request = std::move(request)](const OperationPtr& operation,
+                                                         const Done<v1::Context>& finish) {
+    if (parts_->services.options.contexts.folder.empty()) {
+      return absl::FailedPreconditionError(
+          "the server has no --context-dir to save to; export the context to a file instead");
+    }
+    ASSIGN_OR_RETURN(StoredContext read, parts_->editor.Use(*operation, request.name()));
+    const ContextPtr context = Share(std::move(read));
+    parts_->cache.Warm(operation, context, [=, this](const absl::StatusOr<GroupPtr>& group) {
+      if (!group.ok()) return finish(group.status());
+      parts_->transfers.Post([=, this] {
+        const absl::StatusOr<int64_t> size = parts_->cache.Save(*operation, **group, *context);
+        if (!size.ok()) return finish(size.status());
+        v1::Context described = operation->Describe(*context);
+        described.set_saved_bytes(*size);
+        finish(described);
+      });
+    });
+    return absl::OkStatus();
+  };
+  return parts_->Start<v1::Context>(std::move(caller), std::move(done), work);
+}
+
+std::shared_ptr<Stream<v1::ContextBytes>> Contexts::Export(Caller caller,
+                                                           v1::ExportContextRequest request) {
+  const OperationPtr operation = Operation::Admit(parts_->services.admission, std::move(caller));
+  const auto source = [this, operation, request = std::move(request)](
+                          const Done<std::pair<ContextPtr, GroupPtr>>& done) {
+    absl::StatusOr<StoredContext> read = parts_->editor.Use(*operation, request.name());
+    if (!read.ok()) return done(read.status());
+    const ContextPtr context = Share(*std::move(read));
+    parts_->cache.Warm(operation, context, [context, done](const absl::StatusOr<GroupPtr>& group) {
+      group.ok() ? done(std::pair(context, *group)) : done(group.status());
+    });
+  };
+  return MakeExport(operation, parts_->transfers, source);
+}
+
+std::shared_ptr<Upload<v1::ImportContextRequest, v1::Context>> Contexts::Import(Caller caller) {
+  const OperationPtr operation = Operation::Admit(parts_->services.admission, std::move(caller));
+  ImportSink sink;
+  sink.draft = [this, operation](const auto& request, const auto& head, Tokens tokens) {
+    return parts_->editor.Draft(*operation, request, head, std::move(tokens));
+  };
+  sink.create = [this, operation](StoredContext draft, const Done<v1::Context>& done) {
+    absl::StatusOr<StoredContext> context = parts_->store->Create(std::move(draft));
+    if (!context.ok()) return done(context.status());
+    parts_->Acknowledge(operation, Share(*std::move(context)), done);
+  };
+  return MakeImport(operation, parts_->transfers, parts_->services.router, std::move(sink));
+}
+
+void Contexts::Prepare(Caller caller, v1::GenerateRequest request, Done<Job> done) {
+  auto work = [this, request = std::move(request)](const OperationPtr& operation,
+                                                   const Done<Job>& finish) mutable {
+    const v1::ContextUse use = request.context();
+    ASSIGN_OR_RETURN(StoredContext read,
+                     parts_->editor.Use(*operation, use.name(), "context.name"));
+    RETURN_IF_ERROR(CheckLength(read, ExpectedLength(use)));
+    const ContextPtr context = Share(std::move(read));
+    const Services& services = parts_->services;
+    ASSIGN_OR_RETURN(Job job, MakeJob(std::move(request),
+                                      {services.prompter, services.router, operation->caller(),
+                                       context->head.cache_salt(), context->tokens}));
+    if (use.keep()) parts_->KeepAnswer(operation, context, job);
+    parts_->cache.Restore(operation, context,
+                          [finish, job = std::make_shared<Job>(std::move(job))](GroupPtr group) {
+                            job->preferred = std::move(group);
+                            finish(std::move(*job));
+                          });
+    return absl::OkStatus();
+  };
+  parts_->Start<Job>(std::move(caller), std::move(done), std::move(work));
+}
+
+}  // namespace longleaf

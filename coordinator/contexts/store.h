@@ -1,0 +1,63 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "coordinator/contexts/files.h"
+#include "coordinator/contexts/shelf.h"
+#include "coordinator/options.h"
+
+namespace longleaf {
+
+// Contexts' tokens under the rules of quota and expiry; it knows nothing of workers. Any thread may
+// call, and calls block. A change that returns OK is durable, and one that fails has changed
+// nothing. Changes to one owner's contexts take turns, across coordinators too.
+class ContextStore {
+ public:
+  static absl::StatusOr<std::unique_ptr<ContextStore>> Open(const ContextOptions& options,
+                                                            uint64_t tokenizer_fingerprint);
+
+  // NOT_FOUND also once it has expired.
+  absl::StatusOr<StoredContext> Read(const ContextId& id) const;
+  // Without their tokens, in order of name.
+  absl::StatusOr<std::vector<StoredContext>> List(const std::string& owner) const;
+
+  // ALREADY_EXISTS if the name is taken, and RESOURCE_EXHAUSTED if the quota would be passed.
+  absl::Status CheckNew(const StoredContext& context) const;
+  // Fails as CheckNew does. A fork shares its `parent`'s saved KV.
+  absl::StatusOr<StoredContext> Create(StoredContext context, const ContextId* parent = nullptr);
+  // `edit` sees the latest state, and changes its tokens.
+  absl::StatusOr<StoredContext> Change(const ContextId& id,
+                                       const std::function<absl::Status(StoredContext&)>& edit);
+  // Returns what it was; that has no tokens if it was unreadable.
+  absl::StatusOr<StoredContext> Remove(const ContextId& id, std::optional<int> expected_length);
+  // Puts off its expiry.
+  void Touch(const ContextId& id) { shelf_->Touch(id); }
+  // Removes those that have expired, and returns them.
+  std::vector<StoredContext> Sweep();
+
+  // Empty without a folder.
+  std::filesystem::path KvFile(const ContextId& id) const { return shelf_->KvFile(id); }
+  // How many bytes of KV the context may save.
+  absl::StatusOr<int64_t> KvAllowance(const ContextId& id) const;
+  // Commits a new KvFile, unless the context has gone meanwhile.
+  absl::Status CommitKv(const StoredContext& context, AtomicFile& file);
+
+ private:
+  ContextStore(ContextOptions options, uint64_t fingerprint, std::unique_ptr<Shelf> shelf)
+      : options_(std::move(options)), fingerprint_(fingerprint), shelf_(std::move(shelf)) {}
+
+  absl::Status CheckQuota(const StoredContext& context) const;
+  absl::Status Write(StoredContext& context);
+
+  const ContextOptions options_;
+  const uint64_t fingerprint_;
+  const std::unique_ptr<Shelf> shelf_;
+};
+
+// ABORTED if the context has another length.
+absl::Status CheckLength(const StoredContext& context, std::optional<int> expected);
+
+}  // namespace longleaf

@@ -1,0 +1,156 @@
+#include "coordinator/job.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "coordinator/access.h"
+#include "coordinator/limits.h"
+
+namespace longleaf {
+namespace {
+
+constexpr int kMaxInt = std::numeric_limits<int>::max();
+
+// NaN is in no range.
+template <class Number>
+absl::Status CheckRange(std::string_view field, Number value, Number least, Number most) {
+  if (value >= least && value <= most) return absl::OkStatus();
+  if (most == static_cast<Number>(kMaxInt)) {
+    return InvalidField(field, "must be at least ", least, ", not ", value);
+  }
+  return InvalidField(field, "must be from ", least, " to ", most, ", not ", value);
+}
+
+absl::Status CheckPositive(std::string_view field, float value, float most) {
+  if (value > 0 && value <= most) return absl::OkStatus();
+  return InvalidField(field, "must be above 0 and at most ", most, ", not ", value);
+}
+
+absl::Status CheckCount(std::string_view field, size_t count, size_t most, std::string_view unit) {
+  if (count <= most) return absl::OkStatus();
+  return InvalidField(field, "has ", count, " ", unit, "; the limit is ", most);
+}
+
+absl::Status CheckSampling(const v1::Sampling& sampling, const Prompter& prompter) {
+  RETURN_IF_ERROR(CheckRange("sampling.temperature", sampling.temperature(), 0.F, 100.F));
+  RETURN_IF_ERROR(CheckRange("sampling.top_k", sampling.top_k(), -1, kMaxInt));
+  if (sampling.has_top_p()) RETURN_IF_ERROR(CheckPositive("sampling.top_p", sampling.top_p(), 1));
+  RETURN_IF_ERROR(CheckRange("sampling.min_p", sampling.min_p(), 0.F, 1.F));
+  if (sampling.has_repetition_penalty()) {
+    RETURN_IF_ERROR(
+        CheckPositive("sampling.repetition_penalty", sampling.repetition_penalty(), 100));
+  }
+  RETURN_IF_ERROR(CheckRange("sampling.presence_penalty", sampling.presence_penalty(), -2.F, 2.F));
+  RETURN_IF_ERROR(
+      CheckRange("sampling.frequency_penalty", sampling.frequency_penalty(), -2.F, 2.F));
+  constexpr std::string_view kBias = "sampling.logit_bias";
+  RETURN_IF_ERROR(CheckCount(kBias, sampling.logit_bias().size(), kMaxLogitBiases, "entries"));
+  for (const auto& [id, bias] : sampling.logit_bias()) {
+    RETURN_IF_ERROR(prompter.CheckIds({&id, 1}, kBias));
+    RETURN_IF_ERROR(CheckRange(kBias, bias, -100.F, 100.F));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckStops(const v1::GenerateRequest& request, const Prompter& prompter) {
+  RETURN_IF_ERROR(CheckCount("stop", request.stop_size(), kMaxStops, "strings"));
+  for (const std::string& stop : request.stop()) {
+    if (stop.empty()) return InvalidField("stop", "a stop string cannot be empty");
+    RETURN_IF_ERROR(CheckCount("stop", stop.size(), kMaxStopBytes, "bytes in one string"));
+  }
+  const auto& ids = request.stop_token_ids();
+  RETURN_IF_ERROR(CheckCount("stop_token_ids", ids.size(), kMaxStopTokens, "ids"));
+  return prompter.CheckIds(AsSpan(ids), "stop_token_ids");
+}
+
+internal::SequenceRequest MakeSequence(const v1::GenerateRequest& request,
+                                       const JobSetting& setting) {
+  const v1::Model& model = setting.prompter.model();
+  internal::SequenceRequest sequence;
+  v1::Sampling& sampling = *sequence.mutable_sampling();
+  sampling = model.default_sampling();
+  sampling.MergeFrom(request.sampling());
+  if (sampling.top_k() < 0) sampling.set_top_k(0);
+  // 53 bits survive a client that keeps JSON numbers as doubles.
+  if (!sampling.has_seed()) sampling.set_seed(RandomBits() >> 11);
+
+  sequence.set_max_tokens(request.has_max_tokens() ? request.max_tokens() : kMaxInt);
+  sequence.set_min_tokens(request.min_tokens());
+  *sequence.mutable_stop_tokens() = request.stop_token_ids();
+  if (!request.ignore_eos()) sequence.mutable_stop_tokens()->MergeFrom(model.end_token_ids());
+  if (request.has_logprobs() || request.prompt_logprobs())
+    sequence.set_logprobs(request.logprobs());
+  sequence.set_cache_salt(setting.cache_salt);
+  sequence.set_priority(request.priority());
+  sequence.set_request_id(setting.caller.request_id);
+  sequence.set_traceparent(setting.caller.traceparent);
+  return sequence;
+}
+
+}  // namespace
+
+absl::Status CheckRequest(const v1::GenerateRequest& request, const Prompter& prompter) {
+  if (request.prompt_case() == v1::GenerateRequest::PROMPT_NOT_SET && !request.has_context()) {
+    return InvalidField("text", "there is no prompt; give text, a chat or token ids");
+  }
+  if (request.has_n()) RETURN_IF_ERROR(CheckRange("n", request.n(), 1, kMaxChoices));
+  RETURN_IF_ERROR(CheckRange("max_tokens", request.max_tokens(), 0, kMaxInt));
+  RETURN_IF_ERROR(CheckRange("min_tokens", request.min_tokens(), 0,
+                             request.has_max_tokens() ? request.max_tokens() : kMaxInt));
+  RETURN_IF_ERROR(CheckRange("logprobs", request.logprobs(), 0, kMaxAlternatives));
+  RETURN_IF_ERROR(CheckCount("cache_salt", request.cache_salt().size(), kMaxNameBytes, "bytes"));
+  if (request.has_context() && !request.cache_salt().empty()) {
+    return InvalidField("cache_salt", "cannot go with a context, which has its own");
+  }
+  if (request.context().keep() && request.n() > 1) {
+    return InvalidField("n", "a context keeps only one answer; fork it for more");
+  }
+  RETURN_IF_ERROR(CheckStops(request, prompter));
+  return CheckSampling(request.sampling(), prompter);
+}
+
+absl::Status CheckFits(size_t length, const Router& router, std::string_view field) {
+  ASSIGN_OR_RETURN(int max_sequence, router.max_sequence());
+  max_sequence = std::min<int>(max_sequence, kMaxSequenceTokens);
+  if (std::cmp_less_equal(length, max_sequence)) return absl::OkStatus();
+  return InvalidField(field, "this needs ", length, " tokens, but the maximum context length is ",
+                      max_sequence,
+                      "; shorten it, or raise the workers' --max-context or KV memory");
+}
+
+absl::StatusOr<Job> MakeJob(v1::GenerateRequest request, const JobSetting& setting) {
+  const Content content = Content::Of(request);
+  Job job{.sequence = MakeSequence(request, setting)};
+  ASSIGN_OR_RETURN(job.prompt, setting.prompter.Encode(content, setting.context));
+  Tokens& tokens = job.prompt.tokens;
+  tokens.insert(tokens.begin(), setting.context.begin(), setting.context.end());
+  if (tokens.empty()) return InvalidField(content.field(), "the prompt is empty");
+  const size_t least_answer = std::max(request.min_tokens(), job.sequence.max_tokens() > 0 ? 1 : 0);
+  RETURN_IF_ERROR(CheckFits(tokens.size() + least_answer, setting.router, content.field()));
+  const size_t choices = std::max(request.n(), 1);
+  RETURN_IF_ERROR(
+      CheckCount("n", choices * tokens.size(), kMaxSequenceTokens, "prompt tokens in all"));
+
+  if (request.echo()) {
+    const bool verbatim = content.text && setting.context.empty();
+    job.echo = verbatim ? *content.text : setting.prompter.tokenizer().Decode(tokens, false);
+    RETURN_IF_ERROR(
+        CheckCount("echo", choices * job.echo.size(), kMaxRequestBytes, "bytes in all"));
+  }
+  job.key = PrefixKey(tokens, setting.cache_salt);
+  job.opening.set_id(setting.caller.request_id);
+  job.opening.set_model(request.model());
+  job.opening.set_seed(job.sequence.sampling().seed());
+  if (request.return_token_ids()) {
+    job.opening.mutable_prompt_token_ids()->Assign(tokens.begin(), tokens.end());
+  }
+  job.continues_text = content.chat == nullptr || content.chat->continue_final_message() ||
+                       !job.prompt.forced_reply.empty();
+  request.clear_prompt();
+  job.request = std::move(request);
+  return job;
+}
+
+}  // namespace longleaf

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+
+#include "absl/time/time.h"
+#include "coordinator/call.h"
+#include "proto/channel.h"
+#include "proto/worker.pb.h"
+
+namespace longleaf {
+
+// The client of one group's leader: proto/worker.proto without gRPC's headers. Any thread may
+// call. Callbacks run on gRPC's threads or the caller's, so hold no lock while calling.
+class Leader {
+ public:
+  struct Connection;
+
+  explicit Leader(const std::shared_ptr<grpc::Channel>& channel);
+
+  std::shared_ptr<Stream<internal::SequenceUpdate>> Generate(
+      const internal::SequenceRequest& request, absl::Time deadline) const;
+  std::shared_ptr<Stream<internal::GroupState>> Watch() const;
+
+  void Find(const internal::Prefix& prefix, absl::Time deadline,
+            Done<internal::Residency> done) const;
+  void Forget(const internal::Prefix& prefix, absl::Time deadline,
+              Done<internal::Residency> done) const;
+  std::shared_ptr<Stream<internal::Page>> ExportPages(const internal::ExportRequest& request) const;
+  std::shared_ptr<Upload<internal::ImportRequest, internal::Residency>> ImportPages() const;
+
+ private:
+  std::shared_ptr<Connection> connection_;
+};
+
+}  // namespace longleaf

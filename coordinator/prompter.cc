@@ -1,0 +1,273 @@
+#include "coordinator/prompter.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "base/json.h"
+#include "coordinator/limits.h"
+
+namespace longleaf {
+namespace {
+
+constexpr std::string_view kTokenizerWithoutText =
+    R"({"model": {"type": "BPE", "vocab": {}, "merges": []}, "decoder": {"type": "ByteLevel"},
+        "pre_tokenizer": {"type": "ByteLevel"}})";
+
+// Null if it is missing.
+const Json& Member(const Json& object, const char* key) {
+  static const Json kNull;
+  const auto found = object.find(key);
+  return found == object.end() ? kNull : *found;
+}
+
+// Multimodal checkpoints keep the language model's figures one level down.
+const Json& TextSetting(const Json& config, const char* key) {
+  const Json& own = Member(config, key);
+  return own.is_null() ? Member(Member(config, "text_config"), key) : own;
+}
+
+absl::StatusOr<v1::Sampling> DefaultSampling(const Json& config) {
+  for (const char* key : {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"}) {
+    const Json& value = Member(config, key);
+    if (!value.is_null() && !value.is_number()) return InvalidArgument(key, " must be a number");
+  }
+  v1::Sampling sampling;
+  const auto take = [&](const char* key, auto set) {
+    if (const Json& value = Member(config, key); value.is_number()) (sampling.*set)(value);
+  };
+  take("temperature", &v1::Sampling::set_temperature);
+  take("top_k", &v1::Sampling::set_top_k);
+  take("top_p", &v1::Sampling::set_top_p);
+  take("min_p", &v1::Sampling::set_min_p);
+  take("repetition_penalty", &v1::Sampling::set_repetition_penalty);
+  if (Member(config, "do_sample") == false) sampling.set_temperature(0);
+  return sampling;
+}
+
+absl::StatusOr<v1::Model> ReadModel(const std::filesystem::path& folder) {
+  const auto config_file = folder / "config.json";
+  const auto generation_file = folder / "generation_config.json";
+  ASSIGN_OR_RETURN(const Json config, ReadJsonFile(config_file));
+  absl::StatusOr<Json> generation = ReadJsonFile(generation_file);
+  if (absl::IsNotFound(generation.status())) generation = Json::object();
+  RETURN_IF_ERROR(generation.status());
+
+  v1::Model model;
+  const Json& vocabulary = TextSetting(config, "vocab_size");
+  if (!vocabulary.is_number_integer() || vocabulary < 1 || vocabulary > INT32_MAX) {
+    return InvalidArgument(config_file.string(), ": vocab_size must be a positive whole number");
+  }
+  model.set_vocabulary(vocabulary);
+  if (const Json& family = Member(config, "model_type"); family.is_string()) {
+    model.set_family(family.get<std::string>());
+  }
+  std::set<int32_t> end_ids;
+  for (const Json& ids :
+       {Member(*generation, "eos_token_id"), TextSetting(config, "eos_token_id")}) {
+    for (const Json& id : ids) {  // A number iterates as itself.
+      if (id.is_number_unsigned() && id < vocabulary) end_ids.insert(id.get<int32_t>());
+    }
+  }
+  model.mutable_end_token_ids()->Assign(end_ids.begin(), end_ids.end());
+  const absl::StatusOr<v1::Sampling> sampling = DefaultSampling(*generation);
+  RETURN_IF_ERROR(Annotate(sampling.status(), generation_file.string()));
+  *model.mutable_default_sampling() = *sampling;
+  return model;
+}
+
+Json ToJson(const v1::Message& message) {
+  Json json = {{"role", message.role()}, {"content", message.content()}};
+  if (!message.name().empty()) json["name"] = message.name();
+  if (!message.reasoning().empty()) json["reasoning_content"] = message.reasoning();
+  if (!message.tool_call_id().empty()) json["tool_call_id"] = message.tool_call_id();
+  for (const v1::ToolCall& call : message.tool_calls()) {
+    json["tool_calls"].push_back(
+        {{"id", call.id()},
+         {"type", "function"},
+         {"function", {{"name", call.name()}, {"arguments", call.arguments_json()}}}});
+  }
+  return json;
+}
+
+absl::StatusOr<Json> ParseObject(std::string_view text, std::string_view field) {
+  absl::StatusOr<Json> json = ParseJson(text);
+  if (!json.ok()) return WithField(json.status(), field);
+  if (!json->is_object()) return InvalidField(field, "must be a JSON object");
+  return json;
+}
+
+bool ForcesCall(const v1::Chat& chat) {
+  return chat.tool_choice() == v1::TOOL_CHOICE_REQUIRED || !chat.required_tool().empty();
+}
+
+// Null if the model is to see none.
+absl::StatusOr<Json> ParseTools(const v1::Chat& chat) {
+  constexpr std::string_view kField = "chat.tools_json";
+  if (chat.tools_json_size() > kMaxTools) return InvalidField(kField, "at most ", kMaxTools);
+  Json tools;
+  bool has_required = chat.required_tool().empty();
+  for (const std::string& text : chat.tools_json()) {
+    ASSIGN_OR_RETURN(Json tool, ParseObject(text, kField));
+    const Json& name = Member(Member(tool, "function"), "name");
+    if (!name.is_string()) return InvalidField(kField, "each tool needs a function with a name");
+    has_required |= name == chat.required_tool();
+    tools.push_back(std::move(tool));
+  }
+  if (!v1::ToolChoice_IsValid(chat.tool_choice())) {
+    return InvalidField("chat.tool_choice", "is not a known choice");
+  }
+  if (chat.tool_choice() == v1::TOOL_CHOICE_NONE) tools = nullptr;
+  if (ForcesCall(chat) && tools.is_null()) {
+    return InvalidField("chat.tool_choice", "a call is required, but the model is given no tools");
+  }
+  if (!has_required) return InvalidField("chat.required_tool", "names none of the tools");
+  return tools;
+}
+
+absl::StatusOr<Chat> ToChat(const v1::Chat& given, bool awaits_reply) {
+  if (given.messages_size() > kMaxMessages) {
+    return InvalidField("chat.messages", "at most ", kMaxMessages);
+  }
+  Chat chat{.messages = Json::array(), .continue_final_message = given.continue_final_message()};
+  for (const v1::Message& message : given.messages()) {
+    if (message.role().empty()) return InvalidField("chat.messages", "each message needs a role");
+    chat.messages.push_back(ToJson(message));
+  }
+  ASSIGN_OR_RETURN(chat.tools, ParseTools(given));
+  if (!given.template_kwargs_json().empty()) {
+    ASSIGN_OR_RETURN(chat.kwargs,
+                     ParseObject(given.template_kwargs_json(), "chat.template_kwargs_json"));
+  }
+  chat.add_generation_prompt = given.has_add_generation_prompt()
+                                   ? given.add_generation_prompt()
+                                   : awaits_reply && !chat.continue_final_message;
+  return chat;
+}
+
+// How many tokens from the start of `closing` are at the end of `before` already.
+size_t Overlap(std::span<const int32_t> before, std::span<const int32_t> closing) {
+  size_t count = std::min(before.size(), closing.size());
+  while (!std::ranges::equal(before.last(count), closing.first(count))) --count;
+  return count;
+}
+
+template <class T>
+absl::StatusOr<T> InField(absl::StatusOr<T> result, std::string_view field) {
+  if (result.ok()) return result;
+  return WithField(result.status(), field);
+}
+
+}  // namespace
+
+Prompter::Prompter(Tokenizer tokenizer, bool reads_text, ChatTemplate chat_template,
+                   v1::Model model)
+    : tokenizer_(std::move(tokenizer)),
+      reads_text_(reads_text),
+      template_(std::move(chat_template)),
+      model_(std::move(model)) {
+  model_.set_calls_tools(template_.tool_format() != ToolFormat::kNone);
+}
+
+absl::StatusOr<Prompter> Prompter::Load(const std::filesystem::path& folder,
+                                        bool tokenizer_optional) {
+  ASSIGN_OR_RETURN(v1::Model model, ReadModel(folder));
+  std::error_code error;
+  const bool reads_text = !tokenizer_optional || exists(folder / "tokenizer.json", error);
+  ASSIGN_OR_RETURN(Tokenizer tokenizer,
+                   reads_text ? Tokenizer::Load(folder) : Tokenizer::Parse(kTokenizerWithoutText));
+  ASSIGN_OR_RETURN(ChatTemplate chat_template, ChatTemplate::Load(folder));
+  return Prompter(std::move(tokenizer), reads_text, std::move(chat_template), std::move(model));
+}
+
+absl::Status Prompter::CheckIds(std::span<const int32_t> ids, std::string_view field) const {
+  const int32_t size = model_.vocabulary();
+  const auto bad = std::ranges::find_if(ids, [size](int32_t id) { return id < 0 || id >= size; });
+  if (bad == ids.end()) return absl::OkStatus();
+  return InvalidField(field, "token id ", *bad, " is outside the vocabulary; use 0 to ", size - 1);
+}
+
+absl::StatusOr<Tokens> Prompter::Tokenize(std::string_view text, bool add_special) const {
+  if (!reads_text_) return InvalidArgument("this model has no tokenizer.json; send token ids");
+  return tokenizer_.Encode(text, add_special);
+}
+
+absl::StatusOr<Prompt> Prompter::Encode(const Content& content,
+                                        std::span<const int32_t> before) const {
+  Prompt prompt;
+  if (content.chat) {
+    ASSIGN_OR_RETURN(prompt, EncodeChat(content, before));
+  } else if (content.text) {
+    const bool add_special = content.add_special.value_or(before.empty());
+    ASSIGN_OR_RETURN(prompt.tokens, InField(Tokenize(*content.text, add_special), "text"));
+  } else if (content.tokens) {
+    prompt.tokens.assign(content.tokens->ids().begin(), content.tokens->ids().end());
+  }
+  RETURN_IF_ERROR(CheckIds(prompt.tokens, content.field()));
+  return prompt;
+}
+
+absl::StatusOr<Prompt> Prompter::EncodeChat(const Content& content,
+                                            std::span<const int32_t> before) const {
+  const std::string_view field = content.field();
+  ASSIGN_OR_RETURN(Chat chat, ToChat(*content.chat, content.awaits_reply));
+  const bool with_tools = !chat.tools.is_null();
+  if (with_tools && !model_.calls_tools()) RETURN_IF_ERROR(CheckToolsAreShown(chat));
+  Sequel rendered;
+  if (before.empty()) {
+    ASSIGN_OR_RETURN(rendered.text, InField(template_.Render(std::move(chat)), field));
+  } else {
+    ASSIGN_OR_RETURN(rendered, InField(RenderSequel(std::move(chat)), field));
+  }
+
+  Prompt prompt{.reply_format = template_.FormatOfReply(rendered.text, with_tools)};
+  if (ForcesCall(*content.chat)) {
+    ASSIGN_OR_RETURN(prompt.forced_reply,
+                     InField(ForcedCallPrefix(prompt.reply_format, content.chat->required_tool()),
+                             "chat.tool_choice"));
+    rendered.text += prompt.forced_reply;
+  }
+  const bool add_special = content.add_special.value_or(false);
+  ASSIGN_OR_RETURN(prompt.tokens, InField(Tokenize(rendered.text, add_special), field));
+
+  // A kept answer ends with its end token, and an appended message with all of its closing.
+  ASSIGN_OR_RETURN(Tokens closing, Tokenize(rendered.closing, false));
+  closing.erase(std::ranges::mismatch(closing, prompt.tokens).in1, closing.end());
+  prompt.tokens.erase(prompt.tokens.begin(), prompt.tokens.begin() + Overlap(before, closing));
+  return prompt;
+}
+
+absl::Status Prompter::CheckToolsAreShown(const Chat& chat) const {
+  Chat probe{.messages = Json::array({{{"role", "user"}, {"content", "."}}}),
+             .kwargs = chat.kwargs};
+  const absl::StatusOr<std::string> without = template_.Render(probe);
+  probe.tools = chat.tools;
+  if (!without.ok() || without != template_.Render(probe)) return absl::OkStatus();
+  return InvalidField("chat.tools_json",
+                      "this model's chat template ignores tools; leave them out, or serve a model "
+                      "that can call them");
+}
+
+// Renders the messages after stand-ins for the earlier turns, and cuts where those end.
+absl::StatusOr<Prompter::Sequel> Prompter::RenderSequel(Chat chat) const {
+  constexpr std::string_view kMark = "LONGLEAF_END_OF_EARLIER_TURNS";
+  const auto after_mark = [&](Chat whole) -> absl::StatusOr<std::string> {
+    ASSIGN_OR_RETURN(const std::string text, template_.Render(std::move(whole)));
+    const size_t mark = text.find(kMark);
+    if (mark != text.npos) return text.substr(mark + kMark.size());
+    return InvalidArgument("the chat template cannot go on from a context; send text or token ids");
+  };
+  Json earlier = Json::array({{{"role", "user"}, {"content", "."}}});
+  if (!chat.messages.empty() && chat.messages.front()["role"] != "assistant") {
+    earlier.push_back({{"role", "assistant"}});
+  }
+  earlier.back()["content"] = kMark;
+  chat.messages.insert(chat.messages.begin(), earlier.begin(), earlier.end());
+
+  Sequel sequel;
+  ASSIGN_OR_RETURN(sequel.closing, after_mark({earlier, chat.tools, chat.kwargs, false}));
+  ASSIGN_OR_RETURN(sequel.text, after_mark(std::move(chat)));
+  return sequel;
+}
+
+}  // namespace longleaf

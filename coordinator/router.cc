@@ -1,0 +1,229 @@
+#include "coordinator/router.h"
+
+#include <algorithm>
+#include <tuple>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "base/log.h"
+#include "proto/protocol.h"
+
+namespace longleaf {
+namespace {
+
+// Load is counted in prompt tokens. These say how many a sequence ahead of ours is worth.
+constexpr int64_t kRunningCost = 64;
+constexpr int64_t kWaitingCost = 512;
+
+bool Suits(const Group& group, const RouteWish& wish) {
+  return group.info.max_sequence() >= wish.length &&
+         (!wish.origin || wish.origin->settings_epoch == group.settings_epoch) &&
+         std::ranges::find(wish.avoided, group.cache) == wish.avoided.end();
+}
+
+bool SameArithmetic(const Group& a, const Group& b) {
+  return a.info.kernel_path() == b.info.kernel_path() && a.info.exact() == b.info.exact();
+}
+
+}  // namespace
+
+int64_t Router::Member::Load() const {
+  const int64_t started_since = lease.use_count() - leases_at_report;
+  return std::max<int64_t>(report.running() + started_since, lease.use_count() - 1) * kRunningCost +
+         report.waiting() * kWaitingCost + report.pending_tokens() + tokens_since_report;
+}
+
+bool Router::Member::full() const {
+  return report.waiting() > 0 && report.waiting() >= report.max_queue();
+}
+
+Router::Router(std::string config_fingerprint, absl::Duration patience)
+    : config_fingerprint_(std::move(config_fingerprint)), patience_(patience) {}
+
+absl::Status Router::Vet(const internal::GroupState& state) {
+  if (state.protocol_version() != kProtocolVersion) {
+    return InvalidArgument("it speaks protocol version ", state.protocol_version(), " instead of ",
+                           kProtocolVersion, "; run the same release everywhere");
+  }
+  if (!state.ready()) return absl::OkStatus();
+  if (state.config_fingerprint() != config_fingerprint_) {
+    return InvalidArgument("it serves another model: its config.json has the fingerprint ",
+                           state.config_fingerprint(), " instead of ", config_fingerprint_);
+  }
+  const std::map<std::string, std::string> theirs(state.settings().begin(), state.settings().end());
+  const absl::Time now = absl::Now();
+  if (settings_epoch_ == 0 || theirs != settings_) {
+    if (now - settings_seen_ < patience_) {
+      return Annotate(CompareSettings(settings_, theirs), "its settings are not the other groups'");
+    }
+    settings_ = theirs;
+    ++settings_epoch_;
+  }
+  settings_seen_ = now;
+  return absl::OkStatus();
+}
+
+bool Router::Report(const std::string& address, const Leader& leader, internal::GroupState state) {
+  const absl::MutexLock lock(&mutex_);
+  Member& member = members_[address];
+  member.report = std::move(state);
+  member.doubted = false;
+  member.leases_at_report = member.lease.use_count();
+  member.tokens_since_report = 0;
+
+  const internal::GroupState& report = member.report;
+  if (const absl::Status verdict = Vet(report); !verdict.ok()) {
+    return SetState(address, v1::Group::STATE_REFUSED, std::string(verdict.message()));
+  }
+  if (!report.ready()) return SetState(address, v1::Group::STATE_UNREADY, report.detail());
+  if (!member.group || member.group->info.incarnation() != report.incarnation() ||
+      member.group->settings_epoch != settings_epoch_) {
+    member.group =
+        std::make_shared<Group>(Group{address, leader, ++last_cache_, settings_epoch_, report});
+  }
+  return SetState(address, v1::Group::STATE_READY, "");
+}
+
+bool Router::ReportLoss(const std::string& address, std::string why) {
+  const absl::MutexLock lock(&mutex_);
+  members_[address].report.Clear();
+  return SetState(address, v1::Group::STATE_UNREACHABLE, std::move(why));
+}
+
+bool Router::Remove(const std::string& address) {
+  const absl::MutexLock lock(&mutex_);
+  Log(Severity::kInfo, "group removed", {{"address", address}});
+  return members_.erase(address) > 0;
+}
+
+bool Router::SetState(const std::string& address, v1::Group::State state, std::string detail) {
+  Member& member = members_[address];
+  member.detail = std::move(detail);
+  const bool was_ready = member.ready();
+  const v1::Group::State before = std::exchange(member.state, state);
+  if (before == state) return false;
+  if (before != v1::Group::STATE_UNSPECIFIED) {
+    const bool alarming = was_ready || state == v1::Group::STATE_REFUSED;
+    Log(alarming ? Severity::kWarning : Severity::kInfo, "group changed",
+        {{"address", address}, {"state", v1::Group::State_Name(state)}, {"detail", member.detail}});
+  }
+  return true;
+}
+
+void Router::Doubt(const Group& group) {
+  const absl::MutexLock lock(&mutex_);
+  const auto found = members_.find(group.address);
+  if (found != members_.end() && found->second.group.get() == &group) found->second.doubted = true;
+}
+
+absl::StatusOr<Router::Choice> Router::Choose(const PrefixKey& key, const RouteWish& wish) const {
+  const auto cached = affinity_.Match(key);
+  std::vector<Choice> choices;
+  const Member* home = nullptr;
+  uint64_t home_rank = 0;
+  for (const auto& [address, member] : members_) {
+    if (!member.ready() || !Suits(*member.group, wish)) continue;
+    const auto match = cached.find(member.group->cache);
+    choices.push_back({&member, match == cached.end() ? 0 : match->second});
+    if (member.group == wish.preferred && !member.doubted) return choices.back();
+    if (const uint64_t rank = HomeRank(key, address); rank >= home_rank) {
+      home = &member;
+      home_rank = rank;
+    }
+  }
+  if (choices.empty()) return Unavailable();
+
+  // Another coordinator would have sent a prompt that is new to us to its home.
+  const bool unseen = std::ranges::all_of(choices, [](auto c) { return c.cached_tokens == 0; });
+  return *std::ranges::min_element(choices, {}, [&](const Choice& choice) {
+    const Member& member = *choice.member;
+    const bool at_home = &member == home;
+    const int saved = unseen && at_home ? key.length / 2 : choice.cached_tokens;
+    const bool other_bits = wish.origin && !SameArithmetic(*wish.origin, *member.group);
+    return std::tuple(member.doubted, other_bits, member.full(), member.Load() - saved, !at_home);
+  });
+}
+
+absl::StatusOr<Placement> Router::Place(const PrefixKey& key, const RouteWish& wish) {
+  const absl::MutexLock lock(&mutex_);
+  ASSIGN_OR_RETURN(const Choice choice, Choose(key, wish));
+  Member& member = members_.at(choice.member->group->address);
+  member.tokens_since_report += key.length - choice.cached_tokens;
+  affinity_.Remember(key, member.group->cache);
+  return Placement{member.group, member.lease};
+}
+
+absl::StatusOr<GroupPtr> Router::Suggest(const PrefixKey& key, const RouteWish& wish) const {
+  const absl::MutexLock lock(&mutex_);
+  ASSIGN_OR_RETURN(const Choice choice, Choose(key, wish));
+  return choice.member->group;
+}
+
+void Router::Remember(const PrefixKey& key, const Group& group) {
+  const absl::MutexLock lock(&mutex_);
+  affinity_.Remember(key, group.cache);
+}
+
+bool Router::Remembers(const PrefixKey& key, const Group& group) const {
+  const absl::MutexLock lock(&mutex_);
+  return key.marks.empty() || affinity_.Match(key)[group.cache] == key.marks.back().length;
+}
+
+std::vector<GroupPtr> Router::ReadyGroups() const {
+  const absl::MutexLock lock(&mutex_);
+  std::vector<GroupPtr> groups;
+  for (const auto& [address, member] : members_) {
+    if (member.ready()) groups.push_back(member.group);
+  }
+  return groups;
+}
+
+absl::Status Router::Unavailable() const {
+  constexpr int kMostNamed = 3;
+  std::string message = "no group of workers is ready for this";
+  if (members_.empty()) message += "; none is known, so check --workers";
+  int named = 0;
+  for (const auto& [address, member] : members_) {
+    if (!member.ready() && named++ < kMostNamed) message += Cat("; ", address, ": ", member.detail);
+  }
+  return WithRetryHint(absl::UnavailableError(message), absl::Seconds(1));
+}
+
+absl::StatusOr<int> Router::max_sequence() const {
+  const absl::MutexLock lock(&mutex_);
+  int longest = 0;
+  for (const auto& [address, member] : members_) {
+    if (member.ready()) longest = std::max(longest, member.report.max_sequence());
+  }
+  if (longest == 0) return Unavailable();
+  return longest;
+}
+
+std::map<std::string, std::string> Router::settings() const {
+  const absl::MutexLock lock(&mutex_);
+  return settings_;
+}
+
+v1::Cluster Router::Describe() const {
+  const absl::MutexLock lock(&mutex_);
+  v1::Cluster cluster;
+  for (const auto& [address, member] : members_) {
+    const internal::GroupState& report = member.report;
+    v1::Group& group = *cluster.add_groups();
+    group.set_address(address);
+    group.set_state(member.state);
+    group.set_detail(member.detail);
+    group.set_ranks(report.ranks());
+    group.set_kernel_path(report.kernel_path());
+    group.set_exact(report.exact());
+    group.set_max_context(report.max_sequence());
+    group.set_running(report.running());
+    group.set_waiting(report.waiting());
+    group.set_kv_usage(report.kv_usage());
+    *group.mutable_used() = report.used();
+    *group.mutable_capacity() = report.capacity();
+  }
+  return cluster;
+}
+
+}  // namespace longleaf

@@ -1,0 +1,110 @@
+// What the coordinator knows of its groups, and the choice among them.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "coordinator/affinity.h"
+#include "coordinator/leader.h"
+
+namespace longleaf {
+
+// One group, from when it formed until it loses its cache. Immutable.
+struct Group {
+  std::string address;
+  Leader leader;
+  CacheId cache;
+  int settings_epoch;         // Groups with the same one give the same answers.
+  internal::GroupState info;  // Its load is out of date.
+};
+using GroupPtr = std::shared_ptr<const Group>;
+
+struct Placement {
+  GroupPtr group;
+  std::shared_ptr<void> lease;  // Counts as load on the group while it is held.
+};
+
+struct RouteWish {
+  int length = 0;  // That the group must be able to hold.
+  // Taken if it is ready.
+  GroupPtr preferred;
+  // Where the sequence has run. Its settings are required, and its kernel path is preferred.
+  GroupPtr origin;
+  std::span<const CacheId> avoided;
+};
+
+// Any thread may call. Calls nothing outside itself.
+class Router {
+ public:
+  // Groups must have this config fingerprint, and the settings of the first to be ready. Other
+  // settings are taken once no group has had those for `patience`.
+  Router(std::string config_fingerprint, absl::Duration patience);
+
+  // These three return whether the group's state changed.
+  bool Report(const std::string& address, const Leader& leader, internal::GroupState state);
+  bool ReportLoss(const std::string& address, std::string why);
+  bool Remove(const std::string& address);
+  // A call to it has failed, so it comes last until its next report.
+  void Doubt(const Group& group);
+
+  // The ready group that should finish the sequence's prompt soonest, by its load and what it has
+  // cached. UNAVAILABLE if none suits.
+  absl::StatusOr<Placement> Place(const PrefixKey& key, const RouteWish& wish);
+  // Place without the consequences.
+  absl::StatusOr<GroupPtr> Suggest(const PrefixKey& key, const RouteWish& wish) const;
+  void Remember(const PrefixKey& key, const Group& group);
+  // Whether the group has been sent nearly all of the key's tokens.
+  bool Remembers(const PrefixKey& key, const Group& group) const;
+
+  std::vector<GroupPtr> ReadyGroups() const;
+  // OK, or UNAVAILABLE with what is wrong with the groups.
+  absl::Status Ready() const { return max_sequence().status(); }
+  // The longest sequence that a ready group takes. Fails as Ready does.
+  absl::StatusOr<int> max_sequence() const;
+  std::map<std::string, std::string> settings() const;
+  v1::Cluster Describe() const;
+
+ private:
+  struct Member {
+    v1::Group::State state = v1::Group::STATE_UNSPECIFIED;
+    std::string detail;
+    GroupPtr group;  // The latest to have formed.
+    internal::GroupState report;
+    bool doubted = false;
+    // Its copies are the leases, so its count follows our sequences without a lock.
+    std::shared_ptr<void> lease = std::make_shared<char>();
+    int64_t leases_at_report = 0;
+    int64_t tokens_since_report = 0;
+
+    bool ready() const { return state == v1::Group::STATE_READY; }
+    int64_t Load() const;
+    bool full() const;
+  };
+  struct Choice {
+    const Member* member;
+    int cached_tokens;
+  };
+
+  absl::Status Vet(const internal::GroupState& state);
+  bool SetState(const std::string& address, v1::Group::State state, std::string detail);
+  absl::StatusOr<Choice> Choose(const PrefixKey& key, const RouteWish& wish) const;
+  absl::Status Unavailable() const;
+
+  const std::string config_fingerprint_;
+  const absl::Duration patience_;
+
+  mutable absl::Mutex mutex_;
+  std::map<std::string, Member> members_;
+  AffinityTable affinity_;
+  CacheId last_cache_ = 0;
+  std::map<std::string, std::string> settings_;
+  int settings_epoch_ = 0;
+  absl::Time settings_seen_ = absl::InfinitePast();
+};
+
+}  // namespace longleaf

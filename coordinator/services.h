@@ -1,0 +1,22 @@
+#pragma once
+
+#include "coordinator/admission.h"
+#include "coordinator/executor.h"
+#include "coordinator/metrics.h"
+#include "coordinator/options.h"
+#include "coordinator/prompter.h"
+#include "coordinator/router.h"
+
+namespace longleaf {
+
+// What a coordinator's calls share. It lasts for as long as any of them holds a ticket.
+struct Services {
+  const CoordinatorOptions options;
+  const Prompter prompter;
+  CoordinatorMetrics metrics;
+  Router router;
+  Admission admission;
+  Executor timers{1};  // Its tasks do not block.
+};
+
+}  // namespace longleaf
