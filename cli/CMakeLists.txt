@@ -17,7 +17,6 @@ longleaf_library(longleaf_cli
 add_executable(longleaf main.cc)
 target_link_libraries(longleaf PRIVATE longleaf_cli longleaf_cuda)
 set_target_properties(longleaf PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-set_target_properties(longleaf longleaf_cli PROPERTIES EXCLUDE_FROM_ALL ON)
 
 # Nothing here is on a token's path, and optimising it doubles its time to compile.
 target_compile_options(longleaf_command PRIVATE -Og)

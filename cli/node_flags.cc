@@ -102,6 +102,7 @@ std::vector<Flag> DraftFlags(NodeOptions& options) {
       {"draft", Text(options.draft, "none|suffix|M"),
        "suffix drafts from repeats in the sequence; M is a smaller model with the same tokenizer"},
       {"draft-nodes", DraftNodes(draft.nodes), "Nodes in a draft tree, the root included [auto]"},
+      {"draft-chain", Switch(draft.chain), "A draft model proposes a chain instead of a tree"},
       {"verify",
        OneOf<Verification>(draft.verify, {{"coupled", Verification::kCoupled},
                                           {"residual", Verification::kResidual}}),

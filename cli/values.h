@@ -34,8 +34,8 @@ std::string FormatSize(int64_t bytes);
 template <class T, class Parse, class Show>
 Value Bind(T& target, std::string type, Parse parse, Show show) {
   Value value{.type = std::move(type), .set = [&target, parse](std::string_view text) {
-                auto parsed = parse(text);
-                if (parsed.ok()) target = *std::move(parsed);
+                const auto parsed = parse(text);
+                if (parsed.ok()) target = *parsed;
                 return parsed.status();
               }};
   if constexpr (!requires { target.has_value(); }) value.initial = show(target);

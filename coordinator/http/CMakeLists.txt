@@ -11,4 +11,4 @@ longleaf_library(longleaf_openai
 
 longleaf_library(longleaf_openai_routes
   SOURCES openai_routes.cc
-  DEPS longleaf_openai longleaf_http_server absl::random_random)
+  DEPS longleaf_coordinator longleaf_openai longleaf_http_server absl::random_random)
