@@ -6,3 +6,5 @@ longleaf_test(engine_test
   SOURCES draft/draft_test.cc engine/engine_test.cc engine/equivalence_test.cc
           engine/scheduler_test.cc kv/page_store_test.cc rank/rank_test.cc
   DEPS test_group longleaf_cuda)
+longleaf_test(worker_server_test SOURCES server/group_test.cc server/service_test.cc
+  DEPS longleaf_worker_server longleaf_cuda)
