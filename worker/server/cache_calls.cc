@@ -114,14 +114,11 @@ class ExportCall final : public CacheCall<grpc::ServerWriteReactor<internal::Pag
   void WriteNext() {
     if (written_ == batch_.size()) return Fetch();
     page_.set_data(std::move(batch_[written_++]));
-    StartWrite(&page_);
+    Write(&page_);
   }
 
   void OnWriteDone(bool ok) override {
-    Post([this, ok] {
-      if (!ok) End(absl::CancelledError("the caller left"));
-      if (!ended_) WriteNext();
-    });
+    AfterWrite(ok, [this] { WriteNext(); });
   }
 
   int next_page_;

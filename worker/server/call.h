@@ -61,13 +61,32 @@ class LoopCall : public Call,
     desk_.loop.Post([self = this->shared_from_this(), task = std::move(task)] { task(); });
   }
 
-  // The request and the context may be gone after this.
+  // For a call that streams its replies, which passes OnWriteDone on to AfterWrite.
+  template <class Message>
+  void Write(const Message* message) {
+    writing_ = true;
+    this->StartWrite(message);
+  }
+  void AfterWrite(bool ok, std::function<void()> then) {
+    Post([this, ok, then = std::move(then)] {
+      writing_ = false;
+      if (ended_) return this->Finish(last_word_);
+      if (!ok) Interrupt(absl::CancelledError("the caller left"));
+      if (!ended_) then();
+    });
+  }
+
+  // The request and the context may be gone after this. The status waits for a write that is under
+  // way, since gRPC's in-process transport would let it overtake the message, and drop that.
   void End(const absl::Status& status) {
-    if (!std::exchange(ended_, true)) this->Finish(ToGrpc(status));
+    if (std::exchange(ended_, true)) return;
+    last_word_ = ToGrpc(status);
+    if (!writing_) this->Finish(last_word_);
   }
   void Interrupt(const absl::Status& reason) override { End(reason); }
 
   Desk& desk_;
+  bool writing_ = false;
   bool ended_ = false;
 
  private:
@@ -79,6 +98,7 @@ class LoopCall : public Call,
   }
 
   CallSet* owner_ = nullptr;
+  grpc::Status last_word_;
 };
 
 grpc::ServerWriteReactor<internal::SequenceUpdate>* StartGenerate(

@@ -135,9 +135,9 @@ class GenerateCall final : public LoopCall<grpc::ServerWriteReactor<internal::Se
 
   void Pump() {
     if (!writing_ && next_) {
-      writing_ = std::exchange(next_, std::nullopt);
+      sent_ = *std::exchange(next_, std::nullopt);
       backlog_ = 0;
-      StartWrite(&*writing_);
+      Write(&sent_);
     }
     if (outcome_) {
       if (!next_) End(*outcome_);
@@ -148,14 +148,7 @@ class GenerateCall final : public LoopCall<grpc::ServerWriteReactor<internal::Se
   }
 
   void OnWriteDone(bool ok) override {
-    Post([this, ok] {
-      writing_.reset();
-      if (!ok) {
-        next_.reset();
-        Interrupt(absl::CancelledError("the caller left"));
-      }
-      Pump();
-    });
+    AfterWrite(ok, [this] { Pump(); });
   }
 
   Request request_;
@@ -167,7 +160,7 @@ class GenerateCall final : public LoopCall<grpc::ServerWriteReactor<internal::Se
   bool paused_ = false;
   std::optional<absl::Status> outcome_;  // Once set, the engine is no longer ours to call.
 
-  std::optional<internal::SequenceUpdate> writing_;
+  internal::SequenceUpdate sent_;
   std::optional<internal::SequenceUpdate> next_;
   size_t backlog_ = 0;
 };

@@ -34,9 +34,8 @@ class WorkerService::WatchCall final
   void Send() {
     stale_ = writing_;
     if (writing_ || ended_) return;
-    writing_ = true;
     state_ = service_.state_;
-    StartWrite(&state_);
+    Write(&state_);
   }
 
  private:
@@ -46,16 +45,13 @@ class WorkerService::WatchCall final
   }
 
   void OnWriteDone(bool ok) override {
-    Post([this, ok] {
-      writing_ = false;
-      if (!ok) End(absl::CancelledError("the caller left"));
+    AfterWrite(ok, [this] {
       if (stale_) Send();
     });
   }
 
   WorkerService& service_;
   internal::GroupState state_;
-  bool writing_ = false;
   bool stale_ = false;
 };
 
