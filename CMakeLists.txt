@@ -15,6 +15,7 @@ add_subdirectory(kernels)
 add_subdirectory(worker)
 add_subdirectory(coordinator)
 add_subdirectory(cli)
+add_subdirectory(bench)
 
 if(LONGLEAF_TESTS)
   enable_testing()

@@ -1,0 +1,84 @@
+"""Long documents with facts hidden in them, and a question about each fact."""
+
+import random
+from dataclasses import dataclass
+
+from bench.inputs import Model
+
+TASKS = ("pass-key", "many-key", "key-value", "latest-fact")
+
+# Each pass key is the only fact of its kind, while the many keys all look alike.
+_SECRETS = ["pass key", "door code", "ticket number", "locker combination", "phone extension"]
+_SECRETS += ["flight number", "postal code", "bank PIN"]
+_THINGS = ["apple", "tiger", "violin", "harbor", "candle", "meadow", "rocket", "pepper", "castle"]
+_THINGS += ["dolphin", "marble", "lantern", "walnut", "glacier", "saddle", "trumpet", "orchid"]
+_THINGS += ["anchor", "falcon", "barrel", "velvet", "cactus", "helmet", "lemon", "otter", "piano"]
+_OBJECTS = ["red suitcase", "silver trophy", "old map", "blue bicycle", "gold ring", "wooden chest"]
+_CITIES = ["Paris", "Tokyo", "Cairo", "Lima", "Oslo", "Delhi", "Rome", "Sydney", "Dublin", "Boston"]
+_CITIES += ["Madrid", "Vienna"]
+ANSWER_TOKENS = 7
+_ROOM_FOR_QUESTIONS = 48
+
+
+@dataclass
+class Question:
+    task: str
+    prompt: list[int]  # Follows the document.
+    answer: str
+    depth: float  # Of the fact, from 0 at the start to 1 at the end.
+
+
+@dataclass
+class Document:
+    tokens: list[int]
+    questions: list[Question]
+
+
+def make_document(model: Model, length: int, seed: int) -> Document:
+    """With any of its questions and the answer, it has at most `length` tokens."""
+    rng = random.Random(seed)
+    facts: list[tuple[float, list[int]]] = []
+    questions: list[Question] = []
+
+    def hide(depth: float, fact: str) -> None:
+        facts.append((depth, model.encode(fact + "\n\n")))
+
+    def ask(task: str, depth: float, prompt: str, answer: object) -> None:
+        questions.append(Question(task, model.encode("\n\n" + prompt), str(answer), depth))
+
+    def spread(count: int) -> list[float]:
+        return [(place + rng.random()) / count for place in rng.sample(range(count), count)]
+
+    for secret, depth in zip(_SECRETS, spread(len(_SECRETS)), strict=True):
+        number = rng.randrange(10_000, 100_000)
+        hide(depth, f"The {secret} is {number}. Remember it. {number} is the {secret}.")
+        ask("pass-key", depth, f"What is the {secret}? The {secret} is", number)
+
+    things = rng.sample(_THINGS, 24)
+    for thing, depth in zip(things[:12], spread(12), strict=True):
+        number = rng.randrange(10_000, 100_000)
+        hide(depth, f"The magic number for the {thing} is {number}.")
+        ask("many-key", depth, f"As said above, the magic number for the {thing} is", number)
+
+    for first, depth in zip(range(12, 24, 4), spread(3), strict=True):
+        table = {f"{thing}_{rng.randrange(10, 100)}": rng.randrange(10_000, 100_000) for thing in things[first : first + 4]}
+        hide(depth, "{" + ", ".join(f'"{key}": "{value}"' for key, value in table.items()) + "}")
+        for key, value in table.items():
+            ask("key-value", depth, f'The entry was {{"{key}": "', value)
+
+    cities = rng.sample(_CITIES, len(_CITIES))
+    for thing in _OBJECTS:
+        for depth in sorted([rng.random(), rng.random()]):
+            hide(depth, f"The {thing} is now in {(city := cities.pop())}.")
+        ask("latest-fact", depth, f"Where is the {thing}? The {thing} is now in", city)
+
+    room = length - _ROOM_FOR_QUESTIONS - sum(len(fact) for _, fact in facts)
+    pieces, position = list(facts), 0
+    for paragraph in model.paragraphs(room, seed):
+        pieces.append((position / room, paragraph))
+        position += len(paragraph)
+    return Document([token for _, piece in sorted(pieces) for token in piece], questions)
+
+
+def is_right(question: Question, text: str) -> bool:
+    return text.strip().startswith(question.answer)
