@@ -14,7 +14,8 @@ constexpr absl::Duration kFirstPause = absl::Milliseconds(10);
 constexpr absl::Duration kLongestPause = absl::Milliseconds(200);
 constexpr uint64_t kScatterMilliseconds = 1000;
 
-bool IsDrain(const absl::Status& error) { return absl::StrContains(error.message(), "drain"); }
+// A leader that hands its streams over says so in their status.
+bool IsDrain(const absl::Status& error) { return absl::StrContains(error.message(), "draining"); }
 
 }  // namespace
 

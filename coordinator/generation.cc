@@ -182,6 +182,7 @@ void Generation::TakePrompt(Leg& leg, const internal::SequenceUpdate& update) {
   const int length = job_.prompt_length();
   const bool answering = update.tokens_size() > 0 || update.finish() != 0;
   const int read = answering ? length : std::min(update.prompt_done(), length);
+  if (read == length) leg.placement.reading = nullptr;
   if (read > leg.read_tokens) {
     leg.read_tokens = read;
     leg.failover.OnProgress();
@@ -205,6 +206,7 @@ void Generation::TakePrompt(Leg& leg, const internal::SequenceUpdate& update) {
     // A second group starts again from the beginning.
     if (++leg.scores == scored_ && scored_ < length) pass_on(DescribeToken(score, tokenizer));
   }
+  if (answering) scored_ = length;
   if (scored_ == length) SendOtherChoices();
 }
 
@@ -237,7 +239,6 @@ void Generation::Measure(Leg& leg, int new_tokens) {
   } else if (leg.index == 0) {
     metrics.prompt_tokens.Increment(job_.prompt_length());
     metrics.time_to_first_token.Observe(SecondsSince(arrival_));
-    metrics.queue_time.Observe(leg.usage.queue_seconds());
   }
   metrics.generation_tokens.Increment(new_tokens);
 }

@@ -54,8 +54,6 @@ CoordinatorMetrics::CoordinatorMetrics(prometheus::Registry& registry, const std
                                   "Between the steps that add to an answer.")),
       request_latency(Seconds(registry, prefix + "e2e_request_latency_seconds",
                               "From a request's arrival to its last token.")),
-      queue_time(Seconds(registry, prefix + "request_queue_time_seconds",
-                         "Time that a request waited in its group's queue.")),
       successes_(Counters(registry, prefix + "request_success_total", "Answers completed.")),
       errors_(Counters(registry, prefix + "request_errors_total",
                        "Generation requests that failed, by gRPC status code.")),

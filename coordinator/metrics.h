@@ -31,7 +31,6 @@ class CoordinatorMetrics {
   prometheus::Histogram& time_to_first_token;
   prometheus::Histogram& inter_token_latency;
   prometheus::Histogram& request_latency;
-  prometheus::Histogram& queue_time;
 
  private:
   prometheus::Family<prometheus::Counter>& successes_;

@@ -12,8 +12,16 @@ namespace longleaf {
 namespace {
 
 // Load is counted in prompt tokens. These say how many a sequence ahead of ours is worth.
-constexpr int64_t kRunningCost = 64;
-constexpr int64_t kWaitingCost = 512;
+constexpr int64_t kRunningCost = 256;
+constexpr int64_t kWaitingCost = 1024;
+// A token that need not be read again saves its own request's time, and then that of others.
+constexpr int64_t kCachedWorth = 2;
+
+// Adds to a load until the result is dropped.
+std::shared_ptr<void> Lease(const std::shared_ptr<std::atomic<int64_t>>& load, int64_t amount) {
+  *load += amount;
+  return {load.get(), [load, amount](void*) { *load -= amount; }};
+}
 
 bool Suits(const Group& group, const RouteWish& wish) {
   return group.info.max_sequence() >= wish.length &&
@@ -26,12 +34,6 @@ bool SameArithmetic(const Group& a, const Group& b) {
 }
 
 }  // namespace
-
-int64_t Router::Member::Load() const {
-  const int64_t started_since = lease.use_count() - leases_at_report;
-  return std::max<int64_t>(report.running() + started_since, lease.use_count() - 1) * kRunningCost +
-         report.waiting() * kWaitingCost + report.pending_tokens() + tokens_since_report;
-}
 
 bool Router::Member::full() const {
   return report.waiting() > 0 && report.waiting() >= report.max_queue();
@@ -68,10 +70,11 @@ bool Router::Report(const std::string& address, const Leader& leader, internal::
   Member& member = members_[address];
   member.report = std::move(state);
   member.doubted = false;
-  member.leases_at_report = member.lease.use_count();
-  member.tokens_since_report = 0;
-
   const internal::GroupState& report = member.report;
+  const int64_t load =
+      report.running() * kRunningCost + report.waiting() * kWaitingCost + report.pending_tokens();
+  member.other_load = std::max<int64_t>(load - *member.our_load, 0);
+
   if (const absl::Status verdict = Vet(report); !verdict.ok()) {
     return SetState(address, v1::Group::STATE_REFUSED, std::string(verdict.message()));
   }
@@ -138,19 +141,19 @@ absl::StatusOr<Router::Choice> Router::Choose(const PrefixKey& key, const RouteW
   return *std::ranges::min_element(choices, {}, [&](const Choice& choice) {
     const Member& member = *choice.member;
     const bool at_home = &member == home;
-    const int saved = unseen && at_home ? key.length / 2 : choice.cached_tokens;
+    const int64_t saved = unseen && at_home ? key.length / 2 : choice.cached_tokens * kCachedWorth;
     const bool other_bits = wish.origin && !SameArithmetic(*wish.origin, *member.group);
-    return std::tuple(member.doubted, other_bits, member.full(), member.Load() - saved, !at_home);
+    return std::tuple(member.doubted, other_bits, member.full(), member.load() - saved, !at_home);
   });
 }
 
 absl::StatusOr<Placement> Router::Place(const PrefixKey& key, const RouteWish& wish) {
   const absl::MutexLock lock(&mutex_);
   ASSIGN_OR_RETURN(const Choice choice, Choose(key, wish));
-  Member& member = members_.at(choice.member->group->address);
-  member.tokens_since_report += key.length - choice.cached_tokens;
+  const Member& member = *choice.member;
   affinity_.Remember(key, member.group->cache);
-  return Placement{member.group, member.lease};
+  return Placement{member.group, Lease(member.our_load, kRunningCost),
+                   Lease(member.our_load, key.length - choice.cached_tokens)};
 }
 
 absl::StatusOr<GroupPtr> Router::Suggest(const PrefixKey& key, const RouteWish& wish) const {

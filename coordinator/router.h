@@ -1,6 +1,7 @@
 // What the coordinator knows of its groups, and the choice among them.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <optional>
@@ -26,7 +27,9 @@ using GroupPtr = std::shared_ptr<const Group>;
 
 struct Placement {
   GroupPtr group;
-  std::shared_ptr<void> lease;  // Counts as load on the group while it is held.
+  // While these are held, the sequence and its unread prompt count as load on the group.
+  std::shared_ptr<void> running;
+  std::shared_ptr<void> reading;
 };
 
 struct RouteWish {
@@ -76,13 +79,12 @@ class Router {
     GroupPtr group;  // The latest to have formed.
     internal::GroupState report;
     bool doubted = false;
-    // Its copies are the leases, so its count follows our sequences without a lock.
-    std::shared_ptr<void> lease = std::make_shared<char>();
-    int64_t leases_at_report = 0;
-    int64_t tokens_since_report = 0;
+    // Reports lag, so they are used only for the load that is not ours.
+    std::shared_ptr<std::atomic<int64_t>> our_load = std::make_shared<std::atomic<int64_t>>();
+    int64_t other_load = 0;
 
     bool ready() const { return state == v1::Group::STATE_READY; }
-    int64_t Load() const;
+    int64_t load() const { return *our_load + other_load; }
     bool full() const;
   };
   struct Choice {
