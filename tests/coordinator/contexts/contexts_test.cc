@@ -1,0 +1,265 @@
+#include "coordinator/contexts/contexts.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <fstream>
+
+#include "tests/coordinator/rig.h"
+
+namespace longleaf {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+// With its BOS, ten pages.
+const std::string kDocument(159, 'd');
+
+class ContextsTest : public testing::Test, public Rig {
+ protected:
+  ContextsTest() {
+    options.contexts.folder = folder / "contexts";
+    Start();
+  }
+
+  template <class Request, class Response>
+  absl::StatusOr<Response> Do(Contexts::CallPtr (Contexts::*method)(Caller, Request,
+                                                                    Done<Response>),
+                              const std::string& request) {
+    return Await<absl::StatusOr<Response>>(
+        [&](auto done) { (coordinator->contexts().*method)(caller, Proto{request}, done); });
+  }
+  void CreateDocument() {
+    ASSERT_EQ(Do(&Contexts::Create, Cat("name: 'c' text: '", kDocument, "'"))->length(), 160);
+  }
+  std::string TextOf(const std::string& name) {
+    return Generate(Proto{Cat("echo: true max_tokens: 0 context { name: '", name, "' }")}, caller)
+        .value()
+        .choices(0)
+        .text();
+  }
+  int CachedTokens(const std::string& name = "c") {
+    return Generate(Proto{Cat("text: '?' max_tokens: 1 context { name: '", name, "' }")}, caller)
+        .value()
+        .usage()
+        .cached_tokens();
+  }
+  std::filesystem::path SavedFile() const {
+    for (const auto& entry : std::filesystem::recursive_directory_iterator(folder)) {
+      if (entry.path().extension() == ".kv") return entry.path();
+    }
+    return {};
+  }
+
+  std::string Export() {
+    const auto stream = coordinator->contexts().Export(caller, Proto{"name: 'c'"});
+    std::string file;
+    while (const auto piece =
+               Await<absl::StatusOr<std::optional<v1::ContextBytes>>>([&](auto done) {
+                 stream->Read(done);
+               }).value()) {
+      file += piece->data();
+    }
+    return file;
+  }
+  absl::StatusOr<v1::Context> Import(const std::string& name, const std::string& file) {
+    const auto upload = coordinator->contexts().Import(caller);
+    for (size_t sent = 0; sent < file.size(); sent += 333) {
+      v1::ImportContextRequest piece;
+      if (sent == 0) piece.set_name(name);
+      piece.set_data(file.substr(sent, 333));
+      RETURN_IF_ERROR(Await<absl::Status>([&](auto done) { upload->Write(piece, done); }));
+    }
+    return Await<absl::StatusOr<v1::Context>>([&](auto done) { upload->Finish(done); });
+  }
+
+  Caller caller{.tenant = "first"};
+};
+
+TEST_F(ContextsTest, EditsGiveTheTokensThatTheyName) {
+  ASSERT_TRUE(Do(&Contexts::Create, "name: 'c' text: 'abc'").ok());
+  ASSERT_TRUE(Do(&Contexts::Append, "name: 'c' text: 'def' expected_length: 4").ok());
+  ASSERT_TRUE(Do(&Contexts::Fork, "name: 'c' new_name: 'fork'").ok());
+  ASSERT_TRUE(Do(&Contexts::Erase, "name: 'c' begin: 2 end: 4").ok());
+  ASSERT_TRUE(Do(&Contexts::Truncate, "name: 'fork' length: 6").ok());
+  Start(0);
+  EXPECT_EQ(TextOf("c"), "<s>adef");
+  EXPECT_EQ(TextOf("fork"), "<s>abcde");
+  EXPECT_THAT(Do(&Contexts::Get, "name: 'c' return_token_ids: true")->token_ids(),
+              ElementsAre(kBos, 'a', 'd', 'e', 'f'));
+}
+
+TEST_F(ContextsTest, RefusesBadChangesAndLeavesTheContext) {
+  ASSERT_TRUE(Do(&Contexts::Create, "name: 'c' text: 'abc'").ok());
+  EXPECT_TRUE(absl::IsAlreadyExists(Do(&Contexts::Create, "name: 'c'").status()));
+  EXPECT_TRUE(
+      absl::IsAborted(Do(&Contexts::Append, "name: 'c' text: 'x' expected_length: 3").status()));
+  EXPECT_TRUE(absl::IsAborted(Do(&Contexts::Delete, "name: 'c' expected_length: 3").status()));
+  EXPECT_EQ(FieldOf(Do(&Contexts::Create, "name: 'a\\nb'").status()), "name");
+  EXPECT_EQ(FieldOf(Do(&Contexts::Create, "name: 'd' ttl_seconds: -1").status()), "ttl_seconds");
+  EXPECT_EQ(FieldOf(Do(&Contexts::Append, "name: 'c' tokens { ids: 320 }").status()), "tokens");
+  EXPECT_EQ(FieldOf(Do(&Contexts::Fork, "name: 'c'").status()), "new_name");
+  EXPECT_EQ(FieldOf(Do(&Contexts::Truncate, "name: 'c'").status()), "length");
+  EXPECT_EQ(FieldOf(Do(&Contexts::Truncate, "name: 'c' length: 5").status()), "length");
+  EXPECT_EQ(FieldOf(Do(&Contexts::Erase, "name: 'c' begin: 2 end: 1").status()), "end");
+  EXPECT_EQ(TextOf("c"), "<s>abc");
+}
+
+TEST_F(ContextsTest, BelongsToItsKey) {
+  CreateDocument();
+  caller.tenant = "second";
+  EXPECT_TRUE(absl::IsNotFound(Do(&Contexts::Get, "name: 'c'").status()));
+  EXPECT_TRUE(absl::IsNotFound(Do(&Contexts::Delete, "name: 'c'").status()));
+  EXPECT_THAT(Do(&Contexts::List, "")->contexts(), IsEmpty());
+  CreateDocument();
+  EXPECT_EQ(workers[0]->tally().tokens_computed, 320);
+}
+
+TEST_F(ContextsTest, AChatInTurnsEqualsTheChatAtOnce) {
+  workers[0]->Play({.reply = {'A', kTurnEnd}});
+  ASSERT_TRUE(
+      Do(&Contexts::Create, "name: 'c' chat { messages { role: 'system' content: 'S' } }").ok());
+  const Proto turn{
+      "context { name: 'c' keep: true } chat { messages { role: 'user' content: 'U' } }"};
+  ASSERT_TRUE(Generate(turn, caller).ok());
+  const v1::GenerateResponse second = Generate(turn, caller).value();
+  EXPECT_EQ(second.context().length(), second.usage().prompt_tokens() + 2);
+  ASSERT_TRUE(
+      Do(&Contexts::Append, "name: 'c' chat { messages { role: 'user' content: 'V' } }").ok());
+  ASSERT_TRUE(
+      Do(&Contexts::Append, "name: 'c' chat { messages { role: 'assistant' content: 'W' } }").ok());
+  EXPECT_EQ(TextOf("c"),
+            "<s><|start|>system:S<|end|>;<|start|>user:U<|end|>;<|start|>assistant:A<|end|>;"
+            "<|start|>user:U<|end|>;<|start|>assistant:A<|end|>;<|start|>user:V<|end|>;"
+            "<|start|>assistant:W<|end|>;");
+}
+
+TEST_F(ContextsTest, AnAnswerIsNotKeptIfAnotherChangeCameFirst) {
+  ASSERT_TRUE(Do(&Contexts::Create, "name: 'c' text: 'a'").ok());
+  workers[0]->Play({.hold_at = 1});
+  const Pieces stream =
+      coordinator->GenerateStream(caller, Proto{"context { name: 'c' keep: true } max_tokens: 40"});
+  v1::GenerateResponse response;
+  ASSERT_TRUE(ReadUntil(stream, response, 1).ok());
+  ASSERT_TRUE(Do(&Contexts::Append, "name: 'c' text: 'b'").ok());
+  workers[0]->Play({});
+  EXPECT_TRUE(absl::IsAborted(ReadUntil(stream, response)));
+  EXPECT_EQ(TextOf("c"), "<s>ab");
+  EXPECT_TRUE(Eventually([&] { return workers[0]->tally().kept_pages == 0; }));
+}
+
+TEST_F(ContextsTest, KeepsPagesForAsLongAsAnyForkHasThem) {
+  CreateDocument();
+  const auto kept = [&](int pages) {
+    return Eventually([&] { return workers[0]->tally().kept_pages == pages; });
+  };
+  ASSERT_TRUE(Do(&Contexts::Fork, "name: 'c' new_name: 'fork'").ok());
+  ASSERT_TRUE(Do(&Contexts::Truncate, "name: 'c' length: 50").ok());
+  const v1::ListContextsResponse list = Do(&Contexts::List, "").value();
+  ASSERT_EQ(list.contexts_size(), 2);
+  EXPECT_EQ(list.contexts(0).resident_tokens(), 48);
+  EXPECT_EQ(list.contexts(1).resident_bytes().device(), 10 * FakeWorker::kPageBytes);
+  EXPECT_TRUE(kept(10));
+  ASSERT_TRUE(Do(&Contexts::Delete, "name: 'fork'").ok());
+  EXPECT_TRUE(kept(3));
+  ASSERT_TRUE(Do(&Contexts::Delete, "name: 'c'").ok());
+  EXPECT_TRUE(kept(0));
+}
+
+TEST_F(ContextsTest, AnyCoordinatorFindsTheGroupThatHoldsIt) {
+  CreateDocument();
+  for (int i = 0; i < 4; ++i) {
+    Start(1);
+    EXPECT_EQ(CachedTokens(), 160);
+  }
+}
+
+TEST_F(ContextsTest, RestoresWhatIsUnchangedOfTheSavedKv) {
+  CreateDocument();
+  EXPECT_GT(Do(&Contexts::Save, "name: 'c'")->saved_bytes(), 10 * FakeWorker::kPageBytes);
+  ASSERT_TRUE(Do(&Contexts::Fork, "name: 'c' new_name: 'fork'").ok());
+  ASSERT_TRUE(Do(&Contexts::Truncate, "name: 'c' length: 70").ok());
+  ASSERT_TRUE(Do(&Contexts::Append, Cat("name: 'c' text: '", std::string(90, 'e'), "'")).ok());
+  workers[0]->DropCache();
+  EXPECT_EQ(CachedTokens(), 64);
+  EXPECT_EQ(CachedTokens("fork"), 160);
+  EXPECT_EQ(workers[0]->tally().pages_imported, 10);
+  EXPECT_EQ(workers[0]->tally().wrong_pages, 0);
+}
+
+TEST_F(ContextsTest, RecomputesSavedKvThatIsDamagedOrForeign) {
+  CreateDocument();
+  ASSERT_TRUE(Do(&Contexts::Save, "name: 'c'").ok());
+  std::fstream(SavedFile()).seekp(6000).put('!');
+  workers[0]->DropCache();
+  EXPECT_THAT(Do(&Contexts::Append, "name: 'c'")->warnings(), ElementsAre(HasSubstr("checksum")));
+  EXPECT_EQ(workers[0]->tally().pages_imported, 5);
+  EXPECT_EQ(workers[0]->tally().wrong_pages, 0);
+  EXPECT_EQ(CachedTokens(), 160);
+
+  workers[0]->DropCache();
+  workers[0]->EditState([](internal::GroupState& state) { state.set_kv_signature("other"); });
+  Start(0);
+  EXPECT_THAT(Do(&Contexts::Append, "name: 'c'")->warnings(), ElementsAre(HasSubstr("other")));
+  EXPECT_EQ(workers[0]->tally().pages_imported, 5);
+}
+
+TEST_F(ContextsTest, SavingHasAQuotaAndNeedsAFolder) {
+  options.contexts.max_saved_bytes = 5000;
+  Start(0);
+  CreateDocument();
+  EXPECT_TRUE(absl::IsResourceExhausted(Do(&Contexts::Save, "name: 'c'").status()));
+  EXPECT_EQ(SavedFile(), "");
+  options.contexts.folder.clear();
+  Start(0);
+  CreateDocument();
+  EXPECT_TRUE(absl::IsFailedPrecondition(Do(&Contexts::Save, "name: 'c'").status()));
+}
+
+TEST_F(ContextsTest, UploadedKvServesOnlyTheContextThatItMade) {
+  CreateDocument();
+  const std::string file = Export();
+  workers[0]->DropCache();
+  EXPECT_THAT(Import("copy", file).value().warnings(), IsEmpty());
+  EXPECT_EQ(workers[0]->tally().pages_imported, 10);
+  EXPECT_EQ(workers[0]->tally().wrong_pages, 0);
+  EXPECT_EQ(workers[0]->tally().tokens_computed, 160);
+  EXPECT_EQ(CachedTokens("copy"), 160);
+  EXPECT_EQ(CachedTokens("c"), 0);
+}
+
+TEST_F(ContextsTest, AnImportNeedsItsTokensButNotItsKv) {
+  CreateDocument();
+  const std::string file = Export();
+  EXPECT_TRUE(absl::IsAlreadyExists(Import("c", file).status()));
+  EXPECT_TRUE(absl::IsDataLoss(Import("copy", file.substr(0, 400)).status()));
+  EXPECT_TRUE(absl::IsDataLoss(Import("copy", kDocument).status()));
+  EXPECT_THAT(Import("copy", file.substr(0, 5000))->warnings(),
+              ElementsAre(HasSubstr("cut short")));
+  EXPECT_EQ(TextOf("copy"), "<s>" + kDocument);
+}
+
+TEST_F(ContextsTest, AChangeIsStoredEvenIfNoGroupReadsIt) {
+  workers[0]->Play({.refusal = absl::ResourceExhaustedError("the queue is full")});
+  EXPECT_THAT(Do(&Contexts::Create, "name: 'c' text: 'a'")->warnings(),
+              ElementsAre(HasSubstr("queue is full")));
+  workers[0]->Play({});
+  EXPECT_EQ(TextOf("c"), "<s>a");
+}
+
+TEST_F(ContextsTest, StalledTransfersDoNotHoldUpShutdown) {
+  CreateDocument();
+  const auto download = coordinator->contexts().Export(caller, Proto{"name: 'c'"});
+  v1::ImportContextRequest piece = Proto{"name: 'copy'"};
+  piece.set_data(Export().substr(0, 5000));
+  const auto upload = coordinator->contexts().Import(caller);
+  ASSERT_TRUE(Await<absl::Status>([&](auto done) { upload->Write(piece, done); }).ok());
+  coordinator.reset();
+  EXPECT_TRUE(absl::IsUnavailable(
+      Await<absl::StatusOr<v1::Context>>([&](auto done) { upload->Finish(done); }).status()));
+}
+
+}  // namespace
+}  // namespace longleaf

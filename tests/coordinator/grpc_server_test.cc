@@ -1,0 +1,174 @@
+#include "coordinator/grpc_server.h"
+
+#include <gmock/gmock.h>
+#include <grpcpp/channel.h>
+#include <grpcpp/generic/generic_stub.h>
+#include <gtest/gtest.h>
+
+#include <deque>
+#include <fstream>
+
+#include "proto/longleaf.grpc.pb.h"
+#include "tests/coordinator/rig.h"
+
+namespace longleaf {
+namespace {
+
+using testing::HasSubstr;
+
+class GrpcServerTest : public testing::Test, public Rig {
+ protected:
+  GrpcServerTest() {
+    options.api_key_file = folder / "keys";
+    std::ofstream(options.api_key_file) << "\xEF\xBB\xBF"
+                                           "first\r\n\r\n# note\r\nsecond\r\n";
+    Start();
+    server = GrpcServer::Start(*coordinator, {.address = "127.0.0.1:0"}).value();
+    channel = MakeChannel(Cat("127.0.0.1:", server->port()), {}, Plane::kPublic).value();
+    stub = v1::Longleaf::NewStub(channel);
+  }
+
+  grpc::ClientContext* With(const std::string& key = "first") {
+    grpc::ClientContext* context = &contexts.emplace_back();
+    if (!key.empty()) context->AddMetadata("authorization", "Bearer " + key);
+    return context;
+  }
+  std::string Trailer(const char* name) const {
+    const auto& trailers = contexts.back().GetServerTrailingMetadata();
+    const auto found = trailers.find(name);
+    return found == trailers.end() ? "" : std::string(found->second.begin(), found->second.end());
+  }
+
+  // Any method, with one message each way.
+  template <class Request, class Response>
+  grpc::Status Call(const std::string& method, const std::string& key, const Request& request,
+                    Response& response) {
+    grpc::TemplatedGenericStub<Request, Response> generic(channel);
+    return Await<grpc::Status>(
+        [&](auto done) { generic.UnaryCall(With(key), method, {}, &request, &response, done); });
+  }
+  // The health protocol's messages have the same fields as these two.
+  bool Serving(const std::string& service) {
+    v1::SaveContextRequest request;
+    request.set_name(service);
+    v1::Progress response;
+    EXPECT_TRUE(Call("/grpc.health.v1.Health/Check", "", request, response).ok());
+    return response.read_tokens() == 1;
+  }
+
+  std::unique_ptr<GrpcServer> server;
+  std::shared_ptr<grpc::Channel> channel;
+  std::unique_ptr<v1::Longleaf::Stub> stub;
+  std::deque<grpc::ClientContext> contexts;
+};
+
+TEST_F(GrpcServerTest, StreamsWhatItGivesWhole) {
+  const v1::GenerateRequest request = Proto{"text: 'x' n: 2 max_tokens: 30 sampling { seed: 1 }"};
+  v1::GenerateResponse whole;
+  ASSERT_TRUE(stub->Generate(With(), request, &whole).ok());
+  grpc::ClientContext* context = With("second");
+  context->AddMetadata("x-request-id", whole.id());
+  const auto reader = stub->GenerateStream(context, request);
+  v1::GenerateResponse streamed;
+  for (v1::GenerateResponse piece; reader->Read(&piece);) Fold(piece, streamed);
+  ASSERT_TRUE(reader->Finish().ok());
+  EXPECT_EQ(streamed.DebugString(), whole.DebugString());
+  EXPECT_EQ(whole.usage().completion_tokens(), 60);
+}
+
+TEST_F(GrpcServerTest, EveryMethodNeedsAKey) {
+  const auto* service = v1::Model::descriptor()->file()->service(0);
+  for (int i = 0; i < service->method_count(); ++i) {
+    const std::string method = Cat("/", service->full_name(), "/", service->method(i)->name());
+    for (const char* key : {"", "firs", "# note"}) {
+      v1::GetModelRequest empty;
+      EXPECT_EQ(Call(method, key, empty, empty).error_code(), grpc::UNAUTHENTICATED) << method;
+    }
+  }
+}
+
+TEST_F(GrpcServerTest, ErrorsCarryTheirFieldAndRetryHint) {
+  v1::GenerateResponse response;
+  const grpc::Status bad = stub->Generate(With(), Proto{"text: 'x' n: 0"}, &response);
+  EXPECT_EQ(bad.error_code(), grpc::INVALID_ARGUMENT);
+  EXPECT_EQ(bad.error_message(), "n: must be from 1 to 128, not 0");
+  EXPECT_EQ(Trailer("longleaf-field"), "n");
+
+  workers[0]->Play({.refusal = absl::ResourceExhaustedError("the queue is full")});
+  EXPECT_EQ(stub->Generate(With(), Proto{"text: 'x'"}, &response).error_code(),
+            grpc::RESOURCE_EXHAUSTED);
+  EXPECT_EQ(Trailer("grpc-retry-pushback-ms"), "1000");
+}
+
+TEST_F(GrpcServerTest, AClientThatLeavesStopsItsWholeAnswer) {
+  workers[0]->Play({.hold_at = 1});
+  const v1::GenerateRequest request = Proto{"text: 'x'"};
+  v1::GenerateResponse response;
+  grpc::ClientContext* context = With();
+  Await<grpc::Status>([&](auto done) {
+    stub->async()->Generate(context, &request, &response, std::function<void(grpc::Status)>(done));
+    EXPECT_TRUE(Eventually([&] { return workers[0]->tally().open_streams == 1; }));
+    context->TryCancel();
+  });
+  EXPECT_TRUE(Eventually([&] { return workers[0]->tally().open_streams == 0; }));
+}
+
+TEST_F(GrpcServerTest, AThousandStreamsTakeNoThreads) {
+  const auto threads = [] {
+    return std::distance(std::filesystem::directory_iterator("/proc/self/task"), {});
+  };
+  const auto before = threads();
+  workers[0]->Play({.hold_at = 1});
+  std::vector<std::unique_ptr<grpc::ClientReader<v1::GenerateResponse>>> readers;
+  for (int i = 0; i < 1000; ++i)
+    readers.push_back(stub->GenerateStream(With(), Proto{"text: 'x'"}));
+  ASSERT_TRUE(Eventually([&] { return workers[0]->tally().open_streams == 1000; }));
+  EXPECT_LT(threads(), before + 100);
+  EXPECT_TRUE(Serving(""));
+  server.reset();
+  EXPECT_TRUE(Eventually([&] { return workers[0]->tally().open_streams == 0; }));
+}
+
+TEST_F(GrpcServerTest, LivenessOutlastsReadiness) {
+  EXPECT_TRUE(Serving("readiness"));
+  workers[0]->EditState([](internal::GroupState& state) { state.set_ready(false); });
+  EXPECT_TRUE(Eventually([&] { return !Serving("") && !Serving("longleaf.v1.Longleaf"); }));
+  workers[0]->EditState([](internal::GroupState& state) { state.set_ready(true); });
+  EXPECT_TRUE(Eventually([&] { return Serving("readiness"); }));
+  coordinator->Drain(absl::ZeroDuration());
+  EXPECT_FALSE(Serving("readiness"));
+  EXPECT_TRUE(Serving("liveness"));
+}
+
+TEST_F(GrpcServerTest, CarriesAContextFromOneKeyToAnother) {
+  v1::Context context;
+  const Proto create{Cat("name: 'c' text: '", std::string(20'000, 'x'), "'")};
+  ASSERT_TRUE(stub->CreateContext(With(), create, &context).ok());
+  EXPECT_EQ(stub->GetContext(With("second"), Proto{"name: 'c'"}, &context).error_code(),
+            grpc::NOT_FOUND);
+
+  const auto reader = stub->ExportContext(With(), Proto{"name: 'c'"});
+  const auto writer = stub->ImportContext(With("second"), &context);
+  v1::ImportContextRequest request = Proto{"name: 'copy'"};
+  for (v1::ContextBytes piece; reader->Read(&piece);) {
+    request.set_data(piece.data());
+    ASSERT_TRUE(writer->Write(request));
+  }
+  ASSERT_TRUE(reader->Finish().ok());
+  writer->WritesDone();
+  ASSERT_TRUE(writer->Finish().ok());
+  EXPECT_EQ(context.length(), 20'001);
+  EXPECT_EQ(workers[0]->tally().pages_imported, 20'000 / FakeWorker::kPageTokens);
+}
+
+TEST_F(GrpcServerTest, NamesAPortInUseAndAnEmptyKeyFile) {
+  const std::string address = Cat("127.0.0.1:", server->port());
+  EXPECT_THAT(GrpcServer::Start(*coordinator, {.address = address}).status().ToString(),
+              HasSubstr("in use"));
+  server.reset();
+  std::ofstream(options.api_key_file) << "\n";
+  EXPECT_THAT(Create().ToString(), HasSubstr("has no key"));
+}
+
+}  // namespace
+}  // namespace longleaf
