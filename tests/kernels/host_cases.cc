@@ -33,6 +33,7 @@ std::vector<BackendCase> CudaCases() {
                           int multiprocessors) {
     emulator::Settings settings = emulator::CurrentSettings();
     settings.seed += seed;
+    settings.memory_mib = 16 << 10;  // Room for offsets past 2^31. Only touched pages cost memory.
     settings.capability = capability;
     settings.multiprocessors = multiprocessors;
     return BackendCase{name, CreateCudaBackend, {.exact = exact}, [settings] {

@@ -6,7 +6,7 @@ namespace {
 
 constexpr int kMergeThreads = 128;
 
-// What a multiprocessor's registers and shared memory hold of either width.
+// What an H100's multiprocessor holds of either width. Where fewer fit, the rest start late.
 constexpr int kResidentBlocks = 2;
 
 template <int kHead, bool kWide>

@@ -1,0 +1,227 @@
+#include "tests/kernels/attention_reference.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace longleaf {
+namespace {
+
+using Vector = std::vector<double>;
+
+double Dot(const Vector& a, const Vector& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+Vector Softmax(Vector x) {
+  const double top = std::ranges::max(x);
+  for (double& value : x) value = std::exp(value - top);
+  const double sum = std::accumulate(x.begin(), x.end(), 0.0);
+  for (double& value : x) value /= sum;
+  return x;
+}
+
+// Indices of the highest scores, ascending. A tie goes to the lower index.
+std::vector<int32_t> Best(std::span<const double> scores, size_t count) {
+  std::vector<int32_t> order(scores.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, [&](int a, int b) { return scores[a] > scores[b]; });
+  order.resize(std::min(count, order.size()));
+  std::ranges::sort(order);
+  return order;
+}
+
+// One KV head of one layer. It takes the rule's numbers, but none of its functions.
+class Definition {
+ public:
+  Definition(const AttentionModel& model, std::span<const Token> tokens, int slice)
+      : model_(model),
+        rule_(model.rule),
+        rotary_(model.MakeRotary()),
+        tokens_(tokens),
+        slice_(slice),
+        importance_(model.group_heads, Vector(tokens.size())) {
+    for (int t = 0; t < std::ssize(tokens); ++t) {
+      const Vector key = Read(t, model.Key(slice), model.KeyGain());
+      near_keys_.push_back(Rotate(key, t));
+      far_keys_.push_back(Rotate(key, fixed() ? 0 : t));
+    }
+  }
+
+  std::vector<int32_t> Choose(int t) const {
+    Vector scores(Sealed(t));
+    for (int head = 0; head < model_.group_heads && !scores.empty(); ++head) {
+      const Vector part =
+          rule_.selector == Selector::kBounds ? ByBounds(t, head) : ByRepresentatives(t, head);
+      std::ranges::transform(scores, part, scores.begin(), std::plus<>());
+    }
+    return Best(scores, rule_.retrieve);
+  }
+
+  // Appends the outputs of the token's query heads.
+  void Attend(int t, const std::vector<int32_t>& blocks, std::vector<float>& output) {
+    const int edge = rule_.window == 0 ? 0 : std::max(0, t + 1 - rule_.window);
+    std::vector<int> seen;
+    const auto see = [&](int begin, int end) {
+      for (int key = begin; key < end; ++key) seen.push_back(key);
+    };
+    if (rule_.selector != Selector::kNone) {
+      see(0, std::min(rule_.sinks, edge));
+      for (const int block : blocks) see(Start(block), Start(block + 1));
+      see(Start(Sealed(t)), edge);
+    }
+    see(edge, t + 1);
+
+    for (int head = 0; head < model_.group_heads; ++head) {
+      const Vector near_query = Rotate(Query(t, head), t);
+      const Vector far_query = FarQuery(t, head);
+      Vector logits;
+      for (const int key : seen) {
+        logits.push_back(Scale() * (key < edge ? Dot(far_query, far_keys_[key])
+                                               : Dot(near_query, near_keys_[key])));
+      }
+      const Vector weights = Softmax(logits);
+      Vector sum(model_.head_size);
+      for (size_t i = 0; i < seen.size(); ++i) {
+        const float* value = &tokens_[seen[i]][model_.Value(slice_)];
+        for (size_t c = 0; c < sum.size(); ++c) sum[c] += weights[i] * value[c];
+        if (seen[i] >= edge) importance_[head][seen[i]] += weights[i];
+      }
+      output.insert(output.end(), sum.begin(), sum.end());
+    }
+  }
+
+ private:
+  bool fixed() const { return rule_.far_positions == FarPositions::kFixed; }
+  double Scale() const { return 1 / std::sqrt(model_.head_size); }
+  int Start(int block) const { return rule_.sinks + block * rule_.block; }
+  int Sealed(int t) const {
+    if (rule_.selector == Selector::kNone) return 0;
+    return std::max(0, (t - rule_.window - rule_.sinks) / rule_.block);
+  }
+
+  Vector Read(int t, int offset, const std::vector<float>& gain) const {
+    Vector x(&tokens_[t][offset], &tokens_[t][offset] + model_.head_size);
+    if (!model_.norms) return x;
+    const double size = std::sqrt(Dot(x, x) / model_.head_size + AttentionModel::kEpsilon);
+    for (size_t c = 0; c < x.size(); ++c) x[c] *= gain[c] / size;
+    return x;
+  }
+
+  Vector Rotate(const Vector& x, int position) const {
+    Vector rotated = x;
+    const size_t half = rotary_.frequencies.size();
+    for (size_t c = 0; c < half; ++c) {
+      const double cosine = rotary_.gain * std::cos(position * rotary_.frequencies[c]);
+      const double sine = rotary_.gain * std::sin(position * rotary_.frequencies[c]);
+      rotated[c] = x[c] * cosine - x[c + half] * sine;
+      rotated[c + half] = x[c + half] * cosine + x[c] * sine;
+    }
+    return rotated;
+  }
+
+  Vector Query(int t, int head) const {
+    return Read(t, model_.Query(slice_, head), model_.QueryGain());
+  }
+  Vector FarQuery(int t, int head) const {
+    return Rotate(Query(t, head), fixed() ? rule_.window - 1 : t);
+  }
+
+  // InfLLM: a block stands as the keys that drew most attention while in the window.
+  Vector ByRepresentatives(int t, int head) const {
+    const Vector query = FarQuery(t, head);
+    Vector scores(Sealed(t));
+    for (int block = 0; block < Sealed(t); ++block) {
+      const auto importance = std::span(importance_[head]).subspan(Start(block), rule_.block);
+      for (const int key : Best(importance, rule_.representatives)) {
+        scores[block] += Dot(query, far_keys_[Start(block) + key]);
+      }
+    }
+    return scores;
+  }
+
+  // Quest: the highest logit that the range of each channel allows, through a softmax.
+  Vector ByBounds(int t, int head) const {
+    const Vector query = FarQuery(t, head);
+    Vector bounds(Sealed(t));
+    for (int block = 0; block < Sealed(t); ++block) {
+      for (size_t c = 0; c < query.size(); ++c) {
+        double highest = -HUGE_VAL;
+        for (int key = Start(block); key < Start(block + 1); ++key) {
+          highest = std::max(highest, query[c] * far_keys_[key][c]);
+        }
+        bounds[block] += Scale() * highest;
+      }
+    }
+    return Softmax(bounds);
+  }
+
+  const AttentionModel& model_;
+  const AttentionRule& rule_;
+  const Rotary rotary_;
+  const std::span<const Token> tokens_;
+  const int slice_;
+  std::vector<Vector> near_keys_;
+  std::vector<Vector> far_keys_;
+  std::vector<Vector> importance_;  // [query head][position]
+};
+
+// The slices of the layer that has `slice`.
+Range LayerOf(const AttentionModel& model, int slice) {
+  Range layer;
+  for (auto heads = model.layer_heads.begin(); layer.end <= slice; ++heads) {
+    layer = {layer.end, layer.end + *heads};
+  }
+  return layer;
+}
+
+std::vector<float> Gain(int size, int period) {
+  std::vector<float> gain(size);
+  for (int c = 0; c < size; ++c) gain[c] = 0.75F + 0.1F * static_cast<float>(c % period);
+  return gain;
+}
+
+}  // namespace
+
+int AttentionModel::Slices() const {
+  return std::accumulate(layer_heads.begin(), layer_heads.end(), 0);
+}
+
+int AttentionModel::Query(int slice, int query_head) const {
+  return (2 * LayerOf(*this, slice).begin + slice * group_heads + query_head) * head_size;
+}
+
+int AttentionModel::Key(int slice) const {
+  const Range layer = LayerOf(*this, slice);
+  return (layer.end * group_heads + layer.begin + slice) * head_size;
+}
+
+int AttentionModel::Value(int slice) const {
+  return Key(slice) + LayerOf(*this, slice).size() * head_size;
+}
+
+Rotary AttentionModel::MakeRotary() const {
+  Rotary rotary{.gain = rotary_gain};
+  for (int c = 0; c < rotated; c += 2)
+    rotary.frequencies.push_back(std::pow(1e4, -1.0 * c / rotated));
+  return rotary;
+}
+
+std::vector<float> AttentionModel::QueryGain() const { return Gain(head_size, 5); }
+std::vector<float> AttentionModel::KeyGain() const { return Gain(head_size, 7); }
+
+std::vector<Attended> AttendByDefinition(const AttentionModel& model, std::span<const Token> tokens,
+                                         int first, std::span<const Attended> followed) {
+  std::vector<Attended> results(tokens.size() - first);
+  for (int slice = 0; slice < model.Slices(); ++slice) {
+    Definition definition(model, tokens, slice);
+    for (int i = 0; i < std::ssize(results); ++i) {
+      const auto& own = results[i].blocks.emplace_back(definition.Choose(first + i));
+      definition.Attend(first + i, followed.empty() ? own : followed[i].blocks[slice],
+                        results[i].output);
+    }
+  }
+  return results;
+}
+
+}  // namespace longleaf
