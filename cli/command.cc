@@ -37,6 +37,28 @@ std::string Wrap(const std::string& text) {
   return wrapped;
 }
 
+// CLI11 would print a negation as "--no-cache{false}".
+class HelpFormatter : public CLI::Formatter {
+  std::string make_option_name(const CLI::Option* option, bool positional) const override {
+    return absl::StrReplaceAll(Formatter::make_option_name(option, positional),
+                               {{"{false}", ""}, {",", ", "}});
+  }
+};
+
+// Last first, as CLI11 takes them. It would read the argument after "--flag=" as the flag's value.
+std::vector<std::string> Arguments(int argc, const char* const* argv) {
+  std::vector<std::string> arguments;
+  for (int i = argc - 1; i > 0; --i) {
+    std::string_view word = argv[i];
+    if (word.starts_with("--") && word.find('=') == word.size() - 1) {
+      arguments.emplace_back();
+      word.remove_suffix(1);
+    }
+    arguments.emplace_back(word);
+  }
+  return arguments;
+}
+
 void Declare(const Flag& flag, CLI::App& app) {
   const Value& value = flag.value;
   const std::string help =
@@ -150,10 +172,11 @@ int Fail(const absl::Status& error, int exit_status) {
 int RunCommandLine(const Command& root, int argc, const char* const* argv) {
   CLI::App app(root.summary, root.name);
   app.set_version_flag("--version", Cat(root.name, " ", LONGLEAF_VERSION));
+  app.formatter(std::make_shared<HelpFormatter>());
   app.get_formatter()->column_width(kHelpIndent);
   Declare(root, app);
   try {
-    app.parse(argc, argv);
+    app.parse(Arguments(argc, argv));
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {

@@ -51,13 +51,26 @@ void PrintContexts(const std::vector<v1::Context>& contexts) {
   PrintTable(table);
 }
 
-absl::Status Report(const ContextArguments& arguments, const absl::StatusOr<v1::Context>& context) {
-  RETURN_IF_ERROR(context.status());
-  for (const std::string& warning : context->warnings()) {
+absl::Status Report(const ContextArguments& arguments, const v1::Context& context) {
+  arguments.json ? PrintJson(context) : PrintContexts({context});
+  return absl::OkStatus();
+}
+
+absl::Status ReportChange(const Client& client, const ContextArguments& arguments,
+                          const absl::StatusOr<v1::Context>& changed) {
+  RETURN_IF_ERROR(changed.status());
+  for (const std::string& warning : changed->warnings()) {
     std::cerr << "longleaf: warning: " << Printable(warning) << '\n';
   }
-  arguments.json ? PrintJson(*context) : PrintContexts({*context});
-  return absl::OkStatus();
+  // A change's reply does not say what is in memory.
+  v1::GetContextRequest request;
+  request.set_name(changed->name());
+  v1::Context context = *changed;
+  if (const auto now = client.Call(&Stub::GetContext, request); now.ok()) {
+    context.set_resident_tokens(now->resident_tokens());
+    *context.mutable_resident_bytes() = now->resident_bytes();
+  }
+  return Report(arguments, context);
 }
 
 // A request with the name, and whichever of the common flags it has a field for.
@@ -92,7 +105,7 @@ absl::StatusOr<Request> WithContent(const ContextArguments& arguments) {
 
 absl::Status Create(const Client& client, const ContextArguments& arguments) {
   ASSIGN_OR_RETURN(const auto request, WithContent<v1::CreateContextRequest>(arguments));
-  return Report(arguments, client.Call(&Stub::CreateContext, request));
+  return ReportChange(client, arguments, client.Call(&Stub::CreateContext, request));
 }
 
 absl::Status Append(const Client& client, const ContextArguments& arguments) {
@@ -100,26 +113,26 @@ absl::Status Append(const Client& client, const ContextArguments& arguments) {
   if (!request.has_text() && !request.has_chat()) {
     return InvalidArgument("nothing to append: give --prompt or --prompt-file, or pipe text in");
   }
-  return Report(arguments, client.Call(&Stub::AppendContext, request));
+  return ReportChange(client, arguments, client.Call(&Stub::AppendContext, request));
 }
 
 absl::Status Fork(const Client& client, const ContextArguments& arguments) {
   auto request = Named<v1::ForkContextRequest>(arguments);
   request.set_new_name(arguments.new_name);
-  return Report(arguments, client.Call(&Stub::ForkContext, request));
+  return ReportChange(client, arguments, client.Call(&Stub::ForkContext, request));
 }
 
 absl::Status Truncate(const Client& client, const ContextArguments& arguments) {
   auto request = Named<v1::TruncateContextRequest>(arguments);
   request.set_length(arguments.length);
-  return Report(arguments, client.Call(&Stub::TruncateContext, request));
+  return ReportChange(client, arguments, client.Call(&Stub::TruncateContext, request));
 }
 
 absl::Status Erase(const Client& client, const ContextArguments& arguments) {
   auto request = Named<v1::EraseContextRequest>(arguments);
   request.set_begin(arguments.begin);
   request.set_end(arguments.end);
-  return Report(arguments, client.Call(&Stub::EraseContext, request));
+  return ReportChange(client, arguments, client.Call(&Stub::EraseContext, request));
 }
 
 absl::Status Show(const Client& client, const ContextArguments& arguments) {
@@ -147,7 +160,7 @@ absl::Status Delete(const Client& client, const ContextArguments& arguments) {
 
 absl::Status Save(const Client& client, const ContextArguments& arguments) {
   const auto request = Named<v1::SaveContextRequest>(arguments);
-  return Report(arguments, client.Call(&Stub::SaveContext, request));
+  return ReportChange(client, arguments, client.Call(&Stub::SaveContext, request));
 }
 
 absl::Status FileError(std::string_view verb, const std::filesystem::path& path) {
@@ -197,7 +210,7 @@ absl::Status Import(const Client& client, const ContextArguments& arguments) {
   } while (writer->Write(request) && file);
   writer->WritesDone();
   RETURN_IF_ERROR(Client::Outcome(writer->Finish()));
-  return Report(arguments, context);
+  return ReportChange(client, arguments, context);
 }
 
 }  // namespace
@@ -231,7 +244,7 @@ Command ContextCommand() {
   const Flag text{"text", Switch(arguments->as_text), "Print its tokens as text"};
   return {
       .name = "context",
-      .summary = "Manage the sequences that a server keeps, so that each is read only once",
+      .summary = "Manage the sequences that a server keeps, each read only once",
       .notes = R"(Example:
   longleaf context create report --prompt-file report.txt
   longleaf context generate report --prompt "Who wrote it?"

@@ -1,12 +1,16 @@
 // `longleaf run`, and `longleaf context generate`, which is the same from a stored context.
 #include <unistd.h>
 
+#include <csignal>
+#include <cstdlib>
 #include <iostream>
+#include <utility>
 
 #include "cli/answer.h"
 #include "cli/commands.h"
 #include "cli/node.h"
 #include "cli/prompt.h"
+#include "cli/signals.h"
 #include "cli/terminal.h"
 #include "cli/user_text.h"
 #include "cli/values.h"
@@ -105,10 +109,19 @@ absl::Status Turn(const Client& client, std::string text, v1::GenerateRequest& h
   return absl::OkStatus();
 }
 
+// A Ctrl-C that was meant for an answer which had just ended must not cost the chat.
+std::optional<std::string> ReadTurn() {
+  const SignalScope on_signal([warned = false](int signal) mutable {
+    if (signal != SIGINT || std::exchange(warned, true)) std::_Exit(128 + signal);
+    std::cerr << "\nCtrl-C again leaves.\n> ";
+  });
+  return ReadTypedText("\n> ");
+}
+
 absl::Status Chat(const Client& client, const RunOptions& options) {
   std::cerr << "Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves.\n";
   v1::GenerateRequest history = Opening(options);
-  while (std::optional<std::string> text = ReadTypedText("\n> ")) {
+  while (std::optional<std::string> text = ReadTurn()) {
     if (text == "/exit") return absl::OkStatus();
     if (text == "/clear") {
       history = Opening(options);

@@ -15,4 +15,6 @@ post /v1/chat/completions '{
   "temperature": 0, "max_tokens": 32
 }'
 
-post /v1/completions '{"prompt": "One, two, three,", "max_tokens": 4, "stream": true}'
+post /v1/completions '{
+  "prompt": "One, two, three,", "temperature": 0, "max_tokens": 4, "stream": true
+}'

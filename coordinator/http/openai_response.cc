@@ -162,7 +162,7 @@ std::string AnswerWriter::Whole(std::span<const v1::GenerateResponse> answers) {
 std::string AnswerWriter::Events(size_t prompt, const v1::GenerateResponse& piece) {
   Absorb(prompt, piece);
   std::string events;
-  for (const v1::Choice& choice : piece.choices()) {
+  const auto add = [&](const v1::Choice& choice) {
     const bool first = written_.empty();
     Json envelope = Envelope(Json::array({Choice(prompt, choice)}));
     if (first && style_.chat && style_.token_ids) {
@@ -170,7 +170,15 @@ std::string AnswerWriter::Events(size_t prompt, const v1::GenerateResponse& piec
     }
     if (style_.include_usage) envelope["usage"] = nullptr;
     events += Event(envelope);
+  };
+  // OpenAI's own client loses track of choices unless each opens empty, and in order.
+  if (style_.chat && written_.empty() && !piece.choices().empty()) {
+    for (v1::Choice opening; opening.index() < style_.choices;
+         opening.set_index(opening.index() + 1)) {
+      add(opening);
+    }
   }
+  for (const v1::Choice& choice : piece.choices()) add(choice);
   return events;
 }
 

@@ -68,6 +68,8 @@ TEST_F(CommandTest, ArgumentsBeatVariablesWhichBeatTheFile) {
   EXPECT_EQ(settings_.max_items, 4);
   EXPECT_FALSE(settings_.cache);
   EXPECT_EQ(settings_.title, "[a, b]");
+  EXPECT_EQ(Go({"--title=", "--no-cache"}), "");
+  EXPECT_EQ(settings_.title, "");
 }
 
 TEST_F(CommandTest, ReadsConfigFilesAsPeopleWriteThem) {

@@ -229,11 +229,11 @@ TEST_F(RelayTest, StreamsReasoningAndNumberedCalls) {
       {R"(choices { reasoning: "hm" })", R"(choices { tool_calls { id: "a" name: "f" } })",
        R"(choices { tool_calls { id: "b" name: "g" } finish_reason: FINISH_REASON_TOOL_CALLS })"});
   const std::vector<Json> events = ReadEvents();
-  ASSERT_EQ(events.size(), 3);
+  ASSERT_EQ(events.size(), 4);
   EXPECT_EQ(events[0]["choices"][0]["delta"]["role"], "assistant");
-  EXPECT_EQ(events[0]["choices"][0]["delta"]["reasoning"], "hm");
-  EXPECT_EQ(events[2]["choices"][0]["delta"]["tool_calls"][0]["index"], 1);
-  EXPECT_EQ(events[2]["choices"][0]["finish_reason"], "tool_calls");
+  EXPECT_EQ(events[1]["choices"][0]["delta"]["reasoning"], "hm");
+  EXPECT_EQ(events[3]["choices"][0]["delta"]["tool_calls"][0]["index"], 1);
+  EXPECT_EQ(events[3]["choices"][0]["finish_reason"], "tool_calls");
 }
 
 TEST_F(RelayTest, ReadsNoFasterThanTheClientAndCancelsWhenItLeaves) {
