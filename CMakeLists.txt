@@ -16,6 +16,7 @@ add_subdirectory(worker)
 add_subdirectory(coordinator)
 add_subdirectory(cli)
 add_subdirectory(bench)
+include(cmake/Install.cmake)
 
 if(LONGLEAF_TESTS)
   enable_testing()

@@ -10,7 +10,7 @@ set_source_files_properties(command.cc PROPERTIES COMPILE_DEFINITIONS LONGLEAF_V
 # Everything but the CUDA back end, so that the tests can link it with their emulated one.
 longleaf_library(longleaf_cli
   SOURCES answer.cc bench.cc client.cc commands.cc context.cc load.cc network.cc node.cc
-          node_flags.cc node_options.cc prompt.cc run.cc serve.cc status.cc
+          node_flags.cc node_options.cc plan.cc prompt.cc run.cc serve.cc status.cc
   DEPS longleaf_command longleaf_channel longleaf_cpu longleaf_grpc_longleaf longleaf_grpc_server
        longleaf_hub longleaf_openai_routes longleaf_tokenizer longleaf_worker_server)
 

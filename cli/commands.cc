@@ -27,7 +27,7 @@ int Main(int argc, const char* const* argv) {
       .summary = "Serves language models from CPUs and GPUs, over gRPC and OpenAI's HTTP API.",
       .notes = "Start with `longleaf run`. `longleaf COMMAND --help` has flags and examples.",
       .subcommands = {RunCommand(), ServeCommand(), CoordinatorCommand(), WorkerCommand(),
-                      StatusCommand(), ContextCommand(), BenchCommand()}};
+                      StatusCommand(), ContextCommand(), BenchCommand(), PlanCommand()}};
   return RunCommandLine(root, argc, argv);
 }
 

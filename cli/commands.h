@@ -13,6 +13,7 @@ Command StatusCommand();
 Command ContextCommand();
 Command GenerateFromContextCommand();
 Command BenchCommand();
+Command PlanCommand();
 
 // The whole binary, apart from the CUDA back end that is linked beside it. Returns the exit status.
 int Main(int argc, const char* const* argv);

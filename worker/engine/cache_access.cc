@@ -1,6 +1,7 @@
 #include "worker/engine/cache_access.h"
 
 #include "base/status.h"
+#include "worker/rank/footprint.h"
 
 namespace longleaf {
 namespace {
@@ -28,12 +29,9 @@ KvBudget CacheAccess::Bytes(int ids, absl::FunctionRef<std::pair<int, int>(const
                             bool with_slice_cache) const {
   KvBudget bytes;
   for (size_t pool = 0; pool < shapes_.size(); ++pool) {
-    const KvShape& shape = shapes_[pool];
     const auto [device, host] = pages(store_.pools()[pool]);
     const int lines = with_slice_cache ? group_.membership().memory.cache_lines[pool] : 0;
-    bytes.device += device * shape.DevicePageBytes() + ids * shape.SummaryBytes() * shape.slices +
-                    std::min(host, lines) * shape.HostPageBytes();
-    bytes.host += host * shape.HostPageBytes();
+    AddPoolBytes(shapes_[pool], {device, host, ids, std::min(host, lines)}, bytes);
   }
   return bytes;
 }

@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "kernels/cpu/machine.h"
+#include "worker/rank/footprint.h"
 #include "worker/rank/open_backend.h"
 
 namespace longleaf {
@@ -69,7 +70,7 @@ absl::StatusOr<LoadedModel> Rank::LoadModel(const WorkerOptions& options, int ra
   const Setup& setup = loaded.setup;
   ASSIGN_OR_RETURN(Checkpoint checkpoint,
                    options.random_weights ? Checkpoint::Random() : Checkpoint::Open(options.model));
-  const int64_t bytes = setup.spec.Parameters() * SizeOf(setup.type) / setup.ranks;
+  const int64_t bytes = WeightBytes(setup);
   ASSIGN_OR_RETURN(const int64_t free, backend_->FreeBytes());
   if (bytes > free) {
     return absl::ResourceExhaustedError(

@@ -1,0 +1,211 @@
+// Sizes a deployment from a model's config, with the arithmetic that a worker uses at start-up.
+#include <iostream>
+
+#include "base/json.h"
+#include "cli/commands.h"
+#include "cli/hub.h"
+#include "cli/node_options.h"
+#include "cli/terminal.h"
+#include "cli/values.h"
+#include "kernels/cpu/machine.h"
+#include "worker/kv/page_store.h"
+#include "worker/rank/footprint.h"
+
+namespace longleaf::cli {
+namespace {
+
+constexpr int64_t kGpuOverhead = int64_t{2} << 30;
+constexpr int64_t kCpuOverhead = int64_t{256} << 20;
+constexpr int kShortestLength = 1024;
+
+struct PlanOptions {
+  NodeOptions node{Role::kPrivate};
+  std::optional<int64_t> card_memory;
+  std::optional<int64_t> host_memory;
+  std::optional<int64_t> overhead;
+  std::optional<int> length;
+  bool json = false;
+
+  bool on_gpu() const { return card_memory.has_value(); }
+};
+
+struct Sizing {
+  int ranks = 0;
+  int64_t weights = 0;  // On each rank, like the overhead.
+  int64_t overhead = 0;
+  KvBudget largest_rank;
+  KvBudget group;
+  int max_context = 0;
+  int longest = 0;
+  std::vector<std::pair<int, int>> sequences;  // A length, and how many of it fit at once.
+};
+
+absl::Status CheckDevice(const PlanOptions& options) {
+  const WorkerOptions& worker = options.node.worker;
+  if (worker.device == Device::kCuda && !options.on_gpu()) {
+    return InvalidArgument("--device cuda needs --card-memory, such as --card-memory 80GiB");
+  }
+  if (options.on_gpu() && (worker.device == Device::kCpu || worker.type == DType::kF32)) {
+    return InvalidArgument("--card-memory plans for GPUs; leave out --device cpu and --dtype f32");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<KvBudget> FitBudget(const PlanOptions& options, const Setup& setup, int64_t taken) {
+  const bool on_gpu = options.on_gpu();
+  const int64_t host = options.host_memory.value_or(AvailableMemory()) / setup.ranks;
+  const int64_t device = options.card_memory.value_or(host);
+  if (taken >= device) {
+    return InvalidArgument("the weights and the overhead need ", FormatSize(taken),
+                           " on each rank, which has ", FormatSize(device), "; raise ",
+                           on_gpu ? "--tp" : "--host-memory", " or use a smaller model");
+  }
+  const KvBudget free{device - taken, on_gpu ? host : host - taken};
+  const KvBudget budget = ChooseBudget(setup, options.node.worker, on_gpu, free);
+  if (budget.device > free.device) {
+    return InvalidArgument("--device-kv is ", FormatSize(budget.device), ", and the weights and ",
+                           "the overhead leave ", FormatSize(free.device), " on each rank");
+  }
+  // On a CPU both tiers come out of the same memory.
+  if (const int64_t room = free.host - (on_gpu ? 0 : budget.device); budget.host > room) {
+    return InvalidArgument("--host-kv is ", FormatSize(budget.host), ", and the host has ",
+                           FormatSize(room), " for each rank; lower it or raise --host-memory");
+  }
+  return budget;
+}
+
+// As the scheduler admits them: the last reads its prompt while the others decode.
+int CountSequences(const PageStore& store, int length, int step_tokens, int max_running) {
+  const PageTable empty{.hashes = HashChain("", store.page_tokens())};
+  Claims claims;
+  store.Claim(empty, 0, length, step_tokens, claims);
+  int count = 0;
+  for (; count < max_running && store.HasRoom(claims); ++count) {
+    store.Claim(empty, 0, length, 1, claims);
+  }
+  return count;
+}
+
+std::vector<int> UsualLengths(int longest) {
+  std::vector<int> lengths;
+  for (int length = kShortestLength; length < longest; length *= 4) lengths.push_back(length);
+  lengths.push_back(longest);
+  return lengths;
+}
+
+absl::StatusOr<Sizing> Measure(const PlanOptions& options, const Setup& setup) {
+  Sizing sizing{
+      .ranks = setup.ranks,
+      .weights = WeightBytes(setup),
+      .overhead = options.overhead.value_or(options.on_gpu() ? kGpuOverhead : kCpuOverhead),
+      .max_context = setup.max_context};
+  ASSIGN_OR_RETURN(const KvBudget budget,
+                   FitBudget(options, setup, sizing.weights + sizing.overhead));
+  ASSIGN_OR_RETURN(const MemoryPlan memory,
+                   PlanMemory(setup, budget, options.node.worker.max_running));
+  for (int rank = 0; rank < setup.ranks; ++rank) {
+    const std::vector<KvShape> shapes = setup.LayoutOf(rank).shapes;
+    KvBudget bytes;
+    for (int pool = 0; pool < std::ssize(shapes); ++pool) {
+      AddPoolBytes(shapes[pool], memory.CapacityOf(pool), bytes);
+    }
+    sizing.group = {sizing.group.device + bytes.device, sizing.group.host + bytes.host};
+    sizing.largest_rank = {std::max(sizing.largest_rank.device, bytes.device),
+                           std::max(sizing.largest_rank.host, bytes.host)};
+  }
+
+  const PageStore store(memory.pools, memory.page_ids, /*caches_prefixes=*/false);
+  sizing.longest = std::min(setup.max_context, store.LongestSequence());
+  for (const int length :
+       options.length ? std::vector<int>{*options.length} : UsualLengths(sizing.longest)) {
+    const int most = length <= sizing.longest ? memory.max_running : 0;
+    sizing.sequences.emplace_back(length, CountSequences(store, length, setup.step_tokens, most));
+  }
+  return sizing;
+}
+
+void PrintAsJson(const Sizing& sizing, const Settings& settings) {
+  const auto memory = [&](KvBudget kv, int ranks) {
+    return Json{{"weights", sizing.weights * ranks},
+                {"overhead", sizing.overhead * ranks},
+                {"device_kv", kv.device},
+                {"host_kv", kv.host}};
+  };
+  Json sequences = Json::array();
+  for (const auto& [length, count] : sizing.sequences) {
+    sequences.push_back({{"length", length}, {"count", count}});
+  }
+  const Json all = {{"settings", settings},
+                    {"rank_bytes", memory(sizing.largest_rank, 1)},
+                    {"group_bytes", memory(sizing.group, sizing.ranks)},
+                    {"longest_sequence", sizing.longest},
+                    {"sequences", sequences}};
+  std::cout << all.dump(2) << '\n';
+}
+
+void PrintAsTables(const Sizing& sizing, const Settings& settings) {
+  Table summary = {{"model", settings.at("model")}};
+  for (const auto& [name, value] : settings) {
+    if (name != "model" && name != "rope") summary.push_back({name, value});
+  }
+  const char* limit = sizing.longest < sizing.max_context ? "the KV pools" : "--max-context";
+  summary.push_back({"longest sequence", Cat(sizing.longest, " tokens, set by ", limit)});
+  PrintTable(summary);
+
+  const auto row = [](const char* name, int64_t rank, int64_t group) {
+    return std::vector<std::string>{name, FormatSize(rank), FormatSize(group)};
+  };
+  std::cout << '\n';
+  PrintTable({{"MEMORY", "EACH RANK", "GROUP"},
+              row("weights", sizing.weights, sizing.weights * sizing.ranks),
+              row("overhead", sizing.overhead, sizing.overhead * sizing.ranks),
+              row("device KV", sizing.largest_rank.device, sizing.group.device),
+              row("host KV", sizing.largest_rank.host, sizing.group.host)});
+
+  Table sequences = {{"TOKENS", "SEQUENCES AT ONCE"}};
+  for (const auto& [length, count] : sizing.sequences)
+    sequences.push_back({Cat(length), Cat(count)});
+  std::cout << '\n';
+  PrintTable(sequences);
+}
+
+absl::Status Plan(PlanOptions options) {
+  RETURN_IF_ERROR(CheckDevice(options));
+  WorkerOptions& worker = options.node.worker;
+  ASSIGN_OR_RETURN(worker.model,
+                   ResolveModel(ExpandHome(options.node.model), ModelFiles::kConfigOnly));
+  ASSIGN_OR_RETURN(const Setup setup, SettleOptions(worker, options.on_gpu()));
+  ASSIGN_OR_RETURN(const Sizing sizing, Measure(options, setup));
+  (options.json ? PrintAsJson : PrintAsTables)(sizing, setup.Describe());
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Command PlanCommand() {
+  const auto options = std::make_shared<PlanOptions>();
+  Command command{
+      .name = "plan",
+      .summary = "Show what fits in a group's memory; reads only the model's config",
+      .notes = R"(Sequences are taken to share no prefix, and a draft model is not counted.
+Examples:
+  longleaf plan --model ./llama-70b --tp 8 --card-memory 80GiB --host-memory 1TiB
+  longleaf plan --attention retrieval --max-context 1000000 --host-memory 512GiB --length 500000)",
+      .run = [options] { return Plan(*options); }};
+  command.Add(
+      "Plan",
+      {{"card-memory", Size(options->card_memory), "Of each rank's GPU [plan for CPUs]"},
+       {"host-memory", Size(options->host_memory),
+        "For all the ranks together [what is free here]"},
+       {"overhead", Size(options->overhead),
+        "Allowed on each rank for activations and the driver [2GiB on a GPU, otherwise 256MiB]"},
+       {"length", Integer(options->length, 1), "Tokens in a sequence, with its answer [a range]"},
+       {"json", Switch(options->json), "Print JSON"}});
+  AddNodeFlags(options->node, command);
+  std::erase_if(command.flags, [](const Flag& flag) {
+    return flag.group == "Speculative decoding" || flag.group == "Logs";
+  });
+  return command;
+}
+
+}  // namespace longleaf::cli

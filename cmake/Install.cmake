@@ -1,0 +1,29 @@
+# What `cmake --install` copies, and the Debian package that `cpack` makes of it.
+include(GNUInstallDirs)
+
+install(TARGETS longleaf)
+# The files import each other as "proto/NAME.proto", so protoc takes -I share/longleaf.
+install(DIRECTORY proto DESTINATION ${CMAKE_INSTALL_DATADIR}/longleaf
+  FILES_MATCHING PATTERN "*.proto")
+install(DIRECTORY docs examples DESTINATION ${CMAKE_INSTALL_DOCDIR} PATTERN __pycache__ EXCLUDE)
+install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR} RENAME copyright)
+
+set(CPACK_GENERATOR DEB)
+set(CPACK_STRIP_FILES ON)
+set(CPACK_PACKAGE_CONTACT "The Longleaf project")
+set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "Serves language models from CPUs and GPUs")
+set(CPACK_PACKAGE_DESCRIPTION
+  "A distributed runtime with a gRPC API, OpenAI's HTTP API and Prometheus metrics.")
+set(CPACK_INSTALL_DEFAULT_DIRECTORY_PERMISSIONS
+  OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION science)
+# Libraries are found from the binary. Certificates are for downloading models.
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+set(CPACK_DEBIAN_PACKAGE_DEPENDS ca-certificates)
+if(LONGLEAF_CUDA)
+  # Loaded on first use, so the same package serves a machine with no GPU.
+  set(CPACK_DEBIAN_PACKAGE_SUGGESTS
+    "libcublas-${CUDAToolkit_VERSION_MAJOR}-${CUDAToolkit_VERSION_MINOR}, libnccl2")
+endif()
+include(CPack)
