@@ -1,0 +1,52 @@
+{{/* Short enough for a pod's name with LeaderWorkerSet's and StatefulSet's suffixes. */}}
+{{- define "longleaf.name" -}}
+{{- $name := .Release.Name | replace "." "-" -}}
+{{- if not (hasPrefix "longleaf" $name) }}{{ $name = printf "longleaf-%s" $name }}{{ end -}}
+{{- if gt (len $name) 36 -}}
+{{- $name = printf "%s-%s" (trunc 29 $name | trimSuffix "-") (sha256sum $name | trunc 6) -}}
+{{- end -}}
+{{- $name -}}
+{{- end }}
+
+{{/* The job label of all this release's metrics. */}}
+{{- define "longleaf.job" -}}
+{{ .Release.Namespace }}/{{ include "longleaf.name" . }}
+{{- end }}
+
+{{- define "longleaf.selector" -}}
+app.kubernetes.io/name: longleaf
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "longleaf.coordinators" -}}
+{{ include "longleaf.selector" . }}
+app.kubernetes.io/component: coordinator
+{{- end }}
+
+{{- define "longleaf.workers" -}}
+{{ include "longleaf.selector" . }}
+app.kubernetes.io/component: worker
+{{- end }}
+
+{{- define "longleaf.leaders" -}}
+{{ include "longleaf.workers" . }}
+longleaf/role: leader
+{{- end }}
+
+{{/* Takes the root and a suffix for the name. Further labels may follow it. */}}
+{{- define "longleaf.metadata" -}}
+{{- $root := first . -}}
+name: {{ include "longleaf.name" $root }}{{ last . }}
+namespace: {{ $root.Release.Namespace | quote }}
+labels:
+  {{- include "longleaf.selector" $root | nindent 2 }}
+  app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+{{- end }}
+
+{{/* Takes the root and a key of `volumes`. Empty if that volume has no claim. */}}
+{{- define "longleaf.claim" -}}
+{{- $root := first . -}}
+{{- $volume := get $root.Values.volumes (last .) -}}
+{{- if $volume.size }}{{ include "longleaf.name" $root }}-{{ last . }}{{ else }}{{ $volume.claim }}{{ end -}}
+{{- end }}
