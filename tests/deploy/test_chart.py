@@ -1,0 +1,308 @@
+"""The chart, installed into a real API server, with its pods run as local processes."""
+
+import contextlib
+import json
+import math
+import os
+import re
+import signal
+from pathlib import Path
+
+import pytest
+import requests
+from control_plane import (
+    CHART,
+    NAMESPACE,
+    ControlPlane,
+    answers,
+    daemon,
+    helm,
+    make_certificate,
+    selects,
+)
+from kubelet import Kubelet
+from support.paths import ROOT, tool
+from support.processes import PATIENCE, free_port, wait_until
+
+MODEL = {"model": {"name": "/models/tiny"}, "volumes": {"models": {"claim": "models"}}}
+# Long enough to leave the device, and repetitive enough to be drafted.
+PROMPT = list(range(10, 60)) * 12
+SMALL = {
+    "cores": 1,
+    "deviceKv": "512Ki",
+    "hostKv": "16Mi",
+    "flags": {"attention": "retrieval", "block": 16, "window": 32, "retrieve": 2, "draft-nodes": 4},
+}
+
+
+@pytest.fixture(scope="module")
+def api(tmp_path_factory):
+    for name in ("helm", "etcd", "kube-apiserver"):
+        tool(name)
+    with contextlib.ExitStack() as stack:
+        yield ControlPlane(tmp_path_factory.mktemp("kubernetes"), stack)
+
+
+def await_probes(kubelet):
+    for kind in ("startup", "liveness", "readiness"):
+        for name in kubelet.pods:
+            wait_until(lambda n=name, k=kind: kubelet.probe(n, k), f"{kind} of {name}")
+
+
+def complete(server, **fields):
+    reply = server.post("/v1/completions", prompt=PROMPT, temperature=0, max_tokens=24, **fields)
+    assert reply.ok, reply.text
+    return reply.json()
+
+
+def may_reach(policies, source, target, port):
+    """`source` is a pod of the release's namespace, or the name of another namespace."""
+
+    def is_peer(peer):
+        if isinstance(source, str):
+            labels = peer.get("namespaceSelector", {}).get("matchLabels")
+            return labels == {"kubernetes.io/metadata.name": source}
+        return "podSelector" in peer and selects(peer["podSelector"].get("matchLabels", {}), source)
+
+    (policy,) = [p for p in policies if selects(p["spec"]["podSelector"]["matchLabels"], target)]
+    return any(
+        any(map(is_peer, rule["from"]))
+        and ("ports" not in rule or port in [each["port"] for each in rule["ports"]])
+        for rule in policy["spec"]["ingress"]
+    )
+
+
+def test_the_70b_values_install_and_count_the_pinned_pools(api):
+    api.install("large", "70b")
+    *coordinators, worker = api.pods("large")
+    (container,) = worker["spec"]["containers"]
+    limits = {"memory": f"{8 * (96 + 8) + 8}Gi", "nvidia.com/gpu": "8"}
+    assert container["resources"] == {"limits": limits, "requests": limits | {"cpu": "32"}}
+    assert container["image"] == "longleaf:0.1.0-cuda"
+    env = {variable["name"]: variable.get("value") for variable in container["env"]}
+    assert env["LONGLEAF_MAX_CONTEXT"] == "1048576"
+    assert worker["spec"]["terminationGracePeriodSeconds"] > int(env["LONGLEAF_DRAIN_GRACE"])
+
+    made = {c["metadata"]["name"] for c in api.of_release("large", "persistentvolumeclaims")}
+    assert len(coordinators) == len(made) == 2
+    claims = [volume.get("persistentVolumeClaim") for volume in coordinators[0]["spec"]["volumes"]]
+    assert {claim["claimName"] for claim in claims if claim} == made
+
+
+def test_groups_across_nodes_are_guarded_and_can_be_autoscaled(api):
+    release = "a-release-whose-name.is-as-long-as-helm-will-allow-it"
+    across_nodes = {"nodes": 2, "gpus": 4, "groups": 2}
+    api.install(release, "70b", worker=across_nodes)
+    pods = api.pods(release)
+    coordinator, _, leader, follower, _, _ = pods
+    assert follower["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "4"
+
+    budgets = api.of_release(release, "poddisruptionbudgets")
+    for pod in pods:
+        assert sum(selects(b["spec"]["selector"]["matchLabels"], pod) for b in budgets) == 1
+    policies = api.of_release(release, "networkpolicies")
+    client = {"metadata": {}}
+    assert may_reach(policies, client, coordinator, 50051)
+    assert may_reach(policies, coordinator, leader, 50052)
+    assert may_reach(policies, follower, leader, 43210)
+    assert may_reach(policies, "monitoring", leader, 8000)
+    assert not may_reach(policies, "monitoring", leader, 50052)
+    assert not may_reach(policies, client, leader, 50052)
+    assert not may_reach(policies, "elsewhere", coordinator, 8000)
+
+    api.install(release, "70b", worker=across_nodes, autoscaling={"enabled": True})
+    (autoscaler,) = api.of_release(release, "horizontalpodautoscalers")
+    (workers,) = api.of_release(release, "leaderworkersets")
+    assert "replicas" not in workers["spec"]
+    assert autoscaler["spec"]["scaleTargetRef"] == {
+        "apiVersion": workers["apiVersion"],
+        "kind": workers["kind"],
+        "name": workers["metadata"]["name"],
+    }
+
+
+def scrape_configs(kubelet, monitor):
+    """What the Prometheus operator would make of a ServiceMonitor."""
+    selector = monitor["spec"]["selector"]["matchLabels"]
+    services = [s for s in kubelet.api.get("services")["items"] if selects(selector, s)]
+    for endpoint in monitor["spec"]["endpoints"]:
+        targets = [
+            f"{kubelet.ip(pod)}:{kubelet.port(pod, port['targetPort'])}"
+            for service in services
+            for port in service["spec"]["ports"]
+            if port["name"] == endpoint["port"]
+            for pod in kubelet.endpoints(service["metadata"]["name"])
+        ]
+        yield {
+            "job_name": endpoint["port"],
+            "scrape_interval": endpoint["interval"],
+            "static_configs": [{"targets": targets}],
+            "relabel_configs": [
+                {"target_label": rule["targetLabel"], "replacement": rule["replacement"]}
+                for rule in endpoint["relabelings"]
+            ],
+        }
+
+
+@contextlib.contextmanager
+def prometheus(kubelet, release):
+    """Yields a function that calls its API."""
+    folder, address = kubelet.folder, f"127.0.0.1:{free_port()}"
+    (monitor,) = kubelet.api.of_release(release, "servicemonitors")
+    (rules,) = kubelet.api.of_release(release, "prometheusrules")
+    config = {
+        "global": {"evaluation_interval": "1s"},
+        "rule_files": ["rules.json"],
+        "scrape_configs": list(scrape_configs(kubelet, monitor)),
+    }
+    (folder / "rules.json").write_text(json.dumps(rules["spec"]))
+    (folder / "prometheus.json").write_text(json.dumps(config))
+    flags = {
+        "config.file": folder / "prometheus.json",
+        "storage.tsdb.path": folder / "series",
+        "web.listen-address": address,
+    }
+    with daemon("prometheus", folder, flags) as server:
+
+        def call(path, **query):
+            reply = server.http.get(f"http://{address}/api/v1/{path}", params=query)
+            assert reply.ok, reply.text
+            return reply.json()["data"]
+
+        wait_until(lambda: answers(server, f"http://{address}/-/ready"), "Prometheus")
+        yield call
+
+
+def test_the_cpu_trial_serves_and_fills_every_panel(api, tiny, tmp_path):
+    tool("prometheus")
+    served_name = "costs $$5 $(HF_HOME): 'a' \"b\" #{{c}}"
+    values = MODEL | {"model": MODEL["model"] | {"servedName": served_name}}
+    monitoring = {"enabled": True, "interval": "1s"}
+    api.install("trial", "cpu-trial", **values, worker=SMALL | {"ranks": 2}, monitoring=monitoring)
+    (dashboard,) = api.of_release("trial", "configmaps")
+    queries = {
+        target["expr"]
+        .replace("$job", f"{NAMESPACE}/longleaf-trial")
+        .replace("$__rate_interval", "5m")
+        for panel in json.loads(dashboard["data"]["longleaf.json"])["panels"]
+        for target in panel.get("targets", ())
+    }
+    assert len(queries) > 20
+
+    with Kubelet(tmp_path, api, "trial") as kubelet, prometheus(kubelet, "trial") as call:
+        (kubelet.volume("models") / "tiny").symlink_to(tiny())
+        for name in kubelet.pods:
+            kubelet.start(name)
+        await_probes(kubelet)
+        (coordinator,) = (kubelet.containers[name] for name in kubelet.endpoints("longleaf-trial"))
+        first = complete(coordinator)
+        assert first["model"] == served_name
+
+        def has_data(query):
+            series = call("query", query=query)["result"]
+            return any(math.isfinite(float(each["value"][1])) for each in series)
+
+        def load_and_look():
+            complete(coordinator, logit_bias={"10": 100})  # An answer that drafts can follow.
+            assert coordinator.post("/v1/completions", prompt=[1] * 5000).status_code == 400
+            queries.difference_update([query for query in queries if has_data(query)])
+            return not queries and has_data("count(up == 1) == 3")
+
+        try:
+            wait_until(load_and_look, "data in every panel")
+        finally:
+            print("Without data:", *queries, sep="\n")
+
+        rules = call("rules")["groups"][0]["rules"]
+        assert {rule["health"] for rule in rules} == {"ok"}
+        for selector in re.findall(r'(\w+\{job="[^"]+")', " ".join(r["query"] for r in rules)):
+            assert has_data(selector + "}"), selector
+        documented = re.findall(r"^\| `(\w+)", (ROOT / "docs/metrics.md").read_text(), re.MULTILINE)
+        assert {f"longleaf_{name}" for name in documented} == set(call("metadata"))
+
+        # As in a rolling upgrade: each group in turn drains, and the other answers.
+        for name in kubelet.endpoints("longleaf-trial-leaders"):
+            wait_until(lambda: coordinator.metric("groups", state="ready") == 2, "both groups")
+            kubelet.containers[name].process.terminate()
+            assert complete(coordinator)["choices"] == first["choices"]
+            assert kubelet.containers[name].process.wait(PATIENCE) == 0
+            kubelet.start(name)
+
+
+def test_a_group_across_nodes_serves_with_keys_and_tls(api, tiny, tmp_path, launch):
+    api.add_secret("keys", {"keys": "sesame\n"})
+    api.add_secret("hub", {"token": "unused"})
+    api.add_secret("cluster", make_certificate(tmp_path / "cluster", "DNS:longleaf-worker"))
+    api.install(
+        "wide",
+        model=MODEL["model"],
+        volumes=MODEL["volumes"] | {"contexts": {"size": "1Gi"}},
+        # Ranks in different pods share no memory.
+        worker=SMALL | {"ranks": 4, "nodes": 2, "flags": SMALL["flags"] | {"shared-memory": False}},
+        secrets={"apiKeys": "keys", "hubToken": "hub", "tls": "public", "clusterTls": "cluster"},
+    )
+    expected = complete(launch.serve(tiny(), **SMALL["flags"]))["choices"]
+
+    with Kubelet(tmp_path, api, "wide") as kubelet:
+        (kubelet.volume("models") / "tiny").symlink_to(tiny())
+        coordinator, leader, follower = kubelet.pods
+        assert kubelet.endpoints("longleaf-wide-leaders") == [leader]
+        api.add_secret("public", make_certificate(tmp_path / "ca", f"IP:{kubelet.ip(coordinator)}"))
+
+        def ask(key):
+            return kubelet.containers[coordinator].http.post(
+                f"https://{kubelet.ip(coordinator)}:8000/v1/completions",
+                json={"prompt": PROMPT, "temperature": 0, "max_tokens": 24},
+                headers={"Authorization": f"Bearer {key}"},
+                verify=str(tmp_path / "ca/tls.crt"),
+                timeout=PATIENCE,
+            )
+
+        # Pods that wait for the rest of their group must not be restarted, or sent requests.
+        for name in (coordinator, leader):
+            kubelet.start(name)
+            wait_until(lambda name=name: kubelet.probe(name, "startup"), f"{name} to start")
+            assert not kubelet.probe(name, "readiness")
+        script = kubelet.start(follower).process
+        await_probes(kubelet)
+        assert ask("sesame").json()["choices"] == expected
+        assert ask("wrong").status_code == requests.codes.unauthorized
+
+        # A rank's death ends its pod, and the group forms again around the restarted one.
+        ranks = Path(f"/proc/{script.pid}/task/{script.pid}/children").read_text().split()
+        assert len(ranks) == 2
+        os.kill(int(ranks[1]), signal.SIGKILL)
+        assert script.wait(PATIENCE) == 128 + signal.SIGKILL
+        kubelet.start(follower)
+        await_probes(kubelet)
+        assert ask("sesame").json()["choices"] == expected
+
+        for container in kubelet.containers.values():
+            container.process.terminate()
+        assert [c.process.wait(PATIENCE) for c in kubelet.containers.values()] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("values", "reason"),
+    [
+        ({"worker": {"device": "cuda", "ranks": 8, "gpus": 4}}, "each pod runs 8 ranks"),
+        ({"worker": {"ranks": 8, "nodes": 3}}, "does not divide among worker.nodes"),
+        ({"worker": {"gpus": 1}}, "set it to cuda"),
+        ({"worker": {"ranks": 2, "hostKv": "1.5Gi", "memory": "8Gi"}}, "a pod needs 9216Mi"),
+        ({"worker": {"deviceKv": ""}}, "worker.deviceKv is needed on a CPU"),
+        ({"worker": {"hostKv": "40GB"}}, "hostKv"),
+        ({"worker": {"hostKv": 40}}, "hostKv"),
+        ({"worker": {"rollout": {"maxSurge": 0}}}, "could never start"),
+        ({"worker": {"flags": {"host-kv": "1Ti"}}}, "worker.flags has host-kv"),
+        ({"worker": {"flags": {"rank": 1}}}, "worker.flags has rank"),
+        ({"worker": {"flags": {"--exact": True}}}, "--exact"),
+        ({"worker": {"replicas": 2}}, "replicas"),
+        ({"autoscaling": {"minGroups": 5}}, "is above autoscaling.maxGroups"),
+        ({"volumes": {"models": {"claim": "a", "size": "1Gi"}}}, "both a claim and a size"),
+        ({"model": {"name": "/models/llama"}}, "empty without volumes.models.claim"),
+    ],
+)
+def test_impossible_values_fail_with_the_reason(tmp_path, values, reason):
+    result = helm(tmp_path, "template", "bad", CHART, values=values)
+    assert result.returncode != 0
+    assert reason in result.stderr
