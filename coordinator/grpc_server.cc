@@ -93,7 +93,7 @@ class ImportReactor final : public grpc::ServerReadReactor<v1::ImportContextRequ
     if (ok) return upload_->Write(std::move(piece_), [this](auto status) { ReadNext(status); });
     if (context_.IsCancelled()) upload_->Cancel();
     upload_->Finish([this](absl::StatusOr<v1::Context> context) {
-      if (context.ok()) response_ = *std::move(context);
+      if (context.ok()) response_.Swap(&*context);
       Finish(Publish(context.status(), context_));
     });
   }
@@ -136,7 +136,7 @@ class Service final : public v1::Longleaf::CallbackService {
   Reactor* Unary(ServerContext* context, Response* response, Start start) {
     auto* reactor = new UnaryReactor;
     const Done<Response> done = [=](absl::StatusOr<Response> result) {
-      if (result.ok()) *response = *std::move(result);
+      if (result.ok()) response->Swap(&*result);
       reactor->Finish(Publish(result.status(), *context));
     };
     if (absl::StatusOr<Caller> caller = Identify(*context); caller.ok()) {
