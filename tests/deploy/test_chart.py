@@ -177,8 +177,10 @@ def test_the_cpu_trial_serves_and_fills_every_panel(api, tiny, tmp_path):
     tool("prometheus")
     served_name = "costs $$5 $(HF_HOME): 'a' \"b\" #{{c}}"
     values = MODEL | {"model": MODEL["model"] | {"servedName": served_name}}
-    monitoring = {"enabled": True, "interval": "1s"}
+    monitoring = {"enabled": True, "interval": "1s", "labels": {"release": "stack"}}
     api.install("trial", "cpu-trial", **values, worker=SMALL | {"ranks": 2}, monitoring=monitoring)
+    for plural in ("servicemonitors", "prometheusrules"):
+        assert selects({"release": "stack"}, *api.of_release("trial", plural))
     (dashboard,) = api.of_release("trial", "configmaps")
     queries = {
         target["expr"]

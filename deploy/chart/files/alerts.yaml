@@ -12,7 +12,7 @@ groups:
 
       - alert: LongleafRequestsFailing
         expr: |
-          sum by (job) (rate(longleaf_request_errors_total{job="longleaf", code=~"UNAVAILABLE|INTERNAL|UNKNOWN|ABORTED|DATA_LOSS"}[5m]))
+          sum by (job) (rate(longleaf_request_errors_total{job="longleaf", code=~"UNAVAILABLE|INTERNAL|UNKNOWN|DATA_LOSS"}[5m]))
             > 0.01 * sum by (job) (rate(longleaf_request_success_total{job="longleaf"}[5m]))
         for: 5m
         labels: {severity: critical}
