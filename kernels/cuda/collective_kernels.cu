@@ -22,6 +22,14 @@ __device__ bool IsFirstThread() {
   return (blockIdx.x | blockIdx.y | blockIdx.z | threadIdx.x) == 0;
 }
 
+// One warp, so that the flag crosses the bus once.
+__global__ void EndBroadcastKernel(uint8_t* data, size_t bytes, const int* aborted,
+                                   GpuStopwatch* stopwatch) {
+  if (IsFirstThread()) Stop(stopwatch);
+  if (!__syncthreads_or(*static_cast<const volatile int*>(aborted))) return;
+  for (size_t i = threadIdx.x; i < bytes; i += blockDim.x) data[i] = 0xFF;
+}
+
 // Copies this block's piece of a row. Both sides are aligned to 16 bytes.
 __device__ void CopyPiece(std::byte* to, const std::byte* from, int bytes) {
   const int begin = blockIdx.y * kBlockBytes;
@@ -78,6 +86,13 @@ void QueueStart(CudaDevice& device, GpuStopwatch* stopwatch) {
 
 void QueueStop(CudaDevice& device, GpuStopwatch* stopwatch) {
   device.Check(Launch(StopKernel, {.stream = device.stream()}, stopwatch), "reading the clock");
+}
+
+void QueueEndOfBroadcast(CudaDevice& device, void* data, size_t bytes, const int* aborted,
+                         GpuStopwatch* stopwatch) {
+  device.Check(Launch(EndBroadcastKernel, {.block = dim3(32), .stream = device.stream()},
+                      static_cast<uint8_t*>(data), bytes, aborted, stopwatch),
+               "ending a broadcast");
 }
 
 void QueuePack(CudaDevice& device, const GatherSlots& gather, GpuStopwatch* stopwatch) {

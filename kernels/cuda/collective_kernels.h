@@ -18,6 +18,11 @@ struct GpuStopwatch {
 void QueueStart(CudaDevice& device, GpuStopwatch* stopwatch);
 void QueueStop(CudaDevice& device, GpuStopwatch* stopwatch);
 
+// An aborted broadcast delivers anything, and the kernels queued behind it still run. So this stops
+// the stopwatch and, if the host has set `aborted` in pinned memory, fills `data` with 0xFF.
+void QueueEndOfBroadcast(CudaDevice& device, void* data, size_t bytes, const int* aborted,
+                         GpuStopwatch* stopwatch);
+
 // NCCL gathers equal, contiguous shares. So each rank's columns of `whole` travel in a slot of
 // `whole.rows` rows, each `pitch` bytes: room for the widest range, in multiples of 16.
 struct GatherSlots {

@@ -79,6 +79,7 @@ absl::Status Communicator::Join(const GroupOptions& options, const absl::Status&
   rank_ = options.rank;
   device_.MakeCurrent();
   ASSIGN_OR_RETURN(const ncclUniqueId id, AgreeOnId(options, ready));
+  lockstep_.emplace(std::string(id.internal, sizeof id.internal) + options.address);
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   const absl::Duration timeout = std::exchange(timeout_, std::min(timeout_, kJoinTimeout));
@@ -89,23 +90,40 @@ absl::Status Communicator::Join(const GroupOptions& options, const absl::Status&
 }
 
 void Communicator::Broadcast(void* data, size_t bytes) {
-  Call("in a broadcast", [&] {
+  Queue("in a broadcast", [&] {
     return Nccl().ncclBroadcast(data, data, bytes, ncclUint8, 0, handle_, device_.stream());
   });
 }
 
 void Communicator::AllGather(std::byte* shares, size_t share_bytes) {
-  Call("in an all-gather", [&] {
+  Queue("in an all-gather", [&] {
     return Nccl().ncclAllGather(shares + rank_ * share_bytes, shares, share_bytes, ncclUint8,
                                 handle_, device_.stream());
   });
 }
 
 void Communicator::AllReduce(float* values, size_t count) {
-  Call("in an all-reduce", [&] {
+  Queue("in an all-reduce", [&] {
     return Nccl().ncclAllReduce(values, values, count, ncclFloat32, ncclSum, handle_,
                                 device_.stream());
   });
+}
+
+void Communicator::InLockstep(absl::FunctionRef<void()> launch) {
+  const auto meet = [this] {
+    if (!lockstep_ || !failure().ok()) return;
+    lockstep_->Meet([this](absl::Duration waited) {
+      Check(ncclSuccess, "in a step", waited);
+      return failure().ok();
+    });
+  };
+  meet();
+  if (failure().ok()) launch();
+  meet();
+}
+
+void Communicator::Queue(const char* what, absl::FunctionRef<ncclResult_t()> call) {
+  InLockstep([&] { Call(what, call); });
 }
 
 // A call in progress has queued nothing yet, so what follows it on the stream must wait here.

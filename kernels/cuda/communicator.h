@@ -3,10 +3,13 @@
 
 #include <nccl.h>
 
+#include <optional>
+
 #include "absl/functional/function_ref.h"
 #include "absl/synchronization/mutex.h"
 #include "kernels/collective.h"
 #include "kernels/cuda/device.h"
+#include "kernels/cuda/lockstep.h"
 
 namespace longleaf {
 
@@ -25,6 +28,8 @@ class Communicator {
   void Broadcast(void* data, size_t bytes);
   void AllGather(std::byte* shares, size_t share_bytes);
   void AllReduce(float* values, size_t count);
+  // For a graph that captured those: calls `launch` in step with this process's other ranks.
+  void InLockstep(absl::FunctionRef<void()> launch);
 
   // Looks for errors on the network, and fails a wait that has lasted too long.
   void Poll(absl::Duration waited);
@@ -35,6 +40,7 @@ class Communicator {
   void Release();
 
  private:
+  void Queue(const char* what, absl::FunctionRef<ncclResult_t()> call);
   void Call(const char* what, absl::FunctionRef<ncclResult_t()> call);
   ncclResult_t AsyncState();
   void Check(ncclResult_t result, const char* what, absl::Duration waited);
@@ -42,6 +48,7 @@ class Communicator {
   CudaDevice& device_;
   absl::Duration timeout_;
   int rank_ = 0;
+  std::optional<Lockstep> lockstep_;
   // NCCL allows no call beside an abort. This is held for single calls, none of which waits.
   absl::Mutex handle_mutex_;
   ncclComm_t handle_ = nullptr;

@@ -1,6 +1,7 @@
 #include "kernels/cuda/cuda_collective.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "base/check.h"
 #include "base/status.h"
@@ -48,7 +49,7 @@ class CudaCollective final : public Collective, private CudaDevice::Watch {
     if (bytes == 0 || !Begin()) return;
     QueueStart(device_, stopwatch());
     communicator_.Broadcast(data, bytes);
-    QueueStop(device_, stopwatch());
+    QueueEndOfBroadcast(device_, data, bytes, aborted(), stopwatch());
   }
 
   void AllGather(Tensor whole, std::span<const Range> owned) override {
@@ -109,11 +110,14 @@ class CudaCollective final : public Collective, private CudaDevice::Watch {
   absl::Status Allocate() {
     ASSIGN_OR_RETURN(scratch_, device_.Allocate(kScratchBytes, "the collectives' buffer"));
     ASSIGN_OR_RETURN(stopwatch_, device_.Allocate(sizeof(GpuStopwatch), "the collectives' clock"));
+    ASSIGN_OR_RETURN(aborted_, device_.AllocatePinned(sizeof(int), "the collectives' state"));
+    *aborted() = 0;
     device_.Upload(stopwatch(), &reading_, sizeof reading_);
     return device_.status();
   }
 
   void Release() {
+    if (aborted_) std::atomic_ref<int>{*aborted()}.store(1);
     graphs_.Clear();
     communicator_.Release();
   }
@@ -121,7 +125,7 @@ class CudaCollective final : public Collective, private CudaDevice::Watch {
   // Whether an op has anything to do.
   bool Begin() {
     if (size_ == 1) return false;
-    graphs_.NoteCollective();
+    graphs_.NoteCollective(communicator_);
     return status().ok();
   }
 
@@ -147,6 +151,7 @@ class CudaCollective final : public Collective, private CudaDevice::Watch {
   }
 
   GpuStopwatch* stopwatch() { return reinterpret_cast<GpuStopwatch*>(stopwatch_.get()); }
+  int* aborted() { return reinterpret_cast<int*>(aborted_.get()); }
 
   CudaDevice& device_;
   GraphCache& graphs_;
@@ -154,6 +159,7 @@ class CudaCollective final : public Collective, private CudaDevice::Watch {
   const int size_;
   Buffer scratch_;
   Buffer stopwatch_;
+  Buffer aborted_;
   GpuStopwatch reading_;
   Communicator communicator_;
 };

@@ -1,13 +1,15 @@
 #include "kernels/cuda/graphs.h"
 
+#include "kernels/cuda/communicator.h"
+
 namespace longleaf {
 
 void GraphCache::Replay(uint64_t key, absl::FunctionRef<void()> ops) {
   if (LaunchIfKnown(key, ops)) return;
   // Not under the lock: launches block behind a lost rank, until Clear's caller aborts the group.
-  saw_collective_ = false;
+  seen_group_ = nullptr;
   ops();
-  Remember(key, saw_collective_);
+  Remember(key, seen_group_);
 }
 
 void GraphCache::Clear() {
@@ -22,9 +24,11 @@ bool GraphCache::LaunchIfKnown(uint64_t key, absl::FunctionRef<void()> ops) {
   Entry& entry = found->second;
   entry.last_use = ++clock_;
   if (!entry.executable) entry.executable = Capture(ops);
-  if (entry.executable) {
+  if (!entry.executable) return true;
+  const auto launch = [&] {
     device_.Check(cudaGraphLaunch(entry.executable.get(), device_.stream()), "launching a graph");
-  }
+  };
+  entry.group != nullptr ? entry.group->InLockstep(launch) : launch();
   return true;
 }
 
@@ -45,19 +49,21 @@ GraphCache::Executable GraphCache::Capture(absl::FunctionRef<void()> ops) {
   if (!device_.Check(cudaGraphInstantiate(&executable, captured, 0), "instantiating a graph")) {
     return nullptr;
   }
+  // Otherwise the first launch would allocate, perhaps while another rank's kernel waits for it.
+  device_.Check(cudaGraphUpload(executable, stream), "uploading a graph");
   return Executable(executable);
 }
 
-void GraphCache::Remember(uint64_t key, bool has_collective) {
+void GraphCache::Remember(uint64_t key, Communicator* group) {
   const absl::MutexLock lock(&mutex_);
   int count = 0;
   auto oldest = entries_.end();
   for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
-    if (entry->second.has_collective != has_collective) continue;
+    if (entry->second.group != group) continue;
     if (count++ == 0 || entry->second.last_use < oldest->second.last_use) oldest = entry;
   }
   if (count == kCapacity) entries_.erase(oldest);
-  entries_[key] = {has_collective, ++clock_};
+  entries_[key] = {group, ++clock_};
 }
 
 }  // namespace longleaf

@@ -10,6 +10,8 @@
 
 namespace longleaf {
 
+class Communicator;
+
 // A key's first call runs its ops as they are, so that the libraries load and connect outside a
 // capture. The second captures them, and later ones only launch the graph.
 class GraphCache {
@@ -21,25 +23,25 @@ class GraphCache {
   explicit GraphCache(CudaDevice& device) : device_(device) {}
 
   void Replay(uint64_t key, absl::FunctionRef<void()> ops);
-  // Says that the ops now running include a collective.
-  void NoteCollective() { saw_collective_ = true; }
+  // Says that the ops now running include a collective. Clear comes before `group` ends.
+  void NoteCollective(Communicator& group) { seen_group_ = &group; }
   // Any thread may call, outside `ops`; it waits for a capture to end. Launched graphs run on.
   void Clear();
 
  private:
   using Executable = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
   struct Entry {
-    bool has_collective = false;
+    Communicator* group = nullptr;  // Null without collectives.
     int64_t last_use = 0;
     Executable executable;
   };
 
   bool LaunchIfKnown(uint64_t key, absl::FunctionRef<void()> ops);
   Executable Capture(absl::FunctionRef<void()> ops);
-  void Remember(uint64_t key, bool has_collective);
+  void Remember(uint64_t key, Communicator* group);
 
   CudaDevice& device_;
-  bool saw_collective_ = false;
+  Communicator* seen_group_ = nullptr;
   absl::Mutex mutex_;
   std::map<uint64_t, Entry> entries_ ABSL_GUARDED_BY(mutex_);
   int64_t clock_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -116,6 +116,12 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph
   return cudaGraphInstantiate(executable, graph, flags);
 }
 
+cudaError_t cudaGraphUpload(cudaGraphExec_t executable, cudaStream_t stream) {
+  return RuntimeCall([&] {
+    return executables.Find(executable) && FindStream(stream) ? cudaSuccess : cudaErrorInvalidValue;
+  });
+}
+
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   return RuntimeCall([&] { return LaunchGraph(executables.Find(executable), FindStream(stream)); });
 }

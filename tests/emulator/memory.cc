@@ -119,6 +119,8 @@ cudaError_t Release(void* pointer, Kind kind) {
   }
   const Allocation allocation = found->second;
   SynchroniseDevice(kind == Kind::kDevice ? allocation.owner : CurrentDevice());
+  // Its peers too, which NCCL makes of all the GPUs in a process.
+  for (int peer = 0; peer < Global().settings.devices; ++peer) WaitForDevice(peer);
   allocations.erase(Address(pointer));
   if (kind == Kind::kDevice) {
     Global().counters[allocation.owner].allocated_bytes -= static_cast<int64_t>(allocation.bytes);

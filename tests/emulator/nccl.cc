@@ -137,7 +137,8 @@ void Receive(Rank& rank, const Call& call, int64_t position) {
   if (++meeting.served == rank.clique->size) rank.clique->meetings.erase(position);
 }
 
-// Two tasks, so that each touches its own device alone. An abort lets both finish with no effect.
+// Two tasks, so that each touches its own device alone. An abort lets both finish, and
+// leaves rubbish where the result would have gone.
 cudaError_t EnqueueCollective(const RankPtr& rank, const Call& call) {
   const cudaError_t error = EnqueueIssue(call.stream, [rank, call, token = rank->graph_token] {
     const int64_t position = rank->sends_issued++;
@@ -151,7 +152,11 @@ cudaError_t EnqueueCollective(const RankPtr& rank, const Call& call) {
   return EnqueueIssue(call.stream, [rank, call] {
     const int64_t position = rank->receives_issued++;
     const auto run = [=] {
-      if (!rank->aborted) Receive(*rank, call, position);
+      if (rank->aborted) {
+        std::memset(call.receive, 0x5A, Bytes(call.signature));
+      } else {
+        Receive(*rank, call, position);
+      }
       ++rank->completed;
     };
     const auto ready = [=] {

@@ -6,7 +6,7 @@
 
 #include "absl/time/clock.h"
 #include "kernels/cuda/cuda_backend.h"
-#include "tests/kernels/backends.h"
+#include "tests/kernels/kv_rig.h"
 #include "tests/kernels/meeting.h"
 
 namespace longleaf {
@@ -32,9 +32,15 @@ class NcclTest : public testing::TestWithParam<std::tuple<BackendCase, int>> {
     for (int rank = 0; rank < size_; ++rank) threads.emplace_back(body, rank);
   }
 
+  GroupOptions Options(int rank, absl::Duration timeout = absl::Seconds(60)) {
+    GroupOptions options = meeting_.Options(rank, timeout);
+    if (apart_) options.address = "127.0.0." + std::to_string(rank + 1);
+    return options;
+  }
+
   void RunGroup(const std::function<void(int rank, Bench&)>& body) {
     OnEachRank([&](int rank) {
-      Bench bench(Open(rank), Bench::kLimits, meeting_.Options(rank));
+      Bench bench(Open(rank), Bench::kLimits, Options(rank));
       body(rank, bench);
       meeting_.Wait();
     });
@@ -53,8 +59,12 @@ class NcclTest : public testing::TestWithParam<std::tuple<BackendCase, int>> {
     }
   }
 
+  void AbortAndFormAgain();
+
   const int size_ = std::get<1>(GetParam());
   Meeting meeting_{size_};
+  // As if on separate hosts, where it is a kernel that waits for a late rank, and not a thread.
+  bool apart_ = false;
   std::shared_ptr<void> emulation_;
 };
 
@@ -148,7 +158,38 @@ TEST_P(NcclTest, ADraftModelsGroupOfOneSharesTheDevice) {
   });
 }
 
-TEST_P(NcclTest, AnotherThreadAbortsAStuckGraphAndTheGroupFormsAgain) {
+TEST_P(NcclTest, ALateRankMayFreeMemoryWhileItsPeersAreAtACollective) {
+  RunGroup([&](int rank, Bench& bench) {
+    const Tensor values = bench.NewTensor(DType::kF32, 1, 16);
+    for (int step = 0; step < 3; ++step) {  // Plainly, captured and replayed.
+      if (rank == 0) {
+        absl::SleepFor(absl::Milliseconds(30));
+        Must(bench.backend().Allocate(1)).reset();
+      }
+      Step(rank, bench, values, 0);
+      EXPECT_EQ(bench.Read(values), std::vector(16, 0.0F));
+    }
+  });
+}
+
+TEST_P(NcclTest, AnAbortedBroadcastDeliversPadding) {
+  apart_ = true;
+  RunGroup([&](int rank, Bench& bench) {
+    Row* rows = bench.NewArray(std::vector(40, Row{.segment = 0}));
+    bench.Finish();
+    meeting_.Wait();
+    if (rank != 0) {
+      bench.group().Broadcast(rows, 40 * sizeof(Row));
+      bench.group().Abort(absl::UnavailableError("the leader is gone"));
+      EXPECT_FALSE(bench.backend().Finish(bench.group()).ok());
+    }
+    meeting_.Wait();
+    bench.Regroup({});
+    for (const Row& row : bench.ReadArray(rows, 40)) EXPECT_EQ(row.segment, rank == 0 ? 0 : -1);
+  });
+}
+
+void NcclTest::AbortAndFormAgain() {
   RunGroup([&](int rank, Bench& bench) {
     const Tensor values = bench.NewTensor(DType::kF32, 1, 16);
     CheckSteps(rank, bench, values);
@@ -165,16 +206,23 @@ TEST_P(NcclTest, AnotherThreadAbortsAStuckGraphAndTheGroupFormsAgain) {
       }
     }
     meeting_.Wait();
-    bench.Regroup(meeting_.Options(rank));
+    bench.Regroup(Options(rank));
     CheckSteps(rank, bench, values);
   });
 }
 
+TEST_P(NcclTest, AnotherThreadAbortsAWaitingThreadAndTheGroupFormsAgain) { AbortAndFormAgain(); }
+
+TEST_P(NcclTest, AnotherThreadAbortsAStuckGraphAndTheGroupFormsAgain) {
+  apart_ = true;
+  AbortAndFormAgain();
+}
+
 TEST_P(NcclTest, AStepThatARankSkipsEndsAtTheDeadline) {
+  apart_ = size_ == 2;
   // Forming a group is under the same deadline, and takes seconds on real cards.
   OnEachRank([&](int rank) {
-    Bench bench(Open(rank), Bench::kLimits,
-                meeting_.Options(rank, absl::Seconds(emulation_ ? 1 : 15)));
+    Bench bench(Open(rank), Bench::kLimits, Options(rank, absl::Seconds(emulation_ ? 1 : 15)));
     if (rank != 0) {
       Step(rank, bench, bench.NewTensor(DType::kF32, 1, 16), 1);
       const absl::Status status = bench.backend().Finish(bench.group());
@@ -190,6 +238,32 @@ TEST_P(NcclTest, RanksThatShareAGpuAreRefused) {
     EXPECT_THAT(backend->Connect(meeting_.Options(rank)).status().ToString(),
                 HasSubstr("NCCL failed forming the group"));
   });
+}
+
+using LostRowsTest = BackendTest;
+
+INSTANTIATE_TEST_SUITE_P(Ops, LostRowsTest, testing::ValuesIn(CudaCases()),
+                         testing::PrintToStringParamName());
+
+// What a GPU's follower runs after an aborted broadcast.
+TEST_P(LostRowsTest, SegmentsWhoseRowsArePaddingReadNoPage) {
+  for (const NamedRule& named : EveryRule()) {
+    const auto kv = Must(backend().CreateKv({.shape = {type(), 64, 2, 1, named.rule},
+                                             .capacity = {1, 0, 1, 0, 1},
+                                             .rotary = AttentionModel().MakeRotary(),
+                                             .max_rows = 2,
+                                             .max_heads = 1,
+                                             .max_context = 1024}));
+    const auto* rows = reinterpret_cast<const Row*>(bench().NewBytes(2 * sizeof(Row)));
+    const Batch batch = {rows, bench().NewArray<Segment>({{.rows = 2, .committed = 600}, {}}),
+                         /*pages=*/nullptr, 2, true};
+    const std::vector<float> untouched(2 * 128, 1);
+    const Tensor out = bench().NewTensor(type(), 2, 128, untouched);
+    kv->Prepare(batch);
+    kv->Write(batch, {.heads = 1}, bench().NewTensor(DType::kF32, 2, 256));
+    kv->Attend(batch, {.heads = 1}, out);
+    EXPECT_EQ(bench().Read(out), untouched) << named.name;
+  }
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <thread>
 
+#include "kernels/cuda/communicator.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/cuda/graphs.h"
 #include "tests/emulator/emulator.h"
@@ -170,12 +171,13 @@ TEST(CudaStepTest, AnyThreadMayRunAStep) {
 
 TEST(GraphCacheTest, DropsTheLeastRecentGraphOfTheSameKind) {
   const std::unique_ptr<CudaDevice> device = Must(CudaDevice::Open(0));
+  Communicator group(*device, absl::InfiniteDuration());
   GraphCache graphs(*device);
   const auto runs_ops = [&](uint64_t key, bool collective = false) {
     bool ran = false;
     graphs.Replay(key, [&] {
       ran = true;
-      if (collective) graphs.NoteCollective();
+      if (collective) graphs.NoteCollective(group);
     });
     return ran;
   };

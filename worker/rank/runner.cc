@@ -91,9 +91,10 @@ absl::Status Runner::Forward(const StepPlan& plan) {
     batches_[pool] = batch;
   }
 
-  group_.Broadcast(device_rows, rows * sizeof(Row));
-  RETURN_IF_ERROR(group_.status());
   const auto pass = [&] {
+    group_.Broadcast(device_rows, rows * sizeof(Row));
+    // A CPU knows by now whether the rows came. On a GPU, rows that fail to come become padding.
+    if (!group_.status().ok()) return;
     model_.Forward({group_, pools_, batches_, layout_.layers, picked, picks});
   };
   // Only decoding and verification repeat their shapes often enough to be worth capturing.
@@ -102,6 +103,7 @@ absl::Status Runner::Forward(const StepPlan& plan) {
   } else {
     pass();
   }
+  RETURN_IF_ERROR(group_.status());
   return leads_ && picks > 0 ? Sample(plan, picks) : absl::OkStatus();
 }
 

@@ -108,7 +108,8 @@ class SegmentPlanner {
 
 __global__ void PlanKernel(Store store, Plan plan, Batch batch, int multiprocessors) {
   const Segment segment = batch.segments[blockIdx.x];
-  if (segment.rows == 0) return;
+  // After an aborted broadcast the segments are real, but their rows are padding.
+  if (segment.rows == 0 || batch.rows[segment.first_row].segment < 0) return;
   const SegmentPlan shared = SegmentPlanner(store, plan, batch, segment).Run(multiprocessors);
   if (Lane() == 0) plan.segments[blockIdx.x] = shared;
 }
