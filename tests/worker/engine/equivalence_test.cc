@@ -2,7 +2,9 @@
 #include <gtest/gtest.h>
 
 #include <functional>
+#include <map>
 
+#include "kernels/cuda/cuda_backend.h"
 #include "tests/worker/engine/test_group.h"
 #include "worker/kv/page_store.h"
 
@@ -11,11 +13,22 @@ namespace {
 
 #ifdef LONGLEAF_TEST_CUDA
 constexpr Device kDevice = Device::kCuda;
-constexpr int kOutput = 10;  // The emulator is slow.
 #else
 constexpr Device kDevice = Device::kCpu;
-constexpr int kOutput = 50;
 #endif
+
+#ifdef LONGLEAF_EMULATED
+constexpr bool kBrief = true;  // The emulator is slow.
+#else
+constexpr bool kBrief = false;
+#endif
+constexpr int kOutput = kBrief ? 10 : 50;
+
+bool CanRun(int ranks) { return kDevice == Device::kCpu || *CountCudaDevices() >= ranks; }
+
+#define SKIP_WITHOUT_GPUS_FOR(ranks) \
+  if (!CanRun(ranks))                \
+  GTEST_SKIP() << "DID NOT RUN: too few GPUs for " << (ranks) << " ranks or more"
 
 struct Setting {
   const char* name;
@@ -41,7 +54,7 @@ const std::vector<Setting> kSettings = {
 
 // Few distinct tokens, so that drafts are often right and often wrong.
 std::vector<Request> Requests() {
-  const int longest = kDevice == Device::kCpu ? 250 : 125;
+  const int longest = kBrief ? 125 : 250;
   std::vector<Request> requests;
   for (const int length : {longest, longest - 28, 31, 1}) {
     Request& request = requests.emplace_back(
@@ -71,11 +84,13 @@ class Equivalence : public ::testing::TestWithParam<Setting> {
   }
 
   // One request at a time, from nothing.
-  static std::vector<Answer> Reference() {
+  static const std::vector<Answer>& Reference() {
+    static std::map<std::string, std::vector<Answer>> known;
+    std::vector<Answer>& answers = known[GetParam().name];
+    if (!answers.empty()) return answers;
     WorkerOptions options = Options();
     options.prefix_cache = false;
     TestGroup group(options);
-    std::vector<Answer> answers;
     for (const Request& request : Requests()) {
       answers.push_back(group.Generate(request));
       EXPECT_EQ(answers.back().tokens.size(), kOutput) << answers.back().error;
@@ -122,10 +137,14 @@ class Equivalence : public ::testing::TestWithParam<Setting> {
   const std::vector<Answer> reference_ = Reference();
 };
 
-TEST_P(Equivalence, RanksAndThreads) {
+TEST_P(Equivalence, Ranks) {
   for (const int ranks : {2, 3, 4}) {
+    SKIP_WITHOUT_GPUS_FOR(ranks);
     Expect("ranks", [&](WorkerOptions& options) { options.ranks = ranks; });
   }
+}
+
+TEST_P(Equivalence, ThreadsTransportsAndGraphs) {
   if (kDevice == Device::kCpu) {
     Expect("threads", [](WorkerOptions& options) { options.threads = 3; });
     Expect("Gloo", [](WorkerOptions& options) {
@@ -138,7 +157,7 @@ TEST_P(Equivalence, RanksAndThreads) {
 }
 
 TEST_P(Equivalence, StepSizesBatchMatesAndPrefixHits) {
-  for (const int rows : {kDevice == Device::kCpu ? 1 : 19, 7 * kOutput / 10, 100}) {
+  for (const int rows : {kBrief ? 19 : 1, 7 * kOutput / 10, 100}) {
     const EngineStats stats =
         Expect("step size", [&](WorkerOptions& options) { options.step_tokens = rows; }, 2);
     EXPECT_GT(stats.prefix_hits, 150);
@@ -159,7 +178,7 @@ TEST_P(Equivalence, PreemptionAndTierSizes) {
       EXPECT_GT(stats.fetch_misses, 0);
     }
   }
-  if (kDevice == Device::kCpu) {
+  if (!kBrief) {
     EXPECT_GT(preemptions, 0);
   }
 }
@@ -169,7 +188,7 @@ TEST_P(Equivalence, Drafts) {
     const EngineStats suffix = Expect("suffix", [&](WorkerOptions& options) {
       options.draft = {.kind = DrafterKind::kSuffix, .nodes = nodes};
     });
-    if (nodes == kMaxTreeNodes && kDevice == Device::kCuda) continue;
+    if (nodes == kMaxTreeNodes && kBrief) continue;
     const EngineStats model =
         Expect("model", [&](WorkerOptions& options) { UseDraftModel(options, nodes); });
     if (!nodes) continue;
@@ -181,6 +200,7 @@ TEST_P(Equivalence, Drafts) {
 }
 
 TEST_P(Equivalence, DraftsWithATinyDevicePoolOnTwoRanks) {
+  SKIP_WITHOUT_GPUS_FOR(2);
   const auto change = [](WorkerOptions& options) {
     options.ranks = 2;
     options.host_kv = 32 * kTinyPageBytes;
@@ -201,6 +221,7 @@ TEST_P(Equivalence, ResumingOnAnotherGroup) {
 }
 
 TEST_P(Equivalence, SavedOnTwoRanksAndRestoredOnOne) {
+  SKIP_WITHOUT_GPUS_FOR(2);
   const Request request = Requests()[0];
   const Prefix prefix{request.tokens};
   WorkerOptions options = Options();

@@ -1,0 +1,297 @@
+#include "bench/gpu/attention.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "base/status.h"
+
+namespace longleaf {
+namespace {
+
+constexpr int kTreeNodes = 32;
+
+struct Scenario {
+  AttentionRule rule;
+  int sequences = 1;
+  int length = 0;  // Of each, in whole pages.
+  bool host_tier = false;
+  int cache_lines = 0;
+};
+
+// A store of several layers, which holds sequences of one length, and a step on their last tokens.
+class FilledStore {
+ public:
+  FilledStore(const Sizes& sizes, const Scenario& scenario)
+      : sizes_(sizes),
+        scenario_(scenario),
+        rule_(scenario.rule),
+        pages_(scenario.length / rule_.block),
+        max_rows_(std::max(sizes.step_rows, sizes.context)),
+        layers_(sizes.Copies(Bytes(rule_.retrieves() ? RetrievedKeys() : scenario.length))),
+        rig_(sizes, /*exact=*/true, {1, 1, 1, 1}),
+        qkv_(rig_.NewTensor(DType::kF32, max_rows_, sizes.qkv_width())),
+        out_(rig_.NewTensor(DType::kBF16, max_rows_, sizes.attended_width())),
+        rows_(rig_.NewArray(std::vector<Row>(max_rows_))),
+        segments_(rig_.NewArray(std::vector<Segment>(max_rows_))) {
+    const int count = scenario.sequences * pages_;
+    // Neighbouring pages lie far apart, as in a pool that has been in use.
+    for (int id = 0; id < count; ++id) {
+      table_.push_back({id, id % 2 == 0 ? id / 2 : count - 1 - id / 2, 1});
+    }
+    device_table_ = rig_.NewArray(table_);
+    KvConfig config{.shape = shape(),
+                    .capacity = {count, scenario.host_tier ? count : 0, count, scenario.cache_lines,
+                                 scenario.sequences},
+                    .max_rows = max_rows_,
+                    .max_heads = sizes.kv_heads,
+                    .max_context = scenario.length};
+    for (int i = 0; i < sizes.head_size; i += 2) {
+      config.rotary.frequencies.push_back(std::pow(5e5, -1.0 * i / sizes.head_size));
+    }
+    kv_ = Must(rig_.backend().CreateKv(config));
+    for (int sequence = 0; sequence < scenario.sequences; ++sequence) Fill(sequence);
+  }
+
+  int layers() const { return layers_; }
+  KvShape shape() const {
+    return {DType::kBF16, sizes_.head_size, sizes_.group_heads, layers_ * sizes_.kv_heads, rule_};
+  }
+  // Of that many keys and values of every sequence, in one layer.
+  int64_t Bytes(int keys) const {
+    return int64_t{4} * scenario_.sequences * keys * sizes_.kv_heads * sizes_.head_size;
+  }
+  int RetrievedKeys() const { return rule_.sinks + rule_.window + rule_.retrieve * rule_.block; }
+
+  // Makes each sequence's last `count` slots the step: a chain, or a binary tree.
+  void Step(int count, bool tree = false) {
+    Begin({0, scenario_.sequences}, {scenario_.length - count, scenario_.length}, tree);
+  }
+
+  double TimePrepare() {
+    return rig_.Time(1, [&](int /*copy*/) { kv_->Prepare(batch_); });
+  }
+  double TimeWrite() {
+    return rig_.Time(layers_, [&](int layer) { Write(layer); });
+  }
+  double TimeAttend() {
+    const Tensor out = out_.Rows({0, batch_.row_count});
+    return rig_.Time(layers_, [&](int layer) { kv_->Attend(batch_, Layer(layer), out); });
+  }
+  double TimeKeep(const std::vector<int32_t>& rows) {
+    return rig_.TimeLaunches([&] { kv_->Keep(batch_, rows); });
+  }
+  double TimeSummarize() {
+    const FilledPage last{0, pages_ - 1};
+    return rig_.TimeLaunches([&] { kv_->Summarize(batch_, {&last, 1}); });
+  }
+
+  // The first sequence's sealed pages.
+  std::vector<PageCopy> SealedPages(bool to_device) const {
+    std::vector<PageCopy> copies;
+    for (int block = 0; block < rule_.SealedBlocks(scenario_.length - 1); ++block) {
+      const int page = rule_.sinks / rule_.block + block;
+      copies.push_back({table_[page].home, page, to_device ? 1 : 0, page * rule_.block});
+    }
+    return copies;
+  }
+  double TimeCopies(const std::vector<PageCopy>& copies) {
+    return rig_.TimeLaunches([&] { kv_->Copy(copies); });
+  }
+  void MoveSealedPagesToTheHost() {
+    const std::vector<PageCopy> copies = SealedPages(/*to_device=*/false);
+    kv_->Copy(copies);
+    std::vector<PageRef> table = table_;
+    for (const PageCopy& copy : copies) table[copy.host_place].home = ~copy.host_place;
+    rig_.backend().Upload(device_table_, table.data(), table.size() * sizeof(PageRef));
+  }
+
+ private:
+  AttentionLayer Layer(int index) const { return {index * sizes_.kv_heads, sizes_.kv_heads}; }
+  void Write(int layer) { kv_->Write(batch_, Layer(layer), qkv_.Rows({0, batch_.row_count})); }
+
+  void Fill(int sequence) {
+    const int chunk = rule_.selector == Selector::kRepresentatives ? rule_.block
+                      : rule_.retrieves()                          ? rule_.window
+                                                                   : max_rows_;
+    for (int first = 0; first < scenario_.length; first += chunk) {
+      const int end = std::min(first + chunk, scenario_.length);
+      Begin({sequence, sequence + 1}, {first, end}, /*tree=*/false);
+      std::vector<FilledPage> filled;
+      for (int at = first; at < end; at += rule_.block) filled.push_back({0, at / rule_.block});
+      kv_->Summarize(batch_, filled);
+    }
+  }
+
+  void Begin(Range sequences, Range slots, bool tree) {
+    std::vector<Row> rows;
+    std::vector<Segment> segments;
+    for (int sequence = sequences.begin; sequence < sequences.end; ++sequence) {
+      const int first = static_cast<int>(rows.size());
+      for (int i = 0; i < slots.size(); ++i) {
+        Row row{0, slots.begin + i, slots.begin + i, sequence - sequences.begin};
+        if (tree) {
+          row.ancestors = uint64_t{1} << i | (i > 0 ? rows[first + (i - 1) / 2].ancestors : 0);
+          row.position = slots.begin + std::popcount(row.ancestors) - 1;
+        }
+        rows.push_back(row);
+      }
+      segments.push_back(
+          {first, slots.size(), slots.begin, slots.begin, sequence * pages_, sequence});
+    }
+    segments.resize(rows.size());
+    rig_.backend().Upload(rows_, rows.data(), rows.size() * sizeof(Row));
+    rig_.backend().Upload(segments_, segments.data(), segments.size() * sizeof(Segment));
+    batch_ = {rows_, segments_, device_table_, static_cast<int>(rows.size()),
+              slots.size() <= kMaxTreeNodes};
+    kv_->Prepare(batch_);
+    for (int layer = 0; layer < layers_; ++layer) Write(layer);
+  }
+
+  const Sizes sizes_;
+  const Scenario scenario_;
+  const AttentionRule rule_;
+  const int pages_;  // Of each sequence.
+  const int max_rows_;
+  const int layers_;
+  Rig rig_;
+  const Tensor qkv_;
+  const Tensor out_;
+  Row* const rows_;
+  Segment* const segments_;
+  std::vector<PageRef> table_;
+  PageRef* device_table_ = nullptr;
+  std::unique_ptr<PagedKv> kv_;
+  Batch batch_;
+};
+
+class AttentionBench {
+ public:
+  AttentionBench(const Sizes& sizes, const Report& report, std::ostream& cases)
+      : sizes_(sizes), report_(report), cases_(cases) {}
+
+  void Dense() const {
+    report_.Heading("Dense attention, one layer");
+    Decode(1, sizes_.context);
+    Decode(1, sizes_.long_context);
+    Decode(sizes_.batch, sizes_.context / 4);
+    Decode(sizes_.batch, sizes_.context, "target on an H100: 80% of bandwidth");
+    Prefill(sizes_.context / 4);
+    Prefill(sizes_.context, "target on an H100: 330 TFLOP/s");
+  }
+
+  void TreesAndUpkeep() const {
+    report_.Heading(Cat("Trees and upkeep, at ", sizes_.context, " keys"));
+    FilledStore store(sizes_, {.length = sizes_.context});
+    for (const bool tree : {false, true}) {
+      store.Step(kTreeNodes, tree);
+      report_.Add(Cat("verify a ", tree ? "tree" : "chain", " of ", kTreeNodes), store.TimeAttend(),
+                  {1.0 * store.Bytes(sizes_.context), Flops(1.0 * kTreeNodes * sizes_.context)});
+    }
+    report_.Add("angles and plan, once a step", store.TimePrepare(), {});
+    report_.Add(Cat("keep a path of 5, in ", store.layers(), " layers"),
+                store.TimeKeep({0, 2, 6, 14, 30}), {});
+    for (const int rows : {1, sizes_.step_rows}) {
+      store.Step(rows);
+      report_.Add(Cat("rotate and write, rows: ", rows), store.TimeWrite(),
+                  {6.0 * rows * sizes_.qkv_width()});
+    }
+  }
+
+  void Retrieval(Selector selector) const {
+    const bool bounds = selector == Selector::kBounds;
+    report_.Heading(Cat("Retrieval by ", bounds ? "bounds" : "representatives", ", at ",
+                        sizes_.long_context, " keys"));
+    FilledStore store(sizes_, {Rule(selector), 1, sizes_.long_context});
+    store.Step(1);
+    report_.Add("decode", store.TimeAttend(), {RetrievalBytes(store, sizes_.long_context)});
+    const std::string layers = Cat(", in ", store.layers(), " layers");
+    if (!bounds) report_.Add("add a row's importance" + layers, store.TimeKeep({0}), {});
+    report_.Add("summarise a page" + layers, store.TimeSummarize(), {});
+    store.Step(kTreeNodes, /*tree=*/true);
+    report_.Add(Cat("verify a tree of ", kTreeNodes), store.TimeAttend(), {});
+    const int rows = bounds ? sizes_.retrieval.window : sizes_.retrieval.block;
+    store.Step(rows);
+    report_.Add(Cat("prefill, rows: ", rows), store.TimeAttend(),
+                {.flops = Flops(1.0 * rows * store.RetrievedKeys())});
+  }
+
+  void Tiers() const {
+    const int length = sizes_.long_context / 4;
+    report_.Heading(Cat("The host tier, at ", length, " keys"));
+    const AttentionRule rule = Rule(Selector::kBounds);
+    for (const bool cached : {true, false}) {
+      FilledStore store(sizes_, {rule, 1, length, true, cached ? 2 * rule.retrieve : 0});
+      store.MoveSealedPagesToTheHost();
+      store.Step(1);
+      const double fetched = cached ? 0 : 1.0 * store.Bytes(rule.retrieve * rule.block);
+      report_.Add(cached ? "decode, every block in the cache" : "decode, every block from the host",
+                  store.TimeAttend(), {RetrievalBytes(store, length) - fetched, 0, fetched});
+      if (cached) continue;
+      for (const bool to_device : {false, true}) {
+        const std::vector<PageCopy> copies = store.SealedPages(to_device);
+        const int64_t bytes = store.shape().HostPageBytes();
+        report_.Add(Cat("copy a page of ", bytes >> 10, " KiB to the ", to_device ? "GPU" : "host"),
+                    store.TimeCopies(copies) / std::ssize(copies), {.link_bytes = 1.0 * bytes});
+      }
+    }
+  }
+
+ private:
+  // For that many (row, key) pairs.
+  double Flops(double pairs) const { return 4 * pairs * sizes_.attended_width(); }
+
+  AttentionRule Rule(Selector selector) const {
+    AttentionRule rule = sizes_.retrieval;
+    rule.selector = selector;
+    rule.representatives = selector == Selector::kRepresentatives ? 4 : 0;
+    return rule;
+  }
+
+  // The keys that one row reads, and the summaries that it chooses among.
+  double RetrievalBytes(const FilledStore& store, int length) const {
+    const KvShape shape = store.shape();
+    return 1.0 * store.Bytes(store.RetrievedKeys()) +
+           1.0 * shape.rule.SealedBlocks(length - 1) * sizes_.kv_heads * shape.SummaryBytes();
+  }
+
+  void Decode(int sequences, int keys, const std::string& target = "") const {
+    FilledStore store(sizes_, {.sequences = sequences, .length = keys});
+    report_.Add(Cat("decode ", sequences, " x ", keys, " keys"),
+                TimeDense(store, sequences, 1, keys), {1.0 * store.Bytes(keys)}, target);
+  }
+
+  void Prefill(int rows, const std::string& target = "") const {
+    FilledStore store(sizes_, {.length = rows});
+    report_.Add(Cat("prefill, rows: ", rows), TimeDense(store, 1, rows, rows),
+                {.flops = Flops(0.5 * rows * rows)}, target);
+  }
+
+  double TimeDense(FilledStore& store, int sequences, int rows, int keys) const {
+    store.Step(rows);
+    const double seconds = store.TimeAttend();
+    for (const int size : {sequences, rows, keys, sizes_.kv_heads, sizes_.group_heads,
+                           sizes_.head_size, store.layers()}) {
+      cases_ << size << ' ';
+    }
+    cases_ << seconds << '\n' << std::flush;
+    return seconds;
+  }
+
+  const Sizes& sizes_;
+  const Report& report_;
+  std::ostream& cases_;
+};
+
+}  // namespace
+
+void TimeAttention(const Sizes& sizes, const Report& report, std::ostream& cases) {
+  const AttentionBench bench(sizes, report, cases);
+  bench.Dense();
+  bench.TreesAndUpkeep();
+  bench.Retrieval(Selector::kBounds);
+  bench.Retrieval(Selector::kRepresentatives);
+  bench.Tiers();
+}
+
+}  // namespace longleaf
