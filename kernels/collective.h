@@ -32,7 +32,7 @@ class Collective {
  public:
   virtual ~Collective() = default;
 
-  // From rank 0.
+  // From rank 0. If it fails, status() says so at once, or later ops find `data` full of 0xFF.
   virtual void Broadcast(void* data, size_t bytes) = 0;
   // Rank r has filled columns `owned[r]` of `whole`; afterwards every rank has them all. Ranges
   // start at multiples of 16 columns, and may be uneven, empty and in any order.

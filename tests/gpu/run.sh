@@ -42,6 +42,7 @@ schedule=(
 )
 
 if [[ -e $here/EMULATED ]]; then
+  export LONGLEAF_EMULATOR_MEMORY_MIB=16384
   slowness=10
   size_flags=(--miniature)
   llama_flags=(--max-context 256 --step-tokens 64 --device-kv 8MiB)
