@@ -13,9 +13,7 @@ _SECRETS += ["flight number", "postal code", "bank PIN"]
 _THINGS = ["apple", "tiger", "violin", "harbor", "candle", "meadow", "rocket", "pepper", "castle"]
 _THINGS += ["dolphin", "marble", "lantern", "walnut", "glacier", "saddle", "trumpet", "orchid"]
 _THINGS += ["anchor", "falcon", "barrel", "velvet", "cactus", "helmet", "lemon", "otter", "piano"]
-_OBJECTS = ["red suitcase", "silver trophy", "old map", "blue bicycle", "gold ring", "wooden chest"]
-_CITIES = ["Paris", "Tokyo", "Cairo", "Lima", "Oslo", "Delhi", "Rome", "Sydney", "Dublin", "Boston"]
-_CITIES += ["Madrid", "Vienna"]
+_OBJECTS = ["suitcase", "trophy", "bicycle", "necklace", "umbrella", "camera"]
 ANSWER_TOKENS = 7
 _ROOM_FOR_QUESTIONS = 48
 
@@ -66,11 +64,11 @@ def make_document(model: Model, length: int, seed: int) -> Document:
         for key, value in table.items():
             ask("key-value", depth, f'The entry was {{"{key}": "', value)
 
-    cities = rng.sample(_CITIES, len(_CITIES))
     for thing in _OBJECTS:
         for depth in sorted([rng.random(), rng.random()]):
-            hide(depth, f"The {thing} is now in {(city := cities.pop())}.")
-        ask("latest-fact", depth, f"Where is the {thing}? The {thing} is now in", city)
+            price = rng.randrange(10_000, 100_000)
+            hide(depth, f"Update: the price of the {thing} is now {price} dollars.")
+        ask("latest-fact", depth, f"By the latest update, the price of the {thing} is now", price)
 
     room = length - _ROOM_FOR_QUESTIONS - sum(len(fact) for _, fact in facts)
     pieces, position = list(facts), 0
