@@ -11,11 +11,13 @@ enum class Selector : uint8_t {
   kNone,             // Keys outside the window are not read.
   kRepresentatives,  // A block stands as the keys that drew most attention while in the window.
   kBounds,           // A block stands as the range of each of its keys' channels.
+  kSketch,           // A block stands as its best key, found in a coarse copy; see sketch.h.
 };
 
 enum class FarPositions : uint8_t {
-  kTrue,   // Keys outside the window are seen at their distance.
-  kFixed,  // All of them are seen at the distance of the window's oldest key.
+  kTrue,    // Keys outside the window are seen at their distance.
+  kFixed,   // All of them are seen at the distance of the window's oldest key.
+  kScaled,  // Their distances past the window shrink by `far_scale`, so their order is kept.
 };
 
 // With a selector, `window` and `sinks` are multiples of `block`.
@@ -27,11 +29,21 @@ struct AttentionRule {
   int sinks = 0;
   int retrieve = 0;         // Blocks chosen for each token and KV head.
   int representatives = 0;  // Keys that stand for a block.
+  int far_scale = 1;
 
   bool operator==(const AttentionRule&) const = default;
 
   LONGLEAF_SHARED bool retrieves() const { return selector != Selector::kNone; }
-  LONGLEAF_SHARED bool fixed() const { return far_positions == FarPositions::kFixed; }
+  LONGLEAF_SHARED bool moves_far_keys() const { return far_positions != FarPositions::kTrue; }
+
+  // The positions that a key and a query take when the key is outside the window.
+  LONGLEAF_SHARED int FarKeyPosition(int position) const {
+    return far_positions == FarPositions::kFixed ? 0 : position / far_scale;
+  }
+  LONGLEAF_SHARED int FarQueryPosition(int position) const {
+    if (far_positions == FarPositions::kFixed) return window - 1;
+    return position / far_scale + window - window / far_scale;
+  }
 
   // The first position in the window of a row.
   LONGLEAF_SHARED int WindowEdge(int position) const {

@@ -7,6 +7,7 @@
 
 #include "kernels/attention_rule.h"
 #include "kernels/batch.h"
+#include "kernels/sketch.h"
 #include "kernels/tensor.h"
 
 namespace longleaf {
@@ -16,6 +17,28 @@ namespace longleaf {
 struct Rotary {
   std::vector<double> frequencies;
   float gain = 1;  // Multiplies cosine and sine.
+};
+
+// The rotations of a token. A rule that moves far keys needs all four, and any other the first.
+enum Turning : uint8_t {
+  kNearTurn,       // Of a query for the window; under true positions, of everything.
+  kFarQueryTurn,   // It also brings the gain that far keys lack.
+  kFarKeyTurn,     // Gives the key that a page holds.
+  kWindowKeyTurn,  // Takes that key, as stored, the rest of the way to its position.
+};
+
+struct Turn {
+  int position;
+  float gain;
+
+  LONGLEAF_SHARED static int Count(const AttentionRule& rule) {
+    return rule.moves_far_keys() ? 4 : 1;
+  }
+  LONGLEAF_SHARED static Turn Of(const AttentionRule& rule, int turning, int position, float gain) {
+    if (turning == kFarQueryTurn) return {rule.FarQueryPosition(position), gain * gain};
+    if (turning == kFarKeyTurn) return {rule.FarKeyPosition(position), 1};
+    return {position - (turning == kWindowKeyTurn ? rule.FarKeyPosition(position) : 0), gain};
+  }
 };
 
 // A slice is one KV head of one layer. The order of the numbers within a slice is the back end's.
@@ -29,14 +52,18 @@ struct KvShape {
   int64_t PlaneBytes() const { return int64_t{rule.block} * head_size * SizeOf(type); }
   int64_t SliceBytes() const { return 2 * PlaneBytes(); }
   int64_t HostPageBytes() const { return slices * SliceBytes(); }
-  // Under fixed positions a page holds unrotated keys. On the device it also has a copy for the
-  // window, rotated from the keys as stored so that it can be rebuilt bit for bit.
+  // Where far keys move, a page holds those. On the device it also has a copy for the window,
+  // rotated from the keys as stored so that it can be rebuilt bit for bit.
   int64_t DevicePageBytes() const {
-    return HostPageBytes() + (rule.fixed() ? slices * PlaneBytes() : 0);
+    return HostPageBytes() + (rule.moves_far_keys() ? slices * PlaneBytes() : 0);
   }
   // Numbers in the summary of one slice of one page.
   int SummaryWidth() const {
     if (!rule.retrieves()) return 0;
+    if (rule.selector == Selector::kSketch) {
+      const SketchLayout sketch{head_size};
+      return sketch.header_numbers() + rule.block * sketch.key_words() * 4 / SizeOf(type);
+    }
     return (rule.selector == Selector::kBounds ? 2 : group_heads) * head_size;
   }
   int64_t SummaryBytes() const { return int64_t{SummaryWidth()} * SizeOf(type); }

@@ -25,6 +25,7 @@ struct AttentionOptions {
   std::optional<int> representatives;
   std::optional<Selector> selector;
   std::optional<FarPositions> far_positions;
+  std::optional<int> far_scale;
 };
 
 struct DraftOptions {

@@ -69,7 +69,7 @@ class KvPools {
   Slice OnDevice(int place, int slice) const {
     std::byte* page = DevicePage(place);
     Slice planes = SliceAt(page + slice * shape_.SliceBytes());
-    if (shape_.rule.fixed()) {
+    if (shape_.rule.moves_far_keys()) {
       planes.window_keys.data =
           reinterpret_cast<Word*>(page + shape_.HostPageBytes() + slice * shape_.PlaneBytes());
     }

@@ -28,7 +28,7 @@ struct KvState {
   // The group's queries, by Kept(). With representatives, Keep needs them after the pass.
   PerRow<Word> queries;
   PerRow<float> log_sums;      // Of each query's softmax, in units of log 2; by Kept() too.
-  PerRow<Word> far_queries;    // Under fixed positions; by head of the layer.
+  PerRow<Word> far_queries;    // Where far keys move; by head of the layer.
   PerRow<int32_t> selections;  // Blocks, ascending; by head of the layer.
 
   const AttentionRule& rule() const { return config.shape.rule; }
@@ -41,7 +41,7 @@ struct KvState {
     return tracks_importance() ? layer.first_slice + head : head;
   }
   const Word* FarQueries(const AttentionLayer& layer, int head, int row) const {
-    return rule().fixed() ? far_queries.At(head, row) : queries.At(Kept(layer, head), row);
+    return rule().moves_far_keys() ? far_queries.At(head, row) : queries.At(Kept(layer, head), row);
   }
   int SelectionSize(int position) const {
     return std::min(rule().SealedBlocks(position), rule().retrieve);

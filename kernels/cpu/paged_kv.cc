@@ -21,24 +21,22 @@ class CpuKv final : public PagedKv {
         selector_(kv_),
         summarizer_(kv_, std::move(importance)),
         cache_lines_(std::move(cache_lines)),
-        wanted_(kv_.config.max_heads),
-        far_angles_(rotated()) {
+        wanted_(kv_.config.max_heads) {
     const KvConfig& config = kv_.config;
     for (int slice = 0; slice < config.shape.slices; ++slice) {
       const int64_t offset = config.shape.SliceBytes() * config.capacity.cache_lines * slice;
       caches_.emplace_back(kv_.pools, config, slice, cache_lines_.get() + offset);
     }
-    FindAngles(kv_.rule().window - 1, far_angles_.data());
-    // Far keys are stored as they come, so their gain goes on the query.
-    for (float& factor : far_angles_) factor *= config.rotary.gain;
   }
 
   void Prepare(const Batch& batch) override {
     positions_.resize(batch.row_count);
-    angles_.resize(static_cast<size_t>(batch.row_count) * rotated());
+    angles_.resize(static_cast<size_t>(batch.row_count) * turns() * rotated());
     kv_.device.ForRows(batch.row_count, [&](int row) {
       positions_[row] = batch.rows[row].position;
-      FindAngles(positions_[row], angles_.data() + row * rotated());
+      for (int turning = 0; turning < turns(); ++turning) {
+        FindAngles(turning, positions_[row], Angles(row, turning));
+      }
     });
     attention_.Plan(batch);
     if (kv_.rule().retrieves()) selector_.Plan(batch);
@@ -76,16 +74,16 @@ class CpuKv final : public PagedKv {
   }
 
   void Copy(std::span<const PageCopy> copies) override {
-    if (copies.empty()) return;
     const int64_t bytes = kv_.config.shape.SliceBytes();
-    ForSlices([&](int slice) {
-      for (const PageCopy& copy : copies) {
-        std::byte* device = kv_.pools.DevicePage(copy.device_place) + slice * bytes;
-        std::byte* host = kv_.pools.HostPage(copy.host_place) + slice * bytes;
-        std::memcpy(copy.to_device ? device : host, copy.to_device ? host : device, bytes);
-        if (copy.to_device) RebuildWindowKeys(copy.device_place, slice, copy.first_position);
-      }
-    });
+    for (const PageCopy& copy : copies) {
+      std::byte* device = kv_.pools.DevicePage(copy.device_place);
+      std::byte* host = kv_.pools.HostPage(copy.host_place);
+      ForSlices([&](int slice) {
+        std::memcpy((copy.to_device ? device : host) + slice * bytes,
+                    (copy.to_device ? host : device) + slice * bytes, bytes);
+      });
+      if (copy.to_device) RebuildWindowKeys(copy.device_place, copy.first_position);
+    }
   }
 
   // Every core has work in the pass, so there is nothing to overlap with.
@@ -111,8 +109,8 @@ class CpuKv final : public PagedKv {
       std::copy_n(from + shape.SliceBytes(), shape.SummaryBytes(),
                   reinterpret_cast<std::byte*>(summary.data()));
       kv_.pools.Summaries(slice).Write(page.id, summary.data());
-      if (page.on_device()) RebuildWindowKeys(page.home, slice, first_position);
     });
+    if (page.on_device()) RebuildWindowKeys(page.home, first_position);
   }
 
   std::vector<int32_t> SelectedBlocks(int row, int head) override {
@@ -125,12 +123,18 @@ class CpuKv final : public PagedKv {
  private:
   int rotated() const { return 2 * static_cast<int>(kv_.config.rotary.frequencies.size()); }
 
-  void FindAngles(int position, float* angles) const {
-    const auto& [frequencies, gain] = kv_.config.rotary;
+  int turns() const { return Turn::Count(kv_.rule()); }
+  float* Angles(int row, int turning) {
+    return angles_.data() + (row * turns() + turning) * rotated();
+  }
+
+  void FindAngles(int turning, int position, float* angles) const {
+    const std::vector<double>& frequencies = kv_.config.rotary.frequencies;
+    const Turn turn = Turn::Of(kv_.rule(), turning, position, kv_.config.rotary.gain);
     for (size_t i = 0; i < frequencies.size(); ++i) {
-      angles[i] = static_cast<float>(gain * std::cos(position * frequencies[i]));
-      angles[frequencies.size() + i] =
-          static_cast<float>(gain * std::sin(position * frequencies[i]));
+      const double angle = turn.position * frequencies[i];
+      angles[i] = static_cast<float>(turn.gain * std::cos(angle));
+      angles[frequencies.size() + i] = static_cast<float>(turn.gain * std::sin(angle));
     }
   }
 
@@ -146,7 +150,6 @@ class CpuKv final : public PagedKv {
   void WriteHead(const Batch& batch, const AttentionLayer& layer, Tensor qkv, int row, int head) {
     const int size = kv_.head_size();
     const int group = kv_.group_heads();
-    const float* angles = angles_.data() + row * rotated();
     float normed[kMaxHeadWords];
     const auto vector = [&](int index, const float* gain) -> const float* {
       const float* x = qkv.Row<float>(row) + index * size;
@@ -159,9 +162,9 @@ class CpuKv final : public PagedKv {
     for (int h = 0; h < group; ++h) {
       const float* query = vector(head * group + h, layer.query_gain);
       const int offset = h * kv_.head_words();
-      Rotate(query, angles, kv_.queries.At(kv_.Kept(layer, head), row) + offset);
-      if (kv_.rule().fixed()) {
-        Rotate(query, far_angles_.data(), kv_.far_queries.At(head, row) + offset);
+      Rotate(query, Angles(row, kNearTurn), kv_.queries.At(kv_.Kept(layer, head), row) + offset);
+      if (kv_.rule().moves_far_keys()) {
+        Rotate(query, Angles(row, kFarQueryTurn), kv_.far_queries.At(head, row) + offset);
       }
     }
 
@@ -172,14 +175,10 @@ class CpuKv final : public PagedKv {
     const int offset = slot % kv_.rule().block;
     const float* key = vector(layer.heads * group + head, layer.key_gain);
     Word words[kMaxHeadWords];
-    if (kv_.rule().fixed()) {
-      kv_.device.kernels.narrow(key, 1, size, words);
-      planes.keys.Write(offset, words);
-      WriteWindowKey(planes, offset, angles);
-    } else {
-      Rotate(key, angles, words);
-      planes.keys.Write(offset, words);
-    }
+    const bool moves = kv_.rule().moves_far_keys();
+    Rotate(key, Angles(row, moves ? kFarKeyTurn : kNearTurn), words);
+    planes.keys.Write(offset, words);
+    if (moves) WriteWindowKey(planes, offset, Angles(row, kWindowKeyTurn));
     kv_.device.kernels.narrow(vector(layer.heads * (group + 1) + head, nullptr), 1, size, words);
     planes.values.Write(offset, words);
   }
@@ -193,13 +192,15 @@ class CpuKv final : public PagedKv {
     planes.window_keys.Write(offset, words);
   }
 
-  void RebuildWindowKeys(int place, int slice, int first_position) const {
-    if (!kv_.rule().fixed()) return;
-    for (int offset = 0; offset < kv_.rule().block; ++offset) {
+  void RebuildWindowKeys(int place, int first_position) {
+    if (!kv_.rule().moves_far_keys()) return;
+    kv_.device.ForRows(kv_.rule().block, [&](int offset) {
       float angles[kMaxHeadWords];
-      FindAngles(first_position + offset, angles);
-      WriteWindowKey(kv_.pools.OnDevice(place, slice), offset, angles);
-    }
+      FindAngles(kWindowKeyTurn, first_position + offset, angles);
+      for (int slice = 0; slice < kv_.config.shape.slices; ++slice) {
+        WriteWindowKey(kv_.pools.OnDevice(place, slice), offset, angles);
+      }
+    });
   }
 
   void MoveToPosition(const Batch& batch, const Row& row, int slice) const {
@@ -213,7 +214,7 @@ class CpuKv final : public PagedKv {
     };
     move(from.keys, to.keys);
     move(from.values, to.values);
-    if (kv_.rule().fixed()) move(from.window_keys, to.window_keys);
+    if (kv_.rule().moves_far_keys()) move(from.window_keys, to.window_keys);
   }
 
   void Fetch(const Batch& batch, const AttentionLayer& layer) {
@@ -246,8 +247,7 @@ class CpuKv final : public PagedKv {
   std::atomic<int64_t> hits_ = 0;
   std::atomic<int64_t> misses_ = 0;
   std::vector<int32_t> positions_;  // By row.
-  std::vector<float> angles_;
-  std::vector<float> far_angles_;
+  std::vector<float> angles_;       // By row and turning.
 };
 
 template <class T>

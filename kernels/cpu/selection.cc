@@ -18,9 +18,21 @@ int MostBlocks(const AttentionRule& rule, const Batch& batch, Range rows) {
   return blocks;
 }
 
-// The sign bits of a word, each spread over its number.
-Word NegativeMask(Word word, DType type) {
-  return type == DType::kF32 ? -(word >> 31) : (word >> 15 & 0x00010001) * 0xFFFF;
+// A negative channel is best met by a block's low end, and a positive one by its high end.
+void SplitBySign(const Word* query, int words, DType type, Word* probe) {
+  for (int i = 0; i < words; ++i) {
+    const Word word = query[i];
+    probe[i] = word & (type == DType::kF32 ? -(word >> 31) : (word >> 15 & 0x00010001) * 0xFFFF);
+    probe[words + i] = word ^ probe[i];
+  }
+}
+
+void KeepSketched(const Word* query, int head_size, const CpuDevice& device, Word* probe) {
+  const SketchLayout sketch{head_size};
+  const int half = sketch.channels() / 2;
+  for (const int first : {0, half}) {
+    probe = std::copy_n(query + device.Words(sketch.Channel(first)), device.Words(half), probe);
+  }
 }
 
 }  // namespace
@@ -67,7 +79,7 @@ void BlockSelector::Select(const Batch& batch, const AttentionLayer& layer) {
 
 // A probe is a vector whose product with a summary is a score.
 int BlockSelector::ProbesPerRow() const {
-  return kv_.rule().selector == Selector::kBounds ? kv_.group_heads() : 1;
+  return kv_.rule().selector == Selector::kRepresentatives ? 1 : kv_.group_heads();
 }
 
 void BlockSelector::MakeProbes(const AttentionLayer& layer, int head, Range rows,
@@ -82,11 +94,11 @@ void BlockSelector::MakeProbes(const AttentionLayer& layer, int head, Range rows
       scratch.probe_starts.push_back(query);  // All the group's heads, end to end.
       continue;
     }
-    // A negative channel is best met by the block's low end, and a positive one by its high end.
     for (int h = 0; h < kv_.group_heads(); ++h, query += words, probe += 2 * words) {
-      for (int i = 0; i < words; ++i) {
-        probe[i] = query[i] & NegativeMask(query[i], kv_.device.type);
-        probe[words + i] = query[i] ^ probe[i];
+      if (kv_.rule().selector == Selector::kBounds) {
+        SplitBySign(query, words, kv_.device.type, probe);
+      } else {
+        KeepSketched(query, kv_.head_size(), kv_.device, probe);
       }
       scratch.probe_starts.push_back(probe);
     }
@@ -113,9 +125,16 @@ void BlockSelector::SelectRows(const Batch& batch, const AttentionLayer& layer, 
     kv_.device.pool.ParallelFor(parts, [&](int part, int /*thread*/) {
       const Range share = Share(groups, part, parts);
       const int first = share.begin * kStripGroup;
-      kv_.device.kernels.score(scratch.probe_starts.data(), probes, &scratch.strips[first],
-                               std::min(strips, share.end * kStripGroup) - first, summaries.words,
-                               1, &scratch.columns[first * kStripKeys], stride);
+      const int count = std::min(strips, share.end * kStripGroup) - first;
+      float* out = &scratch.columns[first * kStripKeys];
+      if (rule.selector == Selector::kSketch) {
+        kv_.device.kernels.score_sketches(scratch.probe_starts.data(), probes,
+                                          &scratch.strips[first], count, kv_.head_size(),
+                                          rule.block, out, stride);
+      } else {
+        kv_.device.kernels.score(scratch.probe_starts.data(), probes, &scratch.strips[first], count,
+                                 summaries.words, 1, out, stride);
+      }
     });
   }
 
@@ -134,7 +153,7 @@ void BlockSelector::SelectRows(const Batch& batch, const AttentionLayer& layer, 
 void BlockSelector::Choose(const Layout& layout, const float* columns, int64_t stride, int blocks,
                            std::span<int32_t> chosen, Scratch& scratch) const {
   const VectorKernels& kernels = kv_.device.kernels;
-  const bool pools_heads = kv_.rule().selector == Selector::kBounds;
+  const bool pools_heads = kv_.rule().selector != Selector::kRepresentatives;
   scratch.ordered.resize(blocks);
   float* ordered = scratch.ordered.data();
   if (pools_heads) scratch.pooled.assign(blocks, 0);

@@ -55,41 +55,86 @@ void Summarizer::Summarize(const Batch& batch, FilledPage page, int slice) const
   const AttentionRule& rule = kv_.rule();
   const Segment& segment = batch.segments[page.segment];
   const int start = (page.index - rule.SummaryLag()) * rule.block;
-  if (start < 0) return;
-  const KeyPlane keys = kv_.SliceOf(batch, segment, start, slice).keys;
-  const int size = kv_.head_size();
-  float key[kMaxHeadWords];
-  const auto read = [&](int offset) {
-    Word words[kMaxHeadWords];
-    keys.Read(offset, words);
-    Convert(words, kv_.device.type, key, DType::kF32, size);
-  };
-
-  std::vector<float> summary(kv_.config.shape.SummaryWidth());
-  if (rule.selector == Selector::kBounds) {
-    for (int offset = 0; offset < rule.block; ++offset) {
-      read(offset);
-      for (int i = 0; i < size; ++i) {
-        summary[i] = offset == 0 ? key[i] : std::min(summary[i], key[i]);
-        summary[size + i] = offset == 0 ? key[i] : std::max(summary[size + i], key[i]);
-      }
-    }
-  } else {
-    std::vector<int32_t> best(rule.representatives);
-    for (int h = 0; h < kv_.group_heads(); ++h) {
-      const std::span<float> ring = Importance(segment, slice, h);
-      kv_.device.FindBest(ring.subspan(start % ring.size(), rule.block), best);
-      std::ranges::sort(best);
-      for (const int32_t offset : best) {
-        read(offset);
-        kv_.device.kernels.add_scaled(key, 1, size, &summary[h * size]);
-      }
+  const KeyPlane summaries = kv_.pools.Summaries(slice);
+  std::vector<Word> summary(summaries.words);
+  if (start >= 0) {
+    const Keys keys = ReadKeys(kv_.SliceOf(batch, segment, start, slice).keys);
+    if (rule.selector == Selector::kSketch) {
+      Sketch(keys, summary);
+    } else {
+      Narrow(rule.selector == Selector::kBounds ? Bounds(keys)
+                                                : SumRepresentatives(keys, segment, start, slice),
+             summary.data());
     }
   }
-  const KeyPlane summaries = kv_.pools.Summaries(slice);
-  std::vector<Word> narrowed(summaries.words);
-  kv_.device.kernels.narrow(summary.data(), 1, static_cast<int>(summary.size()), narrowed.data());
-  summaries.Write(batch.pages[segment.first_entry + page.index].id, narrowed.data());
+  summaries.Write(batch.pages[segment.first_entry + page.index].id, summary.data());
+}
+
+Summarizer::Keys Summarizer::ReadKeys(const KeyPlane& plane) const {
+  Keys keys(kv_.rule().block);
+  for (int offset = 0; offset < std::ssize(keys); ++offset) {
+    Word words[kMaxHeadWords];
+    plane.Read(offset, words);
+    Convert(words, kv_.device.type, keys[offset].data(), DType::kF32, kv_.head_size());
+  }
+  return keys;
+}
+
+void Summarizer::Narrow(const std::vector<float>& numbers, Word* out) const {
+  Convert(numbers.data(), DType::kF32, out, kv_.device.type, std::ssize(numbers));
+}
+
+std::vector<float> Summarizer::Bounds(const Keys& keys) const {
+  const int size = kv_.head_size();
+  std::vector<float> bounds(size, INFINITY);
+  bounds.resize(2 * size, -INFINITY);
+  for (const auto& key : keys) {
+    for (int i = 0; i < size; ++i) {
+      bounds[i] = std::min(bounds[i], key[i]);
+      bounds[size + i] = std::max(bounds[size + i], key[i]);
+    }
+  }
+  return bounds;
+}
+
+std::vector<float> Summarizer::SumRepresentatives(const Keys& keys, const Segment& segment,
+                                                  int start, int slice) const {
+  const int size = kv_.head_size();
+  std::vector<float> sums(kv_.config.shape.SummaryWidth());
+  std::vector<int32_t> best(kv_.rule().representatives);
+  for (int h = 0; h < kv_.group_heads(); ++h) {
+    const std::span<float> ring = Importance(segment, slice, h);
+    kv_.device.FindBest(ring.subspan(start % ring.size(), keys.size()), best);
+    std::ranges::sort(best);
+    for (const int32_t offset : best) {
+      kv_.device.kernels.add_scaled(keys[offset].data(), 1, size, &sums[h * size]);
+    }
+  }
+  return sums;
+}
+
+void Summarizer::Sketch(const Keys& keys, std::span<Word> summary) const {
+  const SketchLayout layout{kv_.head_size()};
+  const std::vector<float> bounds = Bounds(keys);
+  std::vector<float> header(layout.header_numbers());
+  float widest = 0;
+  for (int c = 0; c < layout.channels(); ++c) {
+    header[c] = bounds[layout.Channel(c)];
+    widest = std::max(widest, bounds[layout.head_size + layout.Channel(c)] - header[c]);
+  }
+  float& step = header[layout.step_index()];
+  step = widest / SketchLayout::kHighestCode;
+  if (kv_.device.type == DType::kBF16) step = static_cast<float>(BF16(step));
+  Narrow(header, summary.data());
+
+  Word* codes = &summary[kv_.device.Words(layout.header_numbers())];
+  for (const auto& key : keys) {
+    for (int c = 0; c < layout.channels(); ++c) {
+      codes[c / SketchLayout::kWordCodes] |=
+          SketchLayout::Encode(key[layout.Channel(c)], header[c], step) << SketchLayout::Shift(c);
+    }
+    codes += layout.key_words();
+  }
 }
 
 }  // namespace longleaf

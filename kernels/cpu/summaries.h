@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <span>
+#include <vector>
 
 #include "kernels/cpu/kv_state.h"
 
@@ -17,6 +19,15 @@ class Summarizer {
   void Summarize(const Batch& batch, FilledPage page, int slice) const;
 
  private:
+  using Keys = std::vector<std::array<float, kMaxHeadWords>>;
+
+  Keys ReadKeys(const KeyPlane& plane) const;
+  void Narrow(const std::vector<float>& numbers, Word* out) const;
+  // Each channel's lowest value, and then each one's highest.
+  std::vector<float> Bounds(const Keys& keys) const;
+  std::vector<float> SumRepresentatives(const Keys& keys, const Segment& segment, int start,
+                                        int slice) const;
+  void Sketch(const Keys& keys, std::span<Word> summary) const;
   // A ring over the most recent positions.
   std::span<float> Importance(const Segment& segment, int slice, int head) const;
 

@@ -71,6 +71,10 @@ struct VectorKernels {
   // strips past the last.
   void (*score)(const Word* const* queries, int count, const Word* const* strips, int strip_count,
                 int words, float scale, float* out, int64_t stride);
+  // The same for strips of sketches: a probe has a query's kept channels, and a block's score is
+  // that of its best key.
+  void (*score_sketches)(const Word* const* probes, int count, const Word* const* strips,
+                         int strip_count, int head_size, int block, float* out, int64_t stride);
 
   // Ignores NaN.
   float (*peak)(const float* x, int count);

@@ -170,7 +170,7 @@ class CudaKv final : public PagedKv {
   }
 
   void Rebuild(int place, int first_position) {
-    if (!store_.rule.fixed()) return;
+    if (!store_.rule.moves_far_keys()) return;
     device_.Check(RebuildNearKeys(queue(), store_, memory_.rotation, place, first_position),
                   "rotating a page's keys");
   }

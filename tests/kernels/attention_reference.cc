@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 
 namespace longleaf {
@@ -44,15 +45,16 @@ class Definition {
     for (int t = 0; t < std::ssize(tokens); ++t) {
       const Vector key = Read(t, model.Key(slice), model.KeyGain());
       near_keys_.push_back(Rotate(key, t));
-      far_keys_.push_back(Rotate(key, fixed() ? 0 : t));
+      far_keys_.push_back(Rotate(key, fixed() ? 0 : t / rule_.far_scale));
     }
   }
 
   std::vector<int32_t> Choose(int t) const {
     Vector scores(Sealed(t));
     for (int head = 0; head < model_.group_heads && !scores.empty(); ++head) {
-      const Vector part =
-          rule_.selector == Selector::kBounds ? ByBounds(t, head) : ByRepresentatives(t, head);
+      const Vector part = rule_.selector == Selector::kSketch   ? BySketch(t, head)
+                          : rule_.selector == Selector::kBounds ? ByBounds(t, head)
+                                                                : ByRepresentatives(t, head);
       std::ranges::transform(scores, part, scores.begin(), std::plus<>());
     }
     return Best(scores, rule_.retrieve);
@@ -124,7 +126,8 @@ class Definition {
     return Read(t, model_.Query(slice_, head), model_.QueryGain());
   }
   Vector FarQuery(int t, int head) const {
-    return Rotate(Query(t, head), fixed() ? rule_.window - 1 : t);
+    const int scaled = t / rule_.far_scale + rule_.window - rule_.window / rule_.far_scale;
+    return Rotate(Query(t, head), fixed() ? rule_.window - 1 : scaled);
   }
 
   // InfLLM: a block stands as the keys that drew most attention while in the window.
@@ -154,6 +157,32 @@ class Definition {
       }
     }
     return Softmax(bounds);
+  }
+
+  // The highest logit among keys rounded to 16 levels, in the last three eighths of each half.
+  Vector BySketch(int t, int head) const {
+    const Vector query = FarQuery(t, head);
+    const size_t half = query.size() / 2;
+    Vector logits(Sealed(t), -HUGE_VAL);
+    for (int block = 0; block < Sealed(t); ++block) {
+      const auto keys = std::span(far_keys_).subspan(Start(block), rule_.block);
+      std::map<size_t, double> lowest;
+      double step = 0;
+      for (size_t c = 0; c < query.size(); ++c) {
+        if (c % half < half * 5 / 8) continue;
+        const auto [low, high] = std::ranges::minmax(keys, {}, [&](auto& key) { return key[c]; });
+        lowest[c] = low[c];
+        step = std::max(step, (high[c] - low[c]) / 15);
+      }
+      for (const Vector& key : keys) {
+        double logit = 0;
+        for (const auto [c, low] : lowest) {
+          logit += query[c] * (low + step * std::round((key[c] - low) / step));
+        }
+        logits[block] = std::max(logits[block], Scale() * logit);
+      }
+    }
+    return Softmax(logits);
   }
 
   const AttentionModel& model_;

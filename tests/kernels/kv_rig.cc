@@ -395,7 +395,8 @@ std::vector<NamedRule> RetrievalRules() {
   return {{"representatives, fixed", {16, 32, kRepresentatives, kFixed, 16, 2, 2}},
           {"representatives, true", {16, 16, kRepresentatives, kTrue, 32, 3, 1}},
           {"bounds, fixed", {16, 80, kBounds, kFixed, 16, 1}},
-          {"bounds, true", {16, 48, kBounds, kTrue, 0, 2}}};
+          {"bounds, true", {16, 48, kBounds, kTrue, 0, 2}},
+          {"sketch, scaled", {16, 32, kSketch, kScaled, 16, 2, 0, 3}}};
 }
 
 std::vector<NamedRule> EveryRule() {

@@ -96,6 +96,8 @@ TEST_P(RetrievalTest, MatchesTheDefinition) {
       {.rule = rules[1].rule, .head_size = 128, .group_heads = 3, .layer_heads = {1}},
       {.rule = rules[2].rule, .head_size = 128, .layer_heads = {1}, .rotated = 128, .norms = true},
       {.rule = rules[3].rule, .group_heads = 19, .layer_heads = {1}},
+      {.rule = rules[4].rule, .group_heads = 5, .layer_heads = {1}, .rotary_gain = 1.1F},
+      {.rule = {32, 32, kSketch, FarPositions::kTrue, 0, 2}, .head_size = 128, .layer_heads = {1}},
       {.rule = {80, 80, kRepresentatives, FarPositions::kFixed, 0, 1, 4}, .layer_heads = {1}}};
   for (const AttentionModel& model : models) {
     SCOPED_TRACE(testing::Message() << "model " << &model - models);

@@ -99,7 +99,7 @@ TEST_P(TiersTest, ASequenceNeverSeesTheLastOwnerOfItsPages) {
 }
 
 TEST_P(TiersTest, APreemptedSequenceReturnsFromTheHost) {
-  for (const auto& [name, rule] : {RetrievalRules()[0], EveryRule()[4]}) {
+  for (const auto& [name, rule] : {RetrievalRules()[0], EveryRule()[5]}) {
     SCOPED_TRACE(name);
     const AttentionModel model = {.rule = rule, .layer_heads = {1, 1}};
     const auto tokens = RandomTokens(random_, model, 140);

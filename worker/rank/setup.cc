@@ -35,14 +35,30 @@ absl::Status CheckBlock(int block) {
 
 absl::StatusOr<AttentionRule> DenseRule(const AttentionOptions& options) {
   if (options.sinks || options.window || options.retrieve || options.representatives ||
-      options.selector || options.far_positions) {
+      options.selector || options.far_positions || options.far_scale) {
     return InvalidArgument(
-        "--sinks, --window, --retrieve, --selector, --representatives and --far-positions need "
-        "--attention retrieval");
+        "--sinks, --window, --retrieve, --selector, --representatives, --far-positions and "
+        "--far-scale need --attention retrieval");
   }
   const AttentionRule rule{.block = options.block.value_or(64)};
   RETURN_IF_ERROR(CheckBlock(rule.block));
   return rule;
+}
+
+absl::Status SettleFarPositions(const AttentionOptions& options, int trained, int max_context,
+                                AttentionRule& rule) {
+  const bool stretches = max_context > trained || options.far_scale;
+  rule.far_positions =
+      options.far_positions.value_or(stretches ? FarPositions::kScaled : FarPositions::kTrue);
+  if (rule.far_positions != FarPositions::kScaled) {
+    return options.far_scale ? InvalidArgument("--far-scale needs --far-positions scaled")
+                             : absl::OkStatus();
+  }
+  // The least that keeps every distance within those that the model was trained on.
+  const int least =
+      std::max(1, CeilDiv(max_context - rule.window, std::max(1, trained - rule.window)));
+  rule.far_scale = options.far_scale.value_or(least);
+  return CheckRange("--far-scale", rule.far_scale, least, kMaxContext);
 }
 
 // By default a token reads an eighth of the trained length, up to 8,192 keys.
@@ -51,9 +67,7 @@ absl::StatusOr<AttentionRule> RetrievalRule(const AttentionOptions& options, int
   const int budget = std::clamp(trained / 8, 128, 8192);
   AttentionRule rule{.block = options.block.value_or(budget > 2048 ? 64 : 32)};
   RETURN_IF_ERROR(CheckBlock(rule.block));
-  rule.selector = options.selector.value_or(Selector::kBounds);
-  rule.far_positions = options.far_positions.value_or(max_context > trained ? FarPositions::kFixed
-                                                                            : FarPositions::kTrue);
+  rule.selector = options.selector.value_or(Selector::kSketch);
   rule.sinks = options.sinks.value_or(rule.block);
   rule.window = options.window.value_or(RoundUp(budget * 3 / 8, rule.block));
   // One block's worth goes to the keys between the window and the last sealed block.
@@ -69,6 +83,7 @@ absl::StatusOr<AttentionRule> RetrievalRule(const AttentionOptions& options, int
   } else if (options.representatives) {
     return InvalidArgument("--representatives needs --selector representatives");
   }
+  RETURN_IF_ERROR(SettleFarPositions(options, trained, max_context, rule));
   return rule;
 }
 
@@ -82,6 +97,17 @@ void AssignPools(const AttentionRule& full_rule, Setup& setup) {
     if (pool == std::ssize(setup.rules)) setup.rules.push_back(rule);
     setup.pool_of_layer.push_back(static_cast<int>(pool));
   }
+}
+
+std::string NameOfSelector(const AttentionRule& rule) {
+  if (rule.selector == Selector::kRepresentatives)
+    return Cat(rule.representatives, " representatives");
+  return rule.selector == Selector::kBounds ? "bounds" : "sketch";
+}
+
+std::string NameOfFarPositions(const AttentionRule& rule) {
+  if (rule.far_positions == FarPositions::kScaled) return Cat("scaled by ", rule.far_scale);
+  return rule.far_positions == FarPositions::kFixed ? "fixed" : "true";
 }
 
 }  // namespace
@@ -116,10 +142,8 @@ Settings Setup::Describe() const {
     settings["sinks"] = Cat(rule.sinks);
     settings["window"] = Cat(rule.window);
     settings["retrieve"] = Cat(rule.retrieve);
-    settings["far-positions"] = rule.fixed() ? "fixed" : "true";
-    settings["selector"] = rule.selector == Selector::kBounds
-                               ? "bounds"
-                               : Cat("representatives (", rule.representatives, ")");
+    settings["far-positions"] = NameOfFarPositions(rule);
+    settings["selector"] = NameOfSelector(rule);
   }
   return settings;
 }
@@ -146,10 +170,10 @@ absl::StatusOr<Setup> SettleOptions(const WorkerOptions& options, bool on_gpu) {
     return InvalidArgument("every layer of this model sees only its last ", setup.rules[0].window,
                            " tokens, so there is nothing to retrieve; use --attention dense");
   }
-  if (setup.max_context > trained && has_full_layers && !rule.fixed()) {
+  if (setup.max_context > trained && has_full_layers && !rule.moves_far_keys()) {
     return InvalidArgument("--max-context ", setup.max_context, " is past the ", trained,
                            " tokens that the model was trained for; lower it, or use --attention "
-                           "retrieval with --far-positions fixed, or --rope-scaling");
+                           "retrieval with --far-positions scaled or fixed, or --rope-scaling");
   }
   return setup;
 }

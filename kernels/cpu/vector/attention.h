@@ -33,7 +33,8 @@ HWY_INLINE void ScoreStrips(const Word* const* queries, const Word* const* strip
     }
     block.Add([&](int row) { return queries[row][word]; },
               [&](int v) {
-                return keys[v / kStripVectors] + word * kStripKeys + v % kStripVectors * kLanes;
+                return LoadWords(keys[v / kStripVectors] + word * kStripKeys +
+                                 v % kStripVectors * kLanes);
               });
   }
   block.Each([&](int row, int v) {
@@ -91,7 +92,7 @@ HWY_INLINE void SumValues(const Tile& tile, const Tile* next, Range strips,
           }
         }
         block.Add([&](int row) { return weights[row][s * kStripWords + word]; },
-                  [&](int v) { return tile.values[s] + offset + v * kLanes; });
+                  [&](int v) { return LoadWords(tile.values[s] + offset + v * kLanes); });
       }
     }
     block.Each([&](int row, int v) { Store(block.sums[row][v], out[row] + channel + v * kLanes); });

@@ -2,6 +2,7 @@
 #include "kernels/cpu/vector/attention.h"
 #include "kernels/cpu/vector/multiply.h"
 #include "kernels/cpu/vector/rows.h"
+#include "kernels/cpu/vector/sketch.h"
 
 namespace longleaf {
 namespace {
@@ -16,6 +17,7 @@ constexpr VectorKernels kKernels = {
     .fold = Fold<T>,
     .merge = Merge,
     .score = Score<T>,
+    .score_sketches = ScoreSketches<T>,
     .peak = Peak,
     .exponentiate = Exponentiate,
     .add_scaled = AddScaled,

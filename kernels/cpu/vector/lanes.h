@@ -35,6 +35,7 @@ constexpr int Most(int a, int b) { return a > b ? a : b; }
 
 HWY_INLINE Floats Splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Floats Load(const float* from) { return hn::LoadU(kFloats, from); }
+HWY_INLINE Words LoadWords(const Word* from) { return hn::LoadU(kWords, from); }
 HWY_INLINE float Total(Floats v) { return hn::GetLane(hn::SumOfLanes(kFloats, v)); }
 HWY_INLINE float Highest(Floats v) { return hn::GetLane(hn::MaxOfLanes(kFloats, v)); }
 
@@ -80,11 +81,11 @@ struct Accumulators {
     Each([&](int row, int vector) { sums[row][vector] = hn::Zero(kFloats); });
   }
 
-  // Adds one word's products. `word_of(row)` gives a word, and `lanes_of(vector)` an address.
+  // Adds one word's products. `word_of(row)` gives a word, and `lanes_of(vector)` a vector.
   HWY_INLINE void Add(auto word_of, auto lanes_of) {
     Words operands[kVectors];
     LONGLEAF_UNROLL
-    for (int v = 0; v < kVectors; ++v) operands[v] = hn::LoadU(kWords, lanes_of(v));
+    for (int v = 0; v < kVectors; ++v) operands[v] = lanes_of(v);
     LONGLEAF_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const Words word = hn::Set(kWords, word_of(row));

@@ -31,7 +31,7 @@ HWY_NOINLINE void MultiplyPanel(const Word* x, int64_t stride, const Word* panel
       if (kStreaming) __builtin_prefetch(prefetch + 64, 0, 3);
       prefetch += kStreaming ? kPanelLineBytes : ahead.step;
       block.Add([&](int row) { return word[row * stride]; },
-                [&](int vector) { return line + vector * kLanes; });
+                [&](int vector) { return LoadWords(line + vector * kLanes); });
     }
     block.Each([&](int row, int v) { Store(block.sums[row][v], sums[row] + column + v * kLanes); });
   }

@@ -116,7 +116,7 @@ struct Cursor {
               .committed = task.committed,
               .ancestors = task.ancestors};
       queries = nullptr;
-      if (++parts_seen > 1 && !store.rule.fixed()) return;
+      if (++parts_seen > 1 && !store.rule.moves_far_keys()) return;
       queries = (next.far() ? store.FarQueries(params.first_slice, head)
                             : store.NearQueries(params.first_slice, head)) +
                 int64_t{task.members.begin} * store.head_size;

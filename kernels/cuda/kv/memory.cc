@@ -97,7 +97,7 @@ class Allocator {
     const int64_t members =
         store.KeepsQueries() ? store.FirstMember(0, store.slices) : layer_members;
     store.near_queries = Array<Bf16>(members * store.head_size, "the queries");
-    if (store.rule.fixed()) {
+    if (store.rule.moves_far_keys()) {
       store.far_queries = Array<Bf16>(layer_members * store.head_size, "the far queries");
     }
     if (store.rule.retrieves()) store.log_sums = Array<float>(members, "the log-sums");
@@ -108,10 +108,11 @@ class Allocator {
     const int64_t pairs = std::ssize(on_host);
     auto* frequencies = Array<double>(pairs, "the rotary frequencies");
     if (frequencies != nullptr) device_.Upload(frequencies, on_host.data(), pairs * sizeof(double));
-    memory_.rotation = {.frequencies = frequencies,
-                        .pairs = static_cast<int>(pairs),
-                        .gain = config_.rotary.gain,
-                        .turns = Array<float2>((config_.max_rows + 1) * pairs, "the angles")};
+    memory_.rotation = {
+        .frequencies = frequencies,
+        .pairs = static_cast<int>(pairs),
+        .gain = config_.rotary.gain,
+        .turns = Array<float2>(pairs * config_.max_rows * Turn::Count(shape_.rule), "the angles")};
   }
 
   void AddPlan() {

@@ -15,6 +15,7 @@ constexpr int kWarpBlocks = 32;
 // with each block's summary, and the selector pools those into one score for the block:
 //   Probes(store)                  how many a row has
 //   Chunk(store, queries, p, c)    probe p of a KV head's queries, from channel c of the summary
+//                                  (BySketch has its own ScoreTile instead)
 //   Pool(store, dots, stride, n)   by a block of threads; leaves the scores over probe 0's dots
 
 struct ByRepresentatives {
@@ -26,21 +27,9 @@ struct ByRepresentatives {
                               int /*blocks*/) {}
 };
 
-// A summary is the lowest keys and then the highest, so a probe is the negative part of a query
-// and then the positive part.
-struct ByBounds {
+// Each query head is a probe, and votes through a softmax over the blocks.
+struct ByEachHead {
   __host__ __device__ static int Probes(const Store& store) { return store.group_heads; }
-
-  __device__ static uint4 Chunk(const Store& store, const Bf16* queries, int probe, int channel) {
-    const bool highest = channel >= store.head_size;
-    const uint4 query =
-        ChunkAt(queries + int64_t{probe} * store.head_size + (channel & (store.head_size - 1)));
-    const auto part = [&](uint32_t pair) {
-      const uint32_t negative = (pair >> 15 & 0x10001) * 0xFFFF;
-      return pair & (highest ? ~negative : negative);
-    };
-    return {part(query.x), part(query.y), part(query.z), part(query.w)};
-  }
 
   __device__ static void Pool(const Store& store, float* dots, int64_t stride, int blocks) {
     for (int head = Warp(); head < store.group_heads; head += TopK::kThreads / kLanes) {
@@ -71,6 +60,24 @@ struct ByBounds {
   }
 };
 
+// A summary is the lowest keys and then the highest, so a probe is the negative part of a query
+// and then the positive part.
+struct ByBounds : ByEachHead {
+  __device__ static uint4 Chunk(const Store& store, const Bf16* queries, int probe, int channel) {
+    const bool highest = channel >= store.head_size;
+    const uint4 query =
+        ChunkAt(queries + int64_t{probe} * store.head_size + (channel & (store.head_size - 1)));
+    const auto part = [&](uint32_t pair) {
+      const uint32_t negative = (pair >> 15 & 0x10001) * 0xFFFF;
+      return pair & (highest ? ~negative : negative);
+    };
+    return {part(query.x), part(query.y), part(query.z), part(query.w)};
+  }
+};
+
+template <int kHead>
+struct BySketch : ByEachHead {};
+
 // Blocks are laid out as (row, head) within the wave.
 struct SelectParams {
   Store store;
@@ -89,8 +96,9 @@ struct SelectParams {
 
 // One warp's dots of up to 16 probes with up to 32 blocks. `dots` starts at the first probe.
 template <class Selector>
-__device__ __forceinline__ void ScoreTile(const SelectParams& params, const PageRef* summary_pages,
-                                          Range probes, Range blocks, float* dots) {
+__device__ __forceinline__ void ScoreTile(Selector /*selector*/, const SelectParams& params,
+                                          const PageRef* summary_pages, Range probes, Range blocks,
+                                          float* dots) {
   const Store& store = params.store;
   const Bf16* queries = store.FarQueries(params.first_slice, params.Head());
   const int upper = min(probes.begin + Lane() / 4, probes.end - 1);
@@ -122,6 +130,80 @@ __device__ __forceinline__ void ScoreTile(const SelectParams& params, const Page
   }
 }
 
+// Eight of a query's kept channels, or zeros past the last.
+template <int kHead>
+__device__ __forceinline__ uint4 KeptChunk(const Bf16* query, int first) {
+  constexpr SketchLayout kLayout{kHead};
+  if (first >= kLayout.channels()) return {};
+  const auto pair = [&](int c) {
+    return *reinterpret_cast<const uint32_t*>(query + kLayout.Channel(first + c));
+  };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
+
+// A word of codes as eight numbers, each plus SketchLayout::kCodeOffset.
+__device__ __forceinline__ uint4 Decode(uint32_t codes) {
+  const auto pair = [&](int i) {
+    return (codes >> 4 * i & 0x000F000F) | SketchLayout::kCodeBase * 0x10001;
+  };
+  return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+// Here the columns of a product are eight keys of one block, and the block scores as its best.
+template <int kHead>
+__device__ __forceinline__ void ScoreTile(BySketch<kHead> /*selector*/, const SelectParams& params,
+                                          const PageRef* summary_pages, Range probes, Range blocks,
+                                          float* dots) {
+  constexpr SketchLayout kLayout{kHead};
+  constexpr int kSteps = CeilDiv(kLayout.channels(), kDotChannels);
+  const Store& store = params.store;
+  const Bf16* queries = store.FarQueries(params.first_slice, params.Head());
+  uint4 chunks[2][kSteps];
+#pragma unroll
+  for (int i = 0; i < 2 * kSteps; ++i) {
+    const int probe = min(probes.begin + i % 2 * 8 + Lane() / 4, probes.end - 1);
+    chunks[i % 2][i / 2] =
+        KeptChunk<kHead>(queries + int64_t{probe} * kHead, (i / 2 * 4 + Lane() % 4) * kChunk);
+  }
+  // Lanes past a key's last word read that word again, and meet the probes' zeros.
+  const auto multiply = [&](float(&sums)[4], auto column) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      AddDots(sums, chunks[0][step], chunks[1][step],
+              column(min(step * 4 + Lane() % 4, kLayout.key_words() - 1)));
+    }
+  };
+  float offsets[4] = {};
+  multiply(offsets, [](int /*word*/) { return Decode(0); });
+
+  for (int block = blocks.begin; block < blocks.end; ++block) {
+    const Bf16* sketch = store.Summary(summary_pages[block].id, params.first_slice + params.Head());
+    const auto* codes = reinterpret_cast<const uint32_t*>(sketch + kLayout.header_numbers());
+    float bases[4] = {};
+    multiply(bases, [&](int word) { return ChunkAt(sketch + word * kChunk); });
+    float best[2] = {-INFINITY, -INFINITY};
+#pragma unroll 4
+    for (int key = 0; key < store.rule.block; key += 8) {
+      float sums[4] = {};
+      multiply(sums, [&](int word) {
+        return Decode(codes[(key + Lane() / 4) * kLayout.key_words() + word]);
+      });
+#pragma unroll
+      for (int i = 0; i < 4; ++i) best[i / 2] = fmaxf(best[i / 2], sums[i]);
+    }
+    const float step = __bfloat162float(sketch[kLayout.step_index()]);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float top = MaxOverLanes(best[half], 4) - offsets[2 * half];
+      const int probe = 8 * half + Lane() / 4;
+      if (Lane() % 4 == 0 && probe < probes.size()) {
+        dots[int64_t{probe} * params.selection.max_blocks + block] =
+            __fmaf_rn(top, step, bases[2 * half]);
+      }
+    }
+  }
+}
+
 LONGLEAF_SHARED int TileRows(int probes) { return probes < kTileProbes ? kTileProbes / probes : 1; }
 
 // Neighbouring rows of a segment share their reads of the summaries: the first one's threads work
@@ -147,10 +229,10 @@ __global__ void __launch_bounds__(kScoreThreads, 4) ScoreKernel(SelectParams par
   for (int block = (static_cast<int>(blockIdx.z) * kScoreWarps + Warp()) * kWarpBlocks;
        block < sealed; block += static_cast<int>(gridDim.z) * kScoreWarps * kWarpBlocks) {
     for (int probe = row * probes; probe < end_row * probes; probe += kTileProbes) {
-      ScoreTile<Selector>(
-          params, summary_pages, {probe, min(probe + kTileProbes, end_row * probes)},
-          {block, min(block + kWarpBlocks, sealed)},
-          params.Dots(probes) + int64_t{probe - row * probes} * params.selection.max_blocks);
+      ScoreTile(Selector(), params, summary_pages,
+                {probe, min(probe + kTileProbes, end_row * probes)},
+                {block, min(block + kWarpBlocks, sealed)},
+                params.Dots(probes) + int64_t{probe - row * probes} * params.selection.max_blocks);
     }
   }
 }
@@ -196,15 +278,18 @@ cudaError_t SelectWave(Queue queue, const SelectParams& params) {
 
 // The one place that lists the selectors.
 template <class Use>
-auto WithSelector(const AttentionRule& rule, Use use) {
-  return rule.selector == Selector::kBounds ? use(ByBounds()) : use(ByRepresentatives());
+auto WithSelector(const Store& store, Use use) {
+  if (store.rule.selector == Selector::kSketch) {
+    return store.head_size == 64 ? use(BySketch<64>()) : use(BySketch<128>());
+  }
+  return store.rule.selector == Selector::kBounds ? use(ByBounds()) : use(ByRepresentatives());
 }
 
 }  // namespace
 
 int64_t SelectionScratch(const Store& store, const Selection& selection) {
   return int64_t{selection.max_blocks} *
-         WithSelector(store.rule, [&](auto selector) { return selector.Probes(store); });
+         WithSelector(store, [&](auto selector) { return selector.Probes(store); });
 }
 
 cudaError_t SelectBlocks(Queue queue, const Store& store, const Selection& selection,
@@ -213,7 +298,7 @@ cudaError_t SelectBlocks(Queue queue, const Store& store, const Selection& selec
   return ForEachWave(batch.row_count, layer.heads, room, [&](const Wave& wave) {
     const SelectParams params = {store, selection, batch, layer.first_slice, wave, scratch.data};
     return WithSelector(
-        store.rule, [&](auto selector) { return SelectWave<decltype(selector)>(queue, params); });
+        store, [&](auto selector) { return SelectWave<decltype(selector)>(queue, params); });
   });
 }
 

@@ -30,7 +30,7 @@ struct PageLayout {
 };
 
 // A plane is [token][channel], and a slice is a plane of keys and then one of values. A page holds
-// its slices in order; on the device, under fixed positions, their planes of rotated keys follow.
+// its slices in order; on the device, where far keys move, their planes of window keys follow.
 //
 // A member is one query head of one row: within a KV head, row * group_heads + the head's index.
 struct Store {
@@ -49,13 +49,13 @@ struct Store {
   Bf16* summaries = nullptr;
   float* importance = nullptr;
   Bf16* near_queries = nullptr;
-  Bf16* far_queries = nullptr;  // Only under fixed positions.
+  Bf16* far_queries = nullptr;  // Only where far keys move.
   float* log_sums = nullptr;    // Of each member's weights, in base 2. Only with a selector.
 
   LONGLEAF_SHARED int64_t PlaneSize() const { return int64_t{rule.block} * head_size; }
   LONGLEAF_SHARED int64_t SliceSize() const { return 2 * PlaneSize(); }
   LONGLEAF_SHARED int64_t DevicePageSize() const {
-    return slices * PlaneSize() * (rule.fixed() ? 3 : 2);
+    return slices * PlaneSize() * (rule.moves_far_keys() ? 3 : 2);
   }
   LONGLEAF_SHARED Bf16* HostSlice(int place, int slice) const {
     return host_pool + (int64_t{place} * slices + slice) * SliceSize();
@@ -65,7 +65,7 @@ struct Store {
   LONGLEAF_SHARED Bf16* FarKeys(int slice) const { return device_pool + slice * SliceSize(); }
   LONGLEAF_SHARED Bf16* Values(int slice) const { return FarKeys(slice) + PlaneSize(); }
   LONGLEAF_SHARED Bf16* NearKeys(int slice) const {
-    return rule.fixed() ? FarKeys(slices) + slice * PlaneSize() : FarKeys(slice);
+    return rule.moves_far_keys() ? FarKeys(slices) + slice * PlaneSize() : FarKeys(slice);
   }
   LONGLEAF_SHARED PageLayout Layout() const { return {DevicePageSize(), rule.block, head_size}; }
   LONGLEAF_SHARED int64_t Offset(const PageRef* table, int slot) const {
@@ -91,8 +91,8 @@ struct Store {
     return near_queries + FirstMember(first_slice, head) * head_size;
   }
   LONGLEAF_SHARED Bf16* FarQueries(int first_slice, int head) const {
-    return rule.fixed() ? far_queries + FirstMember(0, head) * head_size
-                        : NearQueries(first_slice, head);
+    return rule.moves_far_keys() ? far_queries + FirstMember(0, head) * head_size
+                                 : NearQueries(first_slice, head);
   }
   LONGLEAF_SHARED float* LogSums(int first_slice, int head) const {
     return log_sums + FirstMember(first_slice, head);

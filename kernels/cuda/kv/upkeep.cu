@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "kernels/cuda/kv/lanes.cuh"
@@ -40,7 +41,7 @@ __global__ void __launch_bounds__(kMoveThreads, 8)
     MoveKernel(Store store, Batch batch, KeptRows all_kept) {
   const int slice = static_cast<int>(blockIdx.x);
   const int plane = Thread() * kChunk / store.head_size;
-  if (plane >= (store.rule.fixed() ? 3 : 2)) return;
+  if (plane >= (store.rule.moves_far_keys() ? 3 : 2)) return;
   Bf16* chunks = (plane == 0   ? store.Values(slice)
                   : plane == 1 ? store.FarKeys(slice)
                                : store.NearKeys(slice)) +
@@ -148,19 +149,51 @@ __global__ void __launch_bounds__(kThreads, 4)
   });
 }
 
-// In both summaries a thread takes a channel.
+// The lowest and the highest value of a channel.
+__device__ float2 RangeOf(const Store& store, const Bf16* keys, int channel) {
+  float2 range = {INFINITY, -INFINITY};
+  for (int token = 0; token < store.rule.block; ++token) {
+    const float value = __bfloat162float(keys[token * store.head_size + channel]);
+    range = {fminf(range.x, value), fmaxf(range.y, value)};
+  }
+  return range;
+}
 
 __device__ void SummarizeBounds(const Store& store, const Bf16* keys, Bf16* summary) {
   if (Thread() >= store.head_size) return;
-  float lowest = INFINITY;
-  float highest = -INFINITY;
-  for (int token = 0; token < store.rule.block; ++token) {
-    const float value = __bfloat162float(keys[token * store.head_size + Thread()]);
-    lowest = fminf(lowest, value);
-    highest = fmaxf(highest, value);
+  const float2 range = RangeOf(store, keys, Thread());
+  summary[Thread()] = __float2bfloat16(range.x);
+  summary[store.head_size + Thread()] = __float2bfloat16(range.y);
+}
+
+struct SketchSmem {
+  float2 ranges[SketchLayout{128}.channels()];
+};
+
+__device__ void Sketch(const Store& store, const Bf16* keys, Bf16* summary) {
+  const SketchLayout layout{store.head_size};
+  float2* ranges = Smem<SketchSmem>().ranges;
+  if (Thread() < layout.channels())
+    ranges[Thread()] = RangeOf(store, keys, layout.Channel(Thread()));
+  __syncthreads();
+  float widest = 0;
+  for (int c = 0; c < layout.channels(); ++c) widest = fmaxf(widest, ranges[c].y - ranges[c].x);
+  const float step = __bfloat162float(__float2bfloat16(widest / SketchLayout::kHighestCode));
+  if (Thread() < layout.header_numbers()) {
+    const float rest = Thread() == layout.step_index() ? step : 0;
+    summary[Thread()] = __float2bfloat16(Thread() < layout.channels() ? ranges[Thread()].x : rest);
   }
-  summary[Thread()] = __float2bfloat16(lowest);
-  summary[store.head_size + Thread()] = __float2bfloat16(highest);
+  auto* words = reinterpret_cast<uint32_t*>(summary + layout.header_numbers());
+  for (int word = Thread(); word < store.rule.block * layout.key_words(); word += kThreads) {
+    const Bf16* key = keys + word / layout.key_words() * store.head_size;
+    const int first = word % layout.key_words() * SketchLayout::kWordCodes;
+    uint32_t codes = 0;
+    for (int c = first; c < first + SketchLayout::kWordCodes; ++c) {
+      codes |= SketchLayout::Encode(__bfloat162float(key[layout.Channel(c)]), ranges[c].x, step)
+               << SketchLayout::Shift(c);
+    }
+    words[word] = codes;
+  }
 }
 
 // The sum of one query head's most important keys. Shared memory has a flag for each token.
@@ -199,10 +232,8 @@ __global__ void __launch_bounds__(kThreads)
     return;
   }
   const Bf16* keys = store.FarKeys(slice) + store.Offset(table, first);
-  if (store.rule.selector == Selector::kBounds) {
-    SummarizeBounds(store, keys, summary);
-    return;
-  }
+  if (store.rule.selector == Selector::kBounds) return SummarizeBounds(store, keys, summary);
+  if (store.rule.selector == Selector::kSketch) return Sketch(store, keys, summary);
   for (int head = 0; head < store.group_heads; ++head) {
     SumRepresentatives(store, keys,
                        store.Importance(segment.state, slice, head) + first % store.importance_span,
@@ -226,8 +257,8 @@ cudaError_t AddImportance(Queue queue, const Store& store, const Batch& batch, K
 
 cudaError_t SummarizePages(Queue queue, const Store& store, const Batch& batch,
                            const FilledPage* pages, int count) {
-  const size_t flags = store.rule.block * sizeof(bool);
-  return Launch(SummarizeKernel, {Grid(count, store.slices), kThreads, flags, queue.stream}, store,
+  const size_t smem = std::max(store.rule.block * sizeof(bool), sizeof(SketchSmem));
+  return Launch(SummarizeKernel, {Grid(count, store.slices), kThreads, smem, queue.stream}, store,
                 batch, pages);
 }
 

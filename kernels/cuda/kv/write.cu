@@ -32,11 +32,14 @@ __device__ __forceinline__ Channels Widen(uint4 x) {
   return {{Low(x.x), High(x.x), Low(x.y), High(x.y), Low(x.z), High(x.z), Low(x.w), High(x.w)}};
 }
 
-__device__ __forceinline__ float2 Turn(int position, double frequency, float gain) {
+// The cosine and sine for the calling thread's pair of channels.
+__device__ __forceinline__ float2 Angle(const AttentionRule& rule, const Rotation& rotation,
+                                        int turning, int position) {
+  const Turn turn = Turn::Of(rule, turning, position, rotation.gain);
   double sine = 0;
   double cosine = 0;
-  sincos(position * frequency, &sine, &cosine);
-  return {static_cast<float>(cosine * gain), static_cast<float>(sine * gain)};
+  sincos(turn.position * rotation.frequencies[Thread()], &sine, &cosine);
+  return {static_cast<float>(cosine * turn.gain), static_cast<float>(sine * turn.gain)};
 }
 
 // By a whole warp, through shared memory: a channel's partner may be anywhere in another lane.
@@ -74,14 +77,17 @@ __device__ __forceinline__ Channels Normalise(Channels x, const float* gain, int
   return x;
 }
 
-__global__ void TurnsKernel(Rotation rotation, Batch batch, int far_distance) {
+__device__ __forceinline__ float2* TurnsOf(const AttentionRule& rule, const Rotation& rotation,
+                                           int row, int turning) {
+  return rotation.turns + (row * Turn::Count(rule) + turning) * rotation.pairs;
+}
+
+__global__ void TurnsKernel(AttentionRule rule, Rotation rotation, Batch batch) {
   const int row = static_cast<int>(blockIdx.x);
+  const int turning = static_cast<int>(blockIdx.y);
   if (Thread() >= rotation.pairs) return;
-  // Far keys are not rotated, so the far query brings their gain along with its own.
-  const bool far = row == batch.row_count;
-  rotation.turns[row * rotation.pairs + Thread()] =
-      Turn(far ? far_distance : batch.rows[row].position, rotation.frequencies[Thread()],
-           far ? rotation.gain * rotation.gain : rotation.gain);
+  TurnsOf(rule, rotation, row, turning)[Thread()] =
+      Angle(rule, rotation, turning, batch.rows[row].position);
 }
 
 // A thread takes one chunk of one row's queries, keys or values. All go through the same warp-wide
@@ -105,22 +111,23 @@ __global__ void __launch_bounds__(kThreads)
     x = Normalise(x, (is_query ? layer.query_gain : layer.key_gain) + channel, store.head_size,
                   layer.epsilon);
   }
+  const auto rotated = [&](Turning turning) {
+    return Narrow(Rotate(x, channel / kChunk, TurnsOf(store.rule, rotation, row_index, turning),
+                         rotation.pairs));
+  };
   uint4 far = {};
-  if (store.rule.fixed()) {
-    const float2* far_turns = rotation.turns + batch.row_count * rotation.pairs;
-    const Channels far_query = Rotate(x, channel / kChunk, far_turns, rotation.pairs);
-    far = Narrow(is_query ? far_query : x);
+  if (store.rule.moves_far_keys()) {
+    far = rotated(is_query ? kFarQueryTurn : kFarKeyTurn);
     if (!is_query) x = Widen(far);
   }
-  const uint4 near = Narrow(
-      Rotate(x, channel / kChunk, rotation.turns + row_index * rotation.pairs, rotation.pairs));
+  const uint4 near = rotated(store.rule.moves_far_keys() && !is_query ? kWindowKeyTurn : kNearTurn);
 
   if (is_query) {
     const int group = head / store.group_heads;
     const int at =
         (row_index * store.group_heads + head % store.group_heads) * store.head_size + channel;
     ChunkAt(store.NearQueries(layer.first_slice, group) + at) = near;
-    if (store.rule.fixed()) ChunkAt(store.FarQueries(layer.first_slice, group) + at) = far;
+    if (store.rule.moves_far_keys()) ChunkAt(store.FarQueries(layer.first_slice, group) + at) = far;
     return;
   }
   const Segment& segment = batch.segments[row.segment];
@@ -131,7 +138,7 @@ __global__ void __launch_bounds__(kThreads)
     return;
   }
   ChunkAt(store.NearKeys(layer.first_slice + key_head) + at) = near;
-  if (store.rule.fixed()) ChunkAt(store.FarKeys(layer.first_slice + key_head) + at) = far;
+  if (store.rule.moves_far_keys()) ChunkAt(store.FarKeys(layer.first_slice + key_head) + at) = far;
 }
 
 // A block takes one token of the page, in every slice.
@@ -140,7 +147,7 @@ __global__ void __launch_bounds__(kThreads)
   const int token = static_cast<int>(blockIdx.x);
   float2* turns = Smem<RotationSmem>().turns;
   if (Thread() < rotation.pairs) {
-    turns[Thread()] = Turn(first_position + token, rotation.frequencies[Thread()], rotation.gain);
+    turns[Thread()] = Angle(store.rule, rotation, kWindowKeyTurn, first_position + token);
   }
   __syncthreads();
   const int chunks = store.head_size / kChunk;
@@ -158,8 +165,8 @@ __global__ void __launch_bounds__(kThreads)
 
 cudaError_t ComputeTurns(Queue queue, const Store& store, const Rotation& rotation,
                          const Batch& batch) {
-  return Launch(TurnsKernel, {Grid(batch.row_count + 1), kMaxPairs, 0, queue.stream}, rotation,
-                batch, store.rule.window - 1);
+  const dim3 grid = Grid(batch.row_count, Turn::Count(store.rule));
+  return Launch(TurnsKernel, {grid, kMaxPairs, 0, queue.stream}, store.rule, rotation, batch);
 }
 
 cudaError_t WriteRows(Queue queue, const Store& store, const Rotation& rotation, const Batch& batch,

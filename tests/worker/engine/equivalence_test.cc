@@ -49,6 +49,8 @@ const std::vector<Setting> kSettings = {
     {"Bounds", "", Retrieval(Selector::kBounds, FarPositions::kTrue)},
     {"FixedBoundsPartlySliding", kSliding + R"("max_window_layers": 1)",
      Retrieval(Selector::kBounds, FarPositions::kFixed)},
+    {"ScaledSketch", R"("max_position_embeddings": 128)",
+     Retrieval(Selector::kSketch, FarPositions::kScaled)},
     {"Representatives", "", Retrieval(Selector::kRepresentatives, FarPositions::kFixed)},
 };
 

@@ -34,7 +34,7 @@ TEST(SettleOptions, GivesValuesThatWouldWork) {
   EXPECT_THAT(Refusal([](WorkerOptions& o) { o.attention = {true, 16, 16, 40}; }),
               HasSubstr("try 48"));
   EXPECT_THAT(Refusal([](WorkerOptions& o) { o.max_context = 5000; }),
-              HasSubstr("--far-positions fixed"));
+              HasSubstr("--far-positions scaled"));
   EXPECT_EQ(Refusal([](WorkerOptions& o) {
               o.max_context = 5000;
               o.attention.retrieval = true;
@@ -43,7 +43,8 @@ TEST(SettleOptions, GivesValuesThatWouldWork) {
 }
 
 TEST(MemoryPlan, StaysWithinItsBudgetAndServesTheFullContextByDefault) {
-  for (const Selector selector : {Selector::kBounds, Selector::kRepresentatives}) {
+  for (const Selector selector :
+       {Selector::kSketch, Selector::kBounds, Selector::kRepresentatives}) {
     WorkerOptions options = TinyOptions();
     options.attention = {.retrieval = true, .selector = selector};
     options.max_context = 1 << 20;
