@@ -41,7 +41,9 @@ class Model:
     @functools.cached_property
     def _paragraphs(self) -> list[list[int]]:
         """Python's language reference, which every Python has, without its repeats."""
-        paragraphs = (" ".join(each.split()) for text in topics.values() for each in text.split("\n\n"))
+        paragraphs = (
+            " ".join(each.split()) for text in topics.values() for each in text.split("\n\n")
+        )
         return [self.encode(each + "\n\n") for each in dict.fromkeys(paragraphs) if len(each) > 40]
 
     def paragraphs(self, length: int, seed: int) -> list[list[int]]:

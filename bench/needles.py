@@ -59,7 +59,10 @@ def make_document(model: Model, length: int, seed: int) -> Document:
         ask("many-key", depth, f"As said above, the magic number for the {thing} is", number)
 
     for first, depth in zip(range(12, 24, 4), spread(3), strict=True):
-        table = {f"{thing}_{rng.randrange(10, 100)}": rng.randrange(10_000, 100_000) for thing in things[first : first + 4]}
+        table = {
+            f"{thing}_{rng.randrange(10, 100)}": rng.randrange(10_000, 100_000)
+            for thing in things[first : first + 4]
+        }
         hide(depth, "{" + ", ".join(f'"{key}": "{value}"' for key, value in table.items()) + "}")
         for key, value in table.items():
             ask("key-value", depth, f'The entry was {{"{key}": "', value)

@@ -52,12 +52,14 @@ class Server:
         start = time.perf_counter()
         with log.open("wb") as stream:
             self._process = subprocess.Popen(line, stderr=stream)
-        while not (ready := re.search(r'"ready".*"http_port": ?(\d+)', log.read_text())):
+        while not (ready := re.search(r'.*"msg": ?"ready".*\n', log.read_text())):
             if self._process.poll() is not None:
                 raise RuntimeError(f"the server did not start:\n{log.read_text()}")
             time.sleep(0.005)
         self.ready_seconds = time.perf_counter() - start
-        self.url = f"http://127.0.0.1:{ready[1]}"
+        record = json.loads(ready[0])
+        self.url = f"http://127.0.0.1:{record['http_port']}"
+        self.address = f"127.0.0.1:{record['grpc_port']}"
 
     def __enter__(self) -> Self:
         return self
@@ -110,8 +112,15 @@ class Server:
 
     def score(self, prompt: Sequence[int]) -> list[float]:
         """The log-probability of each token after the first."""
-        body = self.post("/v1/completions", prompt=list(prompt), max_tokens=0, echo=True, logprobs=0)
+        body = self.post(
+            "/v1/completions", prompt=list(prompt), max_tokens=0, echo=True, logprobs=0
+        )
         return list(body.json()["choices"][0]["logprobs"]["token_logprobs"][1:])
+
+    def context(self, *words: str) -> None:
+        """Runs `longleaf context WORDS` against the server."""
+        line = [str(BUILD / "longleaf"), "context", *words, "--server", self.address]
+        subprocess.run(line, check=True, capture_output=True)
 
     def metric(self, name: str, label: str = "") -> float:
         """The sum of the samples of longleaf_NAME whose labels contain `label`."""

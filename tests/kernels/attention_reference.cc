@@ -176,7 +176,7 @@ class Definition {
       }
       for (const Vector& key : keys) {
         double logit = 0;
-        for (const auto [c, low] : lowest) {
+        for (const auto& [c, low] : lowest) {
           logit += query[c] * (low + step * std::round((key[c] - low) / step));
         }
         logits[block] = std::max(logits[block], Scale() * logit);

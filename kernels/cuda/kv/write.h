@@ -9,7 +9,7 @@ struct Rotation {
   const double* frequencies = nullptr;
   int pairs = 0;
   float gain = 1;
-  // [row][pair]: cosine and sine. The row after the batch's last is that of far queries.
+  // [row][turning][pair]: cosine and sine.
   float2* turns = nullptr;
 };
 

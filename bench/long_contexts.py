@@ -1,0 +1,122 @@
+"""Retrieval attention as the context grows, beside llama.cpp's dense attention at 32k."""
+
+import json
+import os
+import random
+import tempfile
+import time
+from argparse import Namespace
+from pathlib import Path
+
+from bench.inputs import Model
+from bench.peer import Peer
+from bench.report import Figures
+from bench.server import Server, decode_rate
+
+K = 1024
+
+
+def _measure_peer(model: Model, options: Namespace, figures: Figures) -> None:
+    for flash in (True, False):
+        name = f"llama.cpp, flash attention {'on' if flash else 'off'}"
+        with Peer(model, options.threads, flash, context=33 * K) as peer:
+            peer.prefill_rate(model.text(512, 0))
+            peer.stretch(32 * K)
+            figures.add(f"prefill at 32k, tokens/s: {name}", peer.prefill_rate(model.text(512, 1)))
+            for _ in range(options.rounds):
+                figures.add(f"decoding at 32k, tokens/s: {name}", peer.decode([[1]], 6)[0])
+
+
+def _measure_decoding(server: Server, prompt: list[int], seed: int, figures: Figures) -> None:
+    """Samples, since greedy text from a small model loops and would flatter the cache."""
+    names = ("kv_fetch_hits_total", "kv_fetch_misses_total", "kv_moved_bytes_total")
+    label = {"kv_moved_bytes_total": "device"}
+    server.complete(prompt, 1)  # What the prompt fetches is not decoding's.
+    before = [server.metric(name, label.get(name, "")) for name in names]
+    answer = server.complete(prompt, 128, temperature=0.8, seed=seed)
+    after = [server.metric(name, label.get(name, "")) for name in names]
+    hits, misses, fetched = (new - old for new, old in zip(after, before, strict=True))
+    at = f"at {len(prompt) // K}k"
+    figures.add(f"decoding {at}, tokens/s: Longleaf", decode_rate([answer]))
+    figures.add(f"first token on a repeat {at}, seconds", answer.first_token_seconds)
+    figures.add(f"hit rate {at}", hits / max(1, hits + misses))
+    figures.add(f"fetched for each token {at}, KB", fetched / 128e3)
+
+
+def run(model: Model, options: Namespace) -> None:
+    figures = Figures()
+    text = model.text(128 * K + 512, 0)
+    flags = {"threads": options.threads, "attention": "retrieval", "max_context": 129 * K}
+    with Server(model.folder, **flags) as server:
+        cold = 0.0
+        for length in (8 * K, 32 * K, 128 * K):
+            at = f"at {length // K}k"
+            cold += server.complete(text[: length + 1], 1).first_token_seconds
+            figures.add(f"first token from cold {at}, seconds", cold)
+            figures.add(f"device KV {at}, MB", server.metric("kv_bytes", "device") / 1e6)
+            figures.add(f"dense KV {at}, MB", length * model.kv_bytes_per_token / 1e6)
+            seconds = server.complete(text[: length + 512], 1).first_token_seconds
+            figures.add(f"prefill {at}, tokens/s: Longleaf", 512 / seconds)
+            cold += seconds
+        # By turns, so that the lengths meet the same moods of the machine.
+        for seed in range(options.rounds):
+            for length in (8 * K, 32 * K, 128 * K):
+                _measure_decoding(server, text[: length + 1], seed, figures)
+    _measure_peer(model, options, figures)
+
+    for work in ("prefill at 32k", "decoding at 32k"):
+        ours = figures.median(f"{work}, tokens/s: Longleaf")
+        peer = figures.best_of(f"{work}, tokens/s: llama.cpp")
+        figures.add(f"{work}, times llama.cpp's better setting", ours / peer)
+    short, long = (figures.median(f"decoding at {n}k, tokens/s: Longleaf") for n in (8, 128))
+    figures.add("decoding at 128k, share of that at 8k", long / short)
+    figures.print()
+
+
+def run_restore(model: Model, options: Namespace) -> None:
+    """A stored context of 32k tokens, on a new server whose files are not in the page cache."""
+    figures = Figures()
+    question = model.encode("In short,")
+    with tempfile.TemporaryDirectory() as folder:
+        document = Path(folder, "document.txt")
+        document.write_text(model.decode(model.text(32 * K, 0)))
+        flags = {"threads": options.threads, "attention": "retrieval", "max_context": 33 * K}
+        with Server(model.folder, context_dir=folder, **flags) as server:
+            start = time.perf_counter()
+            server.context("create", "report", "--prompt-file", str(document))
+            figures.add("reading it, seconds", time.perf_counter() - start)
+            server.context("save", "report")
+            wanted = server.complete(question, 8, context="report")
+        for _ in range(options.rounds):
+            for path in Path(folder).rglob("*.kv"):
+                with path.open("rb") as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            with Server(model.folder, context_dir=folder, **flags) as server:
+                answer = server.complete(question, 8, context="report")
+                assert answer.tokens == wanted.tokens, "the restored context gave another answer"
+                figures.add("first token from the disk, seconds", answer.first_token_seconds)
+    figures.print()
+
+
+def run_million(_: Model, options: Namespace) -> None:
+    """With no block to choose from, a step does all its other work, so the rest is selection."""
+    config = {"model_type": "llama", "vocab_size": 256, "hidden_size": 128, "num_hidden_layers": 1}
+    config |= {"intermediate_size": 384, "num_attention_heads": 2, "num_key_value_heads": 1}
+    tokens = list(random.Random(0).randbytes(K * K))
+    flags = {"threads": options.threads, "attention": "retrieval", "max_context": K * K + K}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(
+            json.dumps(config | {"max_position_embeddings": 8 * K})
+        )
+        for name, change in (("default", {}), ("window only", {"retrieve": 0, "window": K})):
+            with Server(Path(folder), random_weights=True, **flags, **change) as server:
+                seconds = 0.0
+                for length in range(256 * K, K * K + 1, 256 * K):
+                    seconds += server.complete(tokens[:length], 1).first_token_seconds
+                    device, host = (server.metric("kv_bytes", t) / 1e6 for t in ("device", "host"))
+                    resident = server.resident_bytes() / 1e6
+                    print(
+                        f"{name}, {length // K}k tokens: {seconds:.1f} s; {device:.0f} MB of KV on "
+                        f"the device and {host:.0f} on the host; {resident:.0f} MB resident",
+                        flush=True,
+                    )
