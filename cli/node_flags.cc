@@ -106,7 +106,6 @@ std::vector<Flag> DraftFlags(NodeOptions& options) {
        "suffix drafts from repeats in the sequence; M is a smaller model with the same tokenizer"},
       {"draft-nodes", DraftNodes(draft.nodes), "Nodes in a draft tree, the root included [auto]"},
       {"draft-chain", Switch(draft.chain), "A draft model proposes a chain instead of a tree"},
-      {"draft-chain", Switch(draft.chain), "A draft model guesses one path, not a tree"},
       {"verify",
        OneOf<Verification>(draft.verify, {{"coupled", Verification::kCoupled},
                                           {"residual", Verification::kResidual}}),
