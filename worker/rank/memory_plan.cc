@@ -12,14 +12,14 @@ constexpr int kMaxPages = 1 << 26;
 // The cache holds this many selections for each sequence, where there is room.
 constexpr int kCacheSelections = 4;
 
-// What one sequence of the full context takes from a pool.
+// What one sequence takes from a pool.
 struct Appetite {
   KvShape shape;
   int64_t device = 0;
   int64_t host = 0;
 };
 
-std::vector<Appetite> AppetitesOf(const Setup& setup) {
+std::vector<Appetite> AppetitesOf(const Setup& setup, int tokens) {
   std::vector<Appetite> appetites(setup.rules.size());
   for (int rank = 0; rank < setup.ranks; ++rank) {
     const KvLayout layout = setup.LayoutOf(rank);
@@ -31,9 +31,9 @@ std::vector<Appetite> AppetitesOf(const Setup& setup) {
   for (auto& [shape, device, host] : appetites) {
     const PoolSpec spec{shape.rule};
     const int chunk = std::min(setup.step_tokens, shape.rule.window);
-    const int near = spec.DeviceDemand(setup.max_context, chunk);
+    const int near = spec.DeviceDemand(tokens, chunk);
     device = near * shape.DevicePageBytes();
-    host = (spec.slides() ? near : spec.Pages(setup.max_context)) * shape.HostPageBytes();
+    host = (spec.slides() ? near : spec.Pages(tokens)) * shape.HostPageBytes();
   }
   return appetites;
 }
@@ -45,6 +45,15 @@ KvBudget Total(const std::vector<Appetite>& appetites) {
     total.host += appetite.host;
   }
   return total;
+}
+
+// Those of about the longest sequence that `bytes` on the device can hold. By the full context's, a
+// small budget would leave a sliding pool less than its window.
+std::vector<Appetite> AppetitesWithin(const Setup& setup, int64_t bytes) {
+  for (int tokens = setup.max_context;; tokens -= CeilDiv(tokens, 8)) {
+    std::vector<Appetite> appetites = AppetitesOf(setup, tokens);
+    if (tokens == 1 || Total(appetites).device <= bytes) return appetites;
+  }
 }
 
 int PagesIn(int64_t bytes, int64_t page_bytes) {
@@ -85,7 +94,7 @@ int PlanPool(const Appetite& appetite, KvBudget budget, int& max_running, PoolSp
 
 KvBudget ChooseBudget(const Setup& setup, const WorkerOptions& options, bool on_gpu,
                       KvBudget free) {
-  const std::vector<Appetite> appetites = AppetitesOf(setup);
+  const std::vector<Appetite> appetites = AppetitesOf(setup, setup.max_context);
   const KvBudget one = Total(appetites);
   const bool retrieves = options.attention.retrieval;
 
@@ -109,16 +118,21 @@ KvBudget ChooseBudget(const Setup& setup, const WorkerOptions& options, bool on_
 }
 
 absl::StatusOr<MemoryPlan> PlanMemory(const Setup& setup, KvBudget budget, int max_running) {
-  const std::vector<Appetite> appetites = AppetitesOf(setup);
+  const std::vector<Appetite> appetites = AppetitesOf(setup, setup.max_context);
   const KvBudget total = Total(appetites);
   MemoryPlan plan{.page_ids = kMaxPages, .max_running = max_running};
-  for (const Appetite& appetite : appetites) {
-    const KvBudget share{ShareOf(budget.device, appetite.device, total.device),
+  const std::vector<Appetite> affordable = AppetitesWithin(setup, budget.device);
+  for (size_t i = 0; i < appetites.size(); ++i) {
+    const Appetite& appetite = appetites[i];
+    const KvBudget share{ShareOf(budget.device, affordable[i].device, Total(affordable).device),
                          ShareOf(budget.host, appetite.host, total.host)};
     PoolSpec& pool = plan.pools.emplace_back();
     plan.cache_lines.push_back(PlanPool(appetite, share, plan.max_running, pool));
-    if (pool.device_pages == 0) {
-      return InvalidArgument("--device-kv is ", budget.device, " bytes, too few for one page; ",
+    // Retrieval begins only where a sequence outgrows its window.
+    const bool retrieves = pool.rule.retrieves();
+    if (pool.device_pages < (retrieves ? pool.DeviceDemand(setup.max_context, 1) : 1)) {
+      return InvalidArgument("--device-kv is ", budget.device, " bytes, too few for ",
+                             retrieves ? "the sinks and the --window; " : "one page; ",
                              CeilDiv<int64_t>(total.device * 3 / 2, 1 << 20),
                              "MiB would serve a sequence of the full context");
     }
