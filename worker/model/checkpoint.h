@@ -21,7 +21,8 @@ class Checkpoint {
   // Has every tensor that it is asked for, with the same numbers on every rank.
   static Checkpoint Random() { return {}; }
 
-  bool Has(const std::string& name) const { return files_.empty() || tensors_.contains(name); }
+  // Whether the files have it.
+  bool Has(const std::string& name) const { return tensors_.contains(name); }
   // Checks the shape against the config's. Valid until the next Trim.
   absl::StatusOr<Tensor> Matrix(const std::string& name, int rows, int columns);
   absl::StatusOr<std::vector<float>> Vector(const std::string& name, int size);

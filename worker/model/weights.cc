@@ -22,6 +22,11 @@ class Loader {
                  .vocabulary = SplitColumns(spec.vocabulary, ranks)} {}
 
   absl::StatusOr<Weights> Load() && {
+    if (const std::string surplus = Cat("model.layers.", spec_.layers.size());
+        checkpoint_.Has(surplus + ".input_layernorm.weight")) {
+      return InvalidArgument("the weights have ", surplus, ", but num_hidden_layers is ",
+                             spec_.layers.size(), "; check that config.json is this model's");
+    }
     // Either name will do for tied weights, and a file may have both.
     const std::string input = "model.embed_tokens.weight";
     const std::string output = "lm_head.weight";
