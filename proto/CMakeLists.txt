@@ -22,6 +22,7 @@ function(longleaf_proto name)
   endif()
 endfunction()
 
+longleaf_proto(health)
 longleaf_proto(sampling)
 longleaf_proto(stored_context)
 longleaf_proto(longleaf SERVICE DEPS longleaf_proto_sampling)
@@ -30,4 +31,4 @@ longleaf_proto(rank SERVICE)
 
 longleaf_library(longleaf_protocol SOURCES protocol.cc DEPS longleaf_base PkgConfig::xxhash)
 longleaf_library(longleaf_channel SOURCES channel.cc
-  DEPS longleaf_base ${GRPC_REFLECTION_LIBRARY} PkgConfig::grpc PkgConfig::crypto)
+  DEPS longleaf_base longleaf_proto_health ${GRPC_REFLECTION_LIBRARY} PkgConfig::grpc PkgConfig::crypto)

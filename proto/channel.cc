@@ -16,6 +16,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/status.h"
+#include "proto/health.pb.h"
 
 namespace longleaf {
 namespace {
@@ -141,6 +142,7 @@ std::shared_ptr<grpc::Channel> MakeInProcessChannel(grpc::Server& server) {
 absl::StatusOr<RunningServer> StartServer(grpc::ServerBuilder& builder, const std::string& address,
                                           const TlsOptions& tls, Plane plane) {
   grpc::EnableDefaultHealthCheckService(true);
+  grpc::health::v1::HealthCheckRequest::descriptor();  // Links the description, for reflection.
   // Builders have the plugin from the library's own initialiser; the call keeps it linked.
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   for (const auto& [name, value] : Arguments(plane)) builder.AddChannelArgument(name, value);
