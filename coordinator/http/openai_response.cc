@@ -102,15 +102,19 @@ Json TopLogprobs(const v1::TokenLogprob& token, const AnswerStyle& style) {
 }
 
 // Advances `characters` past the tokens.
-Json TextLogprobs(const Scores& prompt, const Scores& output, const AnswerStyle& style,
+Json TextLogprobs(const Scores& prompt, const v1::Choice& choice, const AnswerStyle& style,
                   size_t& characters) {
   Json::array_t names, logprobs, tops, offsets;
-  for (const Scores* tokens : {&prompt, &output}) {
+  for (const Scores* tokens : {&prompt, &choice.logprobs()}) {
     for (const v1::TokenLogprob& token : *tokens) {
       names.emplace_back(TokenName(token, style));
       logprobs.push_back(Logprob(token));
       tops.push_back(TopLogprobs(token, style));
       offsets.emplace_back(characters);
+      // An echo lacks the BOS that the tokenizer added.
+      const bool opens = tokens == &prompt && offsets.size() == 1;
+      if (opens && !token.raw().starts_with(' ') && !choice.text().starts_with(token.raw()))
+        continue;
       characters += std::ranges::count_if(token.raw(), [](char c) { return (c & 0xC0) != 0x80; });
     }
   }
@@ -249,8 +253,7 @@ Json AnswerWriter::Choice(size_t prompt, const v1::Choice& choice) {
   } else {
     json["text"] = choice.text();
     if (style_.logprobs) {
-      logprobs =
-          TextLogprobs(opening.prompt_logprobs(), choice.logprobs(), style_, written.characters);
+      logprobs = TextLogprobs(opening.prompt_logprobs(), choice, style_, written.characters);
     }
     if (style_.token_ids && first) json["prompt_token_ids"] = Ids(opening.prompt_token_ids());
   }
