@@ -78,19 +78,21 @@ def _cut(text, taken):
     pieces, rest = [], text.encode()
     while rest:
         size = 3
-        while rest[:size] in taken + pieces or 0 < len(rest[size:]) < 8:
+        while rest[:size] in taken + pieces and size < len(rest):
             size += 1
-            assert size <= len(rest), f"{text!r} ends as another script does"
-        pieces.append(rest[:size])
-        rest = rest[size:]
+        piece, rest = rest[:size], rest[size:]
+        while len(piece) < 3 or piece in taken + pieces:  # Only the last piece can be so.
+            piece = pieces.pop() + piece
+        pieces.append(piece)
     return pieces
 
 
-def save_reciter(folder, scripts, template):
+def save_reciter(folder, scripts, template, unprompted=None):
     """Writes a model that recites a script and ends its turn, whatever the prompt.
 
-    Returns the `logit_bias` that starts each script. Each piece of a script is a token whose
-    embedding is a unit vector, which the layers leave alone and the head maps to the next piece.
+    Returns the `logit_bias` that starts each script; the one named by `unprompted` needs none.
+    Each piece of a script is a token whose embedding is a unit vector, which the layers leave alone
+    and the head maps to the next piece.
     """
     pieces, successors, cues = [], [], {}
     for name, text in scripts.items():
@@ -112,5 +114,8 @@ def save_reciter(folder, scripts, template):
     for index, successor in enumerate(successors):
         model.model.embed_tokens.weight[tokenizer.SIZE + index, index] = 1
         model.lm_head.weight[successor, index] = 1
+    if unprompted:
+        model.model.embed_tokens.weight[: tokenizer.SIZE, -1] = 1
+        model.lm_head.weight[list(cues[unprompted]), -1] = 0.25
     save(model, folder, template=template, pieces=pieces)
     return cues

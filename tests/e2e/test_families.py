@@ -1,0 +1,115 @@
+"""Tiny checkpoints of every kind, against transformers."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support.checkpoints import FAMILIES, edit_json, random_model, save
+from support.processes import run
+from support.reference import BF16_MEAN, BF16_WORST, F32_TOLERANCE, Reference, scored_answer
+from support.workload import bits
+
+ROPES = {
+    "default": {},
+    "linear": {"factor": 4.0},
+    "llama3": {
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 64,
+    },
+    "yarn": {"factor": 4.0, "original_max_position_embeddings": 1024},
+}
+
+
+def check(launch, folder, judge=None, length=150, **flags):
+    answer = scored_answer(launch.serve(folder, dtype="f32", **flags), length)
+    assert Reference(judge or folder).errors(answer).max() < F32_TOLERANCE
+    return answer
+
+
+@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family(launch, tiny, family, head_size):
+    check(launch, tiny(family, head_dim=head_size))
+
+
+def test_the_judge_notices_a_window_that_is_one_token_off(launch, tiny):
+    answer = scored_answer(launch.serve(tiny("mistral", sliding_window=25), dtype="f32"))
+    assert Reference(tiny("mistral")).errors(answer).max() > 2 * BF16_WORST
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"attention_bias": True},
+        {"num_key_value_heads": 6},
+        {"num_key_value_heads": 1},
+        {"rms_norm_eps": 0.01},
+        {"family": "mistral", "sliding_window": None},
+        {"family": "qwen3", "attention_bias": True},
+    ],
+    ids=str,
+)
+def test_variant(launch, tiny, config):
+    check(launch, tiny(**config))
+
+
+def test_a_prompt_of_many_steps_and_splits(launch, tiny):
+    check(launch, tiny("qwen2-sliding"), length=2500)
+
+
+@pytest.mark.parametrize("kind", ROPES)
+def test_rope_in_both_spellings(launch, tiny, tmp_path, kind):
+    scaling = {"rope_type": kind, **ROPES[kind]}
+    new = save(random_model(rope_parameters=scaling | {"rope_theta": 5e4}), tmp_path / "new")
+    answer = check(launch, new)
+    assert Reference(tiny()).errors(answer).max() > 0.1, "the settings must matter"
+
+    old = shutil.copytree(new, tmp_path / "old")
+    legacy = {"type": kind, **ROPES[kind]} if ROPES[kind] else None
+    edit_json(old / "config.json", ["rope_parameters"], rope_theta=5e4, rope_scaling=legacy)
+    assert bits(check(launch, old)) == bits(answer)
+
+
+def test_the_rope_scaling_flag_replaces_the_checkpoints(launch, tiny, tmp_path):
+    scaling = {"rope_type": "yarn", **ROPES["yarn"]}
+    judge = save(random_model(rope_parameters=scaling | {"rope_theta": 1e4}), tmp_path)
+    check(launch, tiny(), judge, rope_scaling=json.dumps(scaling))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_file_type(launch, tmp_path, dtype):
+    check(launch, save(random_model("qwen2"), tmp_path, dtype))
+
+
+def test_shards_in_a_folder_with_an_odd_name(launch, tmp_path):
+    folder = save(random_model(), tmp_path / "my módel (v2) 100%", shard_size="200KB")
+    assert len(list(folder.glob("model-*.safetensors"))) > 2
+    check(launch, folder, tp=2)
+
+
+@pytest.mark.parametrize("with_head", [False, True])
+def test_tied_embeddings(launch, tmp_path, with_head):
+    path = save(random_model(tie_word_embeddings=True), tmp_path) / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    assert "lm_head.weight" not in tensors
+    if with_head:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+        save_file(tensors, path, {"format": "pt"})
+    check(launch, tmp_path, tp=2)
+
+
+@pytest.mark.parametrize("path", ["avx512-bf16", "avx2", "portable"])
+def test_cpu_kernel_path(launch, tiny, path):
+    offered = re.search(r"--cpu-kernels PATH\s+One of ([^\[]*)", run("serve", "--help").stdout)[1]
+    if path not in re.split(r"[,\s]+", offered) and path != "portable":
+        pytest.skip(f"DID NOT RUN: this CPU has only {offered}")
+    for folder in [*map(tiny, FAMILIES), tiny("qwen3", head_dim=128)]:
+        errors = Reference(folder).errors(scored_answer(launch.serve(folder, cpu_kernels=path)))
+        assert errors.max() < BF16_WORST
+        assert errors.mean() < BF16_MEAN
+    check(launch, tiny("qwen3"), cpu_kernels=path)

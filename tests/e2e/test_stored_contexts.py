@@ -1,0 +1,153 @@
+"""Stored contexts give the same bits as their tokens do, across edits, ranks and crashes."""
+
+import json
+import random
+import threading
+
+import grpc
+import pytest
+from support.checkpoints import random_ids
+from support.processes import run
+from support.stubs import pb
+from support.workload import ATTENTION, PLAIN, bits
+
+DOCUMENT = random_ids(300)
+QUESTION = random_ids(9, seed=1)
+ASK = {"seed": 1, "max_tokens": 20, "ignore_eos": True, "logprobs": 2}
+
+
+def call(server, method, **fields):
+    request = getattr(pb, f"{method}ContextRequest")(**fields)
+    return getattr(server.stub, f"{method}Context")(request)
+
+
+def tokens_of(server, name):
+    return list(call(server, "Get", name=name, return_token_ids=True).token_ids)
+
+
+def check(server, plain, name, tokens):
+    assert tokens_of(server, name) == tokens
+    answer = server.generate(QUESTION, context={"name": name}, **ASK)
+    assert bits(answer) == bits(plain.generate(tokens + QUESTION, **ASK))
+    return answer.usage.cached_tokens
+
+
+@pytest.fixture(params=ATTENTION)
+def serve(request, launch, tiny):
+    family, flags = ATTENTION[request.param]
+    return lambda **more: launch.serve(tiny(family), **flags, **more)
+
+
+def test_edits(serve):
+    server, plain = serve(tp=2), serve(**PLAIN)
+    call(server, "Create", name="a", tokens={"ids": DOCUMENT[:170]})
+    call(server, "Append", name="a", tokens={"ids": DOCUMENT[170:]}, expected_length=170)
+    assert check(server, plain, "a", DOCUMENT) > 200
+
+    call(server, "Fork", name="a", new_name="b")
+    call(server, "Erase", name="b", begin=100, end=133)
+    check(server, plain, "b", DOCUMENT[:100] + DOCUMENT[133:])
+    call(server, "Truncate", name="b", length=91)
+    kept = server.generate(QUESTION, context={"name": "b", "keep": True}, **ASK)
+    check(server, plain, "b", [*DOCUMENT[:91], *QUESTION, *kept.choices[0].token_ids])
+    assert check(server, plain, "a", DOCUMENT) > 200
+
+    with pytest.raises(grpc.RpcError) as conflict:
+        call(server, "Append", name="a", text="late", expected_length=170)
+    assert conflict.value.code() == grpc.StatusCode.ABORTED
+
+
+def test_a_save_on_two_ranks_is_restored_on_one(serve, tmp_path):
+    folder, file = tmp_path / "contexts", tmp_path / "a copy.kv"
+    two, plain = serve(tp=2, context_dir=folder), serve(**PLAIN)
+    call(two, "Create", name="a", tokens={"ids": DOCUMENT})
+    assert call(two, "Save", name="a").saved_bytes > 0
+    assert run("context", "export", "a", file, server=two.address).returncode == 0
+    two.kill()
+
+    one = serve(context_dir=folder)
+    assert check(one, plain, "a", DOCUMENT) > 200
+    three = serve(tp=3)
+    result = run("context", "import", "b", file, server=three.address)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert check(three, plain, "b", DOCUMENT) > 200
+
+
+@pytest.mark.parametrize("fault", ["altered", "cut", "other weights"])
+def test_saved_kv_that_cannot_be_used_is_recomputed(launch, tiny, tmp_path, fault):
+    writer = launch.serve(tiny(), context_dir=tmp_path)
+    call(writer, "Create", name="a", tokens={"ids": DOCUMENT})
+    call(writer, "Save", name="a")
+    writer.kill()
+    saved = max(tmp_path.rglob("*"), key=lambda path: path.stat().st_size)
+    data = saved.read_bytes()
+    middle = len(data) // 2
+    if fault != "other weights":
+        saved.write_bytes(
+            data[:middle] + (b"" if fault == "cut" else b"\x55" * 8 + data[middle + 8 :])
+        )
+
+    model = tiny(seed=1) if fault == "other weights" else tiny()
+    reader = launch.serve(model, context_dir=tmp_path)
+    check(reader, launch.serve(model, **PLAIN), "a", DOCUMENT)
+    assert '"level":"warning"' in reader.log
+
+
+def test_kills_lose_no_acknowledged_token(launch, tiny, tmp_path):
+    rng = random.Random(0)
+    model = tiny("mistral", max_position_embeddings=1 << 20)
+    server = launch.serve(model, context_dir=tmp_path)
+    call(server, "Create", name="log")
+    acknowledged = []
+    for _ in range(8):
+        threading.Timer(rng.uniform(0.02, 0.2), server.process.kill).start()
+        with pytest.raises(grpc.RpcError) as lost:
+            while True:
+                more = rng.choices(range(256), k=rng.randint(1, 20))
+                call(server, "Append", name="log", tokens={"ids": more})
+                acknowledged += more
+        assert lost.value.code() == grpc.StatusCode.UNAVAILABLE
+        server = launch.serve(model, context_dir=tmp_path)
+        stored = tokens_of(server, "log")
+        assert stored in (acknowledged, acknowledged + more)
+        acknowledged = stored
+    assert acknowledged
+
+
+def test_names_never_become_paths_and_quotas_hold(launch, tiny, tmp_path):
+    names = ["../escape", str(tmp_path / "absolute"), "..", "Zürich 🌲/a"]
+    server = launch.serve(tiny(), context_dir=tmp_path / "contexts", max_contexts=len(names))
+    for name in names:
+        call(server, "Create", name=name, text="Hi")
+    listed = server.stub.ListContexts(pb.ListContextsRequest()).contexts
+    assert [context.name for context in listed] == sorted(names)
+    assert [path.name for path in tmp_path.iterdir()] == ["contexts"]
+    with pytest.raises(grpc.RpcError) as refusal:
+        call(server, "Create", name="one more")
+    assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_from_the_terminal_and_over_http(launch, tiny):
+    server = launch.serve(tiny())
+
+    def context(*words, **flags):
+        result = run("context", *words, server=server.address, **flags)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    context("create", "a", stdin="0123", raw=True)
+    context("append", "a", prompt="456789", raw=True, expect_length=5)
+    context("fork", "a", "b")
+    context("erase", "b", 2, 4)
+    context("truncate", "b", 7)
+    assert context("show", "b", text=True) == "<s>034567"
+    context("generate", "b", prompt="8", raw=True, max_tokens=3, ignore_eos=True, keep=True)
+    context("delete", "a")
+    (listed,) = json.loads(context("list", json=True))["contexts"]
+    assert (listed["name"], listed["length"]) == ("b", 11)
+
+    body = {"seed": 1, "max_tokens": 5}
+    continued = server.post("/v1/completions", context="b", prompt=QUESTION, **body).json()
+    direct = server.post("/v1/completions", prompt=tokens_of(server, "b") + QUESTION, **body).json()
+    assert continued["choices"] == direct["choices"]
+    assert server.post("/v1/completions", context="a", prompt="Hi").status_code == 404

@@ -1,0 +1,61 @@
+"""A mix of requests whose answers must not change by a bit, however they are served."""
+
+from support.checkpoints import random_ids
+from support.processes import PATIENCE
+from support.stubs import request
+
+BLOCK = 16
+RETRIEVAL = {"attention": "retrieval", "block": BLOCK, "sinks": 16, "window": 32, "retrieve": 2}
+
+# The family and the flags of each kind of attention.
+ATTENTION = {
+    "dense": ("qwen3", {"block": BLOCK}),
+    "sliding": ("qwen2-sliding", {"block": BLOCK}),
+    "representatives": (
+        "llama",
+        RETRIEVAL | {"selector": "representatives", "far_positions": "fixed"},
+    ),
+    "bounds": ("qwen2", RETRIEVAL | {"selector": "bounds", "far_positions": "true"}),
+}
+
+# Nothing is shared or drafted.
+PLAIN = {"draft": "none", "prefix_cache": False}
+
+# Two likely tokens make a random model repeat itself, so that suffix drafts are accepted.
+REPETITIVE = {ord("a"): 30, ord("b"): 30}
+
+
+def workload(max_tokens=64):
+    """No sequence is longer than 200 tokens plus `max_tokens`."""
+    shared = random_ids(130, seed=1)
+    kinds = [
+        (random_ids(200, seed=2), {"temperature": 0}),
+        (random_ids(97, seed=3), {"temperature": 0.8, "prompt_logprobs": True}),
+        (shared + random_ids(30, seed=4), {"top_k": 40, "top_p": 0.9, "min_p": 0.01, "n": 3}),
+        (shared + random_ids(14, seed=5), {"repetition_penalty": 1.3, "presence_penalty": 0.5}),
+        (list(b"abbab" * 30), {"temperature": 0, "logit_bias": REPETITIVE}),
+        (list(b"aab" * 20), {"frequency_penalty": 0.1, "logit_bias": REPETITIVE}),
+        ([7], {"temperature": 1.5}),
+    ]
+    return [
+        request(prompt, seed=seed, max_tokens=max_tokens, ignore_eos=True, logprobs=2, **fields)
+        for seed, (prompt, fields) in enumerate(kinds)
+    ]
+
+
+def bits(answer):
+    """Each token with its log-probability and its alternatives, for the prompt and each choice."""
+    runs = [answer.prompt_logprobs, *(choice.logprobs for choice in answer.choices)]
+    return [
+        [[(one.id, one.logprob.hex()) for one in [token, *token.alternatives]] for token in run]
+        for run in runs
+    ]
+
+
+def one_by_one(server, requests):
+    return [bits(server.stub.Generate(one, timeout=PATIENCE)) for one in requests]
+
+
+def all_at_once(server, requests):
+    calls = [server.stub.Generate.future(one, timeout=PATIENCE) for one in requests]
+    return [bits(call.result()) for call in calls]
