@@ -2,6 +2,7 @@
 
 #include <sched.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
@@ -43,7 +44,8 @@ int AvailableCores() {
 }
 
 int64_t AvailableMemory() {
-  int64_t bytes = ReadNumber("/proc/meminfo", "MemAvailable:").value_or(0) << 10;
+  const int64_t unused = sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  int64_t bytes = ReadNumber("/proc/meminfo", "MemAvailable:").value_or(unused >> 10) << 10;
   if (const auto limit = ReadNumber("/sys/fs/cgroup/memory.max")) {
     bytes = std::min(bytes, *limit - ReadNumber("/sys/fs/cgroup/memory.stat", "anon").value_or(0));
   }

@@ -43,9 +43,16 @@ class CpuKv final : public PagedKv {
   }
 
   void Write(const Batch& batch, const AttentionLayer& layer, Tensor qkv) override {
-    kv_.device.ForRows(batch.row_count, [&](int row) {
-      if (batch.rows[row].segment < 0) return;
-      for (int head = 0; head < layer.heads; ++head) WriteHead(batch, layer, qkv, row, head);
+    // Neighbouring keys share cache lines, so threads take whole strips of one head.
+    const int strips = CeilDiv(batch.row_count, kStripKeys);
+    const int shares = batch.row_count < 4 ? 1 : layer.heads;
+    kv_.device.pool.ParallelFor(strips * shares, [&](int task, int /*thread*/) {
+      const int first = task % strips * kStripKeys;
+      for (int head = task / strips; head < layer.heads; head += shares) {
+        for (int row = first; row < std::min(first + kStripKeys, batch.row_count); ++row) {
+          if (batch.rows[row].segment >= 0) WriteHead(batch, layer, qkv, row, head);
+        }
+      }
     });
   }
 

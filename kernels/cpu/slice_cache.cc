@@ -1,16 +1,9 @@
 #include "kernels/cpu/slice_cache.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 
 namespace longleaf {
-namespace {
-
-// A use counts e times less after this many steps.
-const double kMemorySteps = getenv("LL_MEM") ? atof(getenv("LL_MEM")) : 16;
-
-}  // namespace
 
 SliceCache::SliceCache(const KvPools& pools, const KvConfig& config, int slice, std::byte* lines)
     : pools_(pools),
@@ -25,24 +18,23 @@ FetchCounts SliceCache::Fetch(std::vector<PageRef>& pages) {
   pages.erase(std::ranges::unique(pages, {}, &PageRef::home).begin(), pages.end());
   const auto hits = static_cast<int64_t>(std::erase_if(pages, [&](PageRef page) {
     const int line = Find(page);
-    if (line >= 0) Use(lines_[line]);
+    if (line >= 0) lines_[line].usage.Use(step_);
     return line >= 0;
   }));
   if (pages.empty()) return {.hits = hits};
 
   victims_.clear();
-  for (size_t line = 0; line < lines_.size(); ++line) {
-    if (lines_[line].last_step < step_) victims_.push_back(static_cast<int32_t>(line));
+  for (int32_t line = 0; line < std::ssize(lines_); ++line) {
+    const LineUsage& usage = lines_[line].usage;
+    if (usage.step != step_) victims_.emplace_back(usage.CountAt(step_), line);
   }
   const size_t copies = std::min(pages.size(), victims_.size());
-  std::ranges::partial_sort(victims_, victims_.begin() + copies, {},
-                            [&](int32_t line) { return std::pair(lines_[line].standing, line); });
+  std::ranges::partial_sort(victims_, victims_.begin() + copies);
   for (size_t i = 0; i < copies; ++i) {
-    const int32_t line = victims_[i];
+    const int32_t line = victims_[i].second;
     const int32_t place = pages[i].host_place();
     std::memcpy(bytes_ + line * slice_bytes_, Locate(pages[i]), slice_bytes_);
-    lines_[line] = {.host_place = place, .serial = pages[i].serial, .standing = -INFINITY};
-    Use(lines_[line]);
+    lines_[line] = {place, pages[i].serial, {step_, 1}};
     if (std::cmp_greater_equal(place, line_of_.size())) line_of_.resize(place + 1, -1);
     line_of_[place] = line;
   }
@@ -59,12 +51,6 @@ int SliceCache::Find(PageRef page) const {
   const int line = std::cmp_less(place, line_of_.size()) ? line_of_[place] : -1;
   return line >= 0 && lines_[line].host_place == place && lines_[line].serial == page.serial ? line
                                                                                              : -1;
-}
-
-void SliceCache::Use(Line& line) const {
-  const double now = static_cast<double>(step_) / kMemorySteps;
-  line.standing = now + std::log1p(std::exp(line.standing - now));
-  line.last_step = step_;
 }
 
 }  // namespace longleaf

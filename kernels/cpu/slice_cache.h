@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernels/cpu/kv_pools.h"
+#include "kernels/line_usage.h"
 
 namespace longleaf {
 
@@ -23,21 +24,19 @@ class SliceCache {
   struct Line {
     int32_t host_place = -1;
     uint32_t serial = 0;
-    int64_t last_step = -1;
-    double standing = -1;  // Log of the decayed count of uses, plus the decay of all steps so far.
+    LineUsage usage{};
   };
 
   int Find(PageRef page) const;
-  void Use(Line& line) const;
 
   const KvPools& pools_;
   int64_t slice_bytes_;
   int slice_;
   std::byte* bytes_;
   std::vector<Line> lines_;
-  std::vector<int32_t> line_of_;  // By host place; may be stale.
-  std::vector<int32_t> victims_;
-  int64_t step_ = 0;
+  std::vector<int32_t> line_of_;                    // By host place; may be stale.
+  std::vector<std::pair<float, int32_t>> victims_;  // Count of uses, and line.
+  uint32_t step_ = 0;
 };
 
 }  // namespace longleaf

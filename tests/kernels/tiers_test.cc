@@ -57,7 +57,7 @@ TEST_P(TiersTest, AStepFetchesABlockOnce) {
 }
 
 // Block b answers to channel 40 + b, and a question retrieves one block.
-TEST_P(TiersTest, EvictsTheLeastRecentlyUsedLineButNoneInUse) {
+TEST_P(TiersTest, EvictsTheLeastUsedLineButNoneInUse) {
   const AttentionModel model = {.rule = {16, 16, Selector::kBounds, FarPositions::kFixed, 0, 1},
                                 .group_heads = 1,
                                 .layer_heads = {1},
@@ -83,6 +83,9 @@ TEST_P(TiersTest, EvictsTheLeastRecentlyUsedLineButNoneInUse) {
   EXPECT_EQ(misses({0}), 0);
   EXPECT_EQ(misses({1, 3, 3, 2, 0}), 2);  // Both lines are in use: 1 and 3 are read in place.
   EXPECT_EQ(misses({2, 0}), 0);
+  EXPECT_EQ(misses({2}), 0);
+  EXPECT_EQ(misses({1}), 1);  // Evicts 2, which was used later than 0 but less often.
+  EXPECT_EQ(misses({0}), 0);
 }
 
 // The second sequence takes the first's places in both tiers, its ids and its state, while copies

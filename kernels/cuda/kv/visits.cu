@@ -91,8 +91,10 @@ class VisitPlanner {
     if (capacity_.cache_lines == 0) return -1;
     SliceCache::Line& line = Line(Guess(page));
     if (line.serial != page.serial || line.host_place != page.host_place()) return -1;
-    if (line.used != step_) atomicAdd(&smem_.hits, 1);
-    line.used = step_;
+    if (line.usage.step != step_) {
+      atomicAdd(&smem_.hits, 1);
+      line.usage.Use(step_);
+    }
     return Guess(page);
   }
 
@@ -107,14 +109,18 @@ class VisitPlanner {
   }
 
   __device__ void Evict() const {
-    const auto age = [&](int line) { return step_ - Line(line).used; };
-    smem_.top_k.Choose(capacity_.cache_lines, min(smem_.misses, capacity_.cache_lines), age,
+    // A count's bits order as the count does. Zero marks a line in use.
+    const auto idleness = [&](int line) {
+      const LineUsage usage = Line(line).usage;
+      return usage.step == step_ ? 0 : ~__float_as_uint(usage.CountAt(step_));
+    };
+    smem_.top_k.Choose(capacity_.cache_lines, min(smem_.misses, capacity_.cache_lines), idleness,
                        [&](int order, int line) {
-                         if (age(line) == 0) return;
+                         if (idleness(line) == 0) return;
                          Visit& visit =
                              params_.visits.visits[run_ + params_.visits.missed[run_ + order]];
                          visit.line = Guess(visit.page) = line;
-                         Line(line) = {visit.page.host_place(), visit.page.serial, step_};
+                         Line(line) = {visit.page.host_place(), visit.page.serial, {step_, 1}};
                        });
   }
 
@@ -127,7 +133,7 @@ class VisitPlanner {
   const uint32_t step_;
 };
 
-__global__ void __launch_bounds__(kThreads) VisitsKernel(VisitParams params) {
+__global__ void __launch_bounds__(kThreads, 1) VisitsKernel(VisitParams params) {
   VisitPlanner(params, Smem<VisitSmem>()).Run();
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/kv/selection.h"
+#include "kernels/line_usage.h"
 
 namespace longleaf::cuda_kv {
 
@@ -11,7 +12,7 @@ struct SliceCache {
   struct Line {
     int32_t host_place;
     uint32_t serial;
-    uint32_t used;  // In which step.
+    LineUsage usage;
   };
   struct Counters {
     uint32_t step;
@@ -47,7 +48,7 @@ struct Visits {
 // Lines that a step uses cannot be evicted until the next one begins.
 cudaError_t BeginCacheStep(Queue queue, const SliceCache& cache);
 
-// Gives the misses the least recently used lines, as far as those go. It copies nothing.
+// Gives the misses the least used lines, as far as those go. It copies nothing.
 cudaError_t PlanVisits(Queue queue, const Store& store, const Selection& selection,
                        const SliceCache& cache, const Visits& visits, const Batch& batch,
                        int first_slice, const Wave& wave);
