@@ -14,7 +14,7 @@ def serve(launch, folder, **flags):
     return launch.serve(folder, attention="retrieval", dtype="f32", **flags)
 
 
-@pytest.mark.parametrize("selector", SELECTORS)
+@pytest.mark.parametrize("selector", [*SELECTORS, "sketch"])
 def test_true_positions_are_dense_within_the_budget(launch, tiny, selector):
     server = serve(launch, tiny(), selector=selector, far_positions="true", **BUDGET)
     dense = Reference(tiny())
@@ -49,6 +49,7 @@ def test_a_context_beyond_the_trained_length_and_the_device(launch, tiny):
     server = launch.serve(
         tiny(max_position_embeddings=256),
         attention="retrieval",
+        selector="bounds",
         far_positions="fixed",
         max_context=100_000,
         device_kv=512 * TOKEN_BYTES,
