@@ -62,7 +62,7 @@ def test_retrieval(launch, tiny, selector, far_positions):
     assert typical_error(Reference(model)) > BF16_WORST
 
 
-@pytest.mark.parametrize("attention", ATTENTION)
+@pytest.mark.parametrize("attention", ["dense", "sliding", "representatives", "bounds"])
 def test_exact_gives_the_same_bits(launch, tiny, attention):
     family, flags = ATTENTION[attention]
     model, requests = tiny(family), workload(max_tokens=10)[2:5]

@@ -16,6 +16,7 @@ ATTENTION = {
         RETRIEVAL | {"selector": "representatives", "far_positions": "fixed"},
     ),
     "bounds": ("qwen2", RETRIEVAL | {"selector": "bounds", "far_positions": "true"}),
+    "sketch": ("llama", RETRIEVAL | {"selector": "sketch", "far_scale": 3}),
 }
 
 # Nothing is shared or drafted.
