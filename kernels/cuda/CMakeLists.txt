@@ -13,9 +13,12 @@ add_library(longleaf_cuda OBJECT
   kv/upkeep.cu kv/visits.cu kv/write.cu paged_kv.cc
 )
 target_link_libraries(longleaf_cuda PUBLIC longleaf_kernels cuda_headers CUDA::cudart_static)
-# A kernel that spills registers fails the build. Warning 2810 takes every assignment to an
-# absl::Status for a discarded result.
+# Warning 2810 takes every assignment to an absl::Status for a discarded result.
 target_compile_options(longleaf_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-diag-suppress=2810;-Xptxas=--warn-on-spills,--warning-as-error>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-diag-suppress=2810;-Xptxas=--warn-on-spills>")
+# A kernel that spills registers fails a developer's build, but not a user's with another toolkit.
+if(LONGLEAF_TESTS)
+  target_compile_options(longleaf_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warning-as-error>")
+endif()
 # clang-tidy cannot read nvcc's command lines; it lints these sources in their emulated build.
 set_target_properties(longleaf_cuda PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
