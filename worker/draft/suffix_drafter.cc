@@ -58,10 +58,11 @@ class SuffixDrafter final : public Drafter {
  public:
   absl::Status Propose(std::span<Draft> drafts, const DraftBudget& budget) override {
     std::vector<std::pair<double, Draft*>> nodes;
+    const double bar = LeastUsefulChance(budget);
     for (Draft& draft : drafts) {
       State& state = states_[draft.sequence];
       const int most = std::min(budget.nodes.value_or(kMaxTreeNodes), budget.spare_rows + 1);
-      state.guess = Grow(draft, state.index.Find(draft.tokens), most);
+      state.guess = Grow(draft, state.index.Find(draft.tokens), most, bar);
       for (const double chance : std::span(state.guess.chances).subspan(1)) {
         nodes.emplace_back(chance, &draft);
       }
@@ -97,6 +98,13 @@ class SuffixDrafter final : public Drafter {
     Guess guess;
   };
 
+  // Well below what a row costs, so that little time goes into nodes that will be left out.
+  static double LeastUsefulChance(const DraftBudget& budget) {
+    const int rows = budget.other_rows;
+    const double row_cost = rows * (budget.costs.Cost(rows + 1) / budget.costs.Cost(rows) - 1);
+    return budget.nodes ? kLeastChance : std::max(kLeastChance, row_cost / 2);
+  }
+
   // How many of the nodes give the most tokens for the step's time.
   static size_t MostProductive(const std::vector<std::pair<double, Draft*>>& nodes,
                                const DraftBudget& budget) {
@@ -111,7 +119,8 @@ class SuffixDrafter final : public Drafter {
     return best;
   }
 
-  Guess Grow(const Draft& draft, const std::vector<Occurrence>& occurrences, int most) const {
+  Guess Grow(const Draft& draft, const std::vector<Occurrence>& occurrences, int most,
+             double bar) const {
     Guess guess{TokenTree(draft.tokens.back()), {1}, {0}};
     std::vector<Candidate> frontier;
     Expand(draft, guess, occurrences, frontier);
@@ -121,7 +130,7 @@ class SuffixDrafter final : public Drafter {
       const Candidate best = std::move(frontier.back());
       frontier.pop_back();
       // The root's best child is always kept, so that a poor rate can be seen to recover.
-      if (best.chance < kLeastChance && guess.tree.size() > 1) break;
+      if (best.chance < bar && guess.tree.size() > 1) break;
       guess.tree.Add(best.parent, best.token);
       guess.chances.push_back(best.chance);
       guess.kinds.push_back(best.kind);
