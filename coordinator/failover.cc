@@ -4,6 +4,7 @@
 
 #include "absl/strings/match.h"
 #include "coordinator/access.h"
+#include "proto/protocol.h"
 
 namespace longleaf {
 namespace {
@@ -14,8 +15,7 @@ constexpr absl::Duration kFirstPause = absl::Milliseconds(10);
 constexpr absl::Duration kLongestPause = absl::Milliseconds(200);
 constexpr uint64_t kScatterMilliseconds = 1000;
 
-// A leader that hands its streams over says so in their status.
-bool IsDrain(const absl::Status& error) { return absl::StrContains(error.message(), "draining"); }
+bool IsDrain(const absl::Status& error) { return absl::StartsWith(error.message(), kDraining); }
 
 }  // namespace
 

@@ -12,6 +12,10 @@ namespace longleaf {
 // Covers proto/worker.proto, proto/rank.proto and the step plan's bytes.
 inline constexpr int kProtocolVersion = 1;
 
+// Starts the message of the UNAVAILABLE with which a group that drains refuses or hands over a
+// stream. A coordinator does not count that as a loss.
+inline constexpr char kDraining[] = "draining";
+
 // Of a model folder's config.json, whatever its spacing and order of keys.
 absl::StatusOr<std::string> ConfigFingerprint(const std::filesystem::path& model);
 

@@ -123,7 +123,7 @@ class Follower final : public Member {
   }
 
   void WindDown(absl::Duration grace) override {
-    SetReadiness(absl::UnavailableError("draining"));
+    SetReadiness(absl::UnavailableError(kDraining));
     drain_deadline_ = std::min(drain_deadline_, absl::Now() + grace + kDrainSlack);
     RankMessage message;
     message.set_drain_seconds(absl::ToDoubleSeconds(grace));

@@ -145,7 +145,7 @@ class Leader final : public Member {
 
   void DrainFor(int rank, absl::Duration grace) {
     const absl::Status reason =
-        absl::UnavailableError(Cat("draining, since rank ", rank, " stops"));
+        absl::UnavailableError(Cat(kDraining, ", since rank ", rank, " stops"));
     if (!formed()) return Break(reason);
     Log(member_.listen.empty() ? Severity::kDebug : Severity::kInfo, "draining",
         {{"group", member_.group}, {"rank", rank}, {"grace", absl::FormatDuration(grace)}});
