@@ -84,7 +84,7 @@ bool FitsPool(const PoolPlan& plan, const PoolSpec& pool, int page_ids) {
 bool SegmentsFit(const StepPlan& plan, const Setup& setup, const MemoryPlan& memory) {
   int rows = 0;
   for (const Segment& segment : plan.segments) {
-    if (segment.first_row != rows || !Below(segment.rows - 1, setup.step_tokens - rows) ||
+    if (segment.first_row != rows || !Below(int64_t{segment.rows} - 1, setup.step_tokens - rows) ||
         !Below(segment.committed, setup.max_context) || segment.first_entry < 0 ||
         !Below(segment.state, memory.max_running)) {
       return false;
