@@ -108,7 +108,7 @@ Engine::~Engine() = default;
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Rank& leader, std::vector<Link*> followers) {
   ASSIGN_OR_RETURN(std::unique_ptr<Group> group, Group::Form(leader, std::move(followers)));
-  return std::unique_ptr<Engine>(new Engine(std::unique_ptr<Loop>(new Loop{std::move(group)})));
+  return std::unique_ptr<Engine>(new Engine(std::make_unique<Loop>(std::move(group))));
 }
 
 absl::Status Engine::Run(const std::function<void(double)>& on_step) {
