@@ -34,7 +34,7 @@ def _tasks(model: Model) -> dict[str, list[int]]:
     cities = ["Lima", "Oslo", "Cairo", "Tokyo"]
     parcels = [
         {"id": rng.randrange(10**5), "city": rng.choice(cities), "grams": rng.randrange(5000)}
-        for _ in range(8)
+        for _ in range(10)
     ]
     lines = "\n".join(
         "Parcel {id} goes to {city} and weighs {grams} grams.".format(**p) for p in parcels
@@ -42,10 +42,13 @@ def _tasks(model: Model) -> dict[str, list[int]]:
     questions = {
         "editing": (
             f"Rename `total` to `revenue`, and give the whole function.\n```python\n{_CODE}```",
-            "```python\ndef summarise(orders):\n    revenue",
+            "```python\ndef summarise(orders):\n    revenue = 0",
         ),
         "quoting": (f"{passage}\n\nRepeat the text above exactly.", passage[:40].rsplit(" ", 1)[0]),
-        "extraction": (f"{lines}\n\nGive each parcel as JSON.", json.dumps(parcels[0]) + "\n{"),
+        "extraction": (
+            f"{lines}\n\nGive each parcel as JSON.",
+            "".join(json.dumps(parcel) + "\n" for parcel in parcels[:2]) + '{"id":',
+        ),
         "fresh prose": (FRESH[0], ""),
     }
     return {name: model.chat(ask) + model.encode(start) for name, (ask, start) in questions.items()}

@@ -71,7 +71,8 @@ double BestSeconds(ThreadPool& pool, ThreadPool::Body body) {
   for (int run = 0; run < 5; ++run) {
     const auto start = std::chrono::steady_clock::now();
     pool.ParallelFor(pool.threads(), body);
-    best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    best = std::min(
+        best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
   return best;
 }
@@ -82,13 +83,15 @@ int Measure(int threads) {
   const absl::StatusOr<Buffer> memory = MapMemory(kBytesEach * threads);
   if (!memory.ok()) return EXIT_FAILURE;
   const auto part = [&](int task) { return memory->get() + task * kBytesEach; };
-  pool.ParallelFor(threads, [&](int task, int /*thread*/) { std::memset(part(task), 0, kBytesEach); });
+  pool.ParallelFor(threads,
+                   [&](int task, int /*thread*/) { std::memset(part(task), 0, kBytesEach); });
 
   double read = 1e9;
   for (const int streams : {1, 2, 4, 8}) {
     read = std::min(read, BestSeconds(pool, [&](int task, int /*thread*/) {
-      Read(reinterpret_cast<const Vector*>(part(task)), kBytesEach / sizeof(Vector), streams);
-    }));
+                      Read(reinterpret_cast<const Vector*>(part(task)), kBytesEach / sizeof(Vector),
+                           streams);
+                    }));
   }
   const auto seed = static_cast<float>(1 / (1 + read));
   const double compute = BestSeconds(pool, [&](int /*task*/, int /*thread*/) { Compute(seed); });

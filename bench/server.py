@@ -69,7 +69,7 @@ class Server:
         self._process.wait()
         self._folder.cleanup()
 
-    def post(self, path: str, **body: object) -> requests.Response:
+    def post(self, path: str, **body: Any) -> requests.Response:
         session = requests.Session()
         session.trust_env = False
         response = session.post(self.url + path, json=body, stream=True)
@@ -89,7 +89,7 @@ class Server:
             **(body | fields),
         )
         # Lines are only timed here. Parsing them now would take a core from the server.
-        lines = [(time.perf_counter(), line) for line in response.iter_lines(None)]
+        lines = [(time.perf_counter(), line) for line in response.iter_lines(1 << 16)]
         for arrival, line in lines:
             if not line.startswith(b"data: {"):
                 continue

@@ -138,7 +138,8 @@ PoolCopies PagePool::TakeCopies() {
   PoolCopies copies{.ordered = std::exchange(copies_, {})};
   for (const int page : std::exchange(passed_, {})) {
     // By now the id may name another page, which is pinned for as long as it is not full.
-    if (homes_[page].pins > 0 || homes_[page].holds == 0 || !OnDevice(page) || OnHost(page)) continue;
+    if (homes_[page].pins > 0 || homes_[page].holds == 0 || !OnDevice(page) || OnHost(page))
+      continue;
     const std::optional<int> place = TakeHostPlace(Worth::kCached);
     if (!place) break;
     Edit(page, [&](Home& home) {
