@@ -204,7 +204,8 @@ TEST(Speculation, TheResidualRuleKeepsTheDistribution) {
   EXPECT_LT(chi_square, 54.1);  // 26 degrees of freedom, at 0.001.
   const EngineStats stats = group.engine().stats();
   EXPECT_GT(stats.accepted_tokens, 1000);
-  EXPECT_LT(stats.accepted_tokens, stats.drafts);
+  // A request drafts twice only after a rejection, whichever shape the timings have chosen.
+  EXPECT_GT(stats.drafts, std::ssize(requests));
 }
 
 }  // namespace
