@@ -39,7 +39,7 @@ class CpuKv final : public PagedKv {
       }
     });
     attention_.Plan(batch);
-    if (kv_.rule().retrieves()) selector_.Plan(batch);
+    if (kv_.rule().retrieve > 0) selector_.Plan(batch);
   }
 
   void Write(const Batch& batch, const AttentionLayer& layer, Tensor qkv) override {
@@ -57,7 +57,7 @@ class CpuKv final : public PagedKv {
   }
 
   void Attend(const Batch& batch, const AttentionLayer& layer, Tensor out) override {
-    if (kv_.rule().retrieves()) {
+    if (kv_.rule().retrieve > 0) {
       selector_.Select(batch, layer);
       Fetch(batch, layer);
     }
