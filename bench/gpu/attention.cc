@@ -198,19 +198,18 @@ class AttentionBench {
     }
   }
 
-  void Retrieval(Selector selector) const {
-    const bool bounds = selector == Selector::kBounds;
-    report_.Heading(Cat("Retrieval by ", bounds ? "bounds" : "representatives", ", at ",
-                        sizes_.long_context, " keys"));
+  void Retrieval(Selector selector, std::string_view name) const {
+    const bool weighs_keys = selector == Selector::kRepresentatives;
+    report_.Heading(Cat("Retrieval by ", name, ", at ", sizes_.long_context, " keys"));
     FilledStore store(sizes_, {Rule(selector), 1, sizes_.long_context});
     store.Step(1);
     report_.Add("decode", store.TimeAttend(), {RetrievalBytes(store, sizes_.long_context)});
     const std::string layers = Cat(", in ", store.layers(), " layers");
-    if (!bounds) report_.Add("add a row's importance" + layers, store.TimeKeep({0}), {});
+    if (weighs_keys) report_.Add("add a row's importance" + layers, store.TimeKeep({0}), {});
     report_.Add("summarise a page" + layers, store.TimeSummarize(), {});
     store.Step(kTreeNodes, /*tree=*/true);
     report_.Add(Cat("verify a tree of ", kTreeNodes), store.TimeAttend(), {});
-    const int rows = bounds ? sizes_.retrieval.window : sizes_.retrieval.block;
+    const int rows = weighs_keys ? sizes_.retrieval.block : sizes_.retrieval.window;
     store.Step(rows);
     report_.Add(Cat("prefill, rows: ", rows), store.TimeAttend(),
                 {.flops = Flops(1.0 * rows * store.RetrievedKeys())});
@@ -289,8 +288,9 @@ void TimeAttention(const Sizes& sizes, const Report& report, std::ostream& cases
   const AttentionBench bench(sizes, report, cases);
   bench.Dense();
   bench.TreesAndUpkeep();
-  bench.Retrieval(Selector::kBounds);
-  bench.Retrieval(Selector::kRepresentatives);
+  bench.Retrieval(Selector::kSketch, "sketch");
+  bench.Retrieval(Selector::kBounds, "bounds");
+  bench.Retrieval(Selector::kRepresentatives, "representatives");
   bench.Tiers();
 }
 
