@@ -1,4 +1,4 @@
-longleaf_library(longleaf_kernels SOURCES numbers.cc DEPS longleaf_base)
+longleaf_library(longleaf_kernels SOURCES matrix.cc numbers.cc DEPS longleaf_base)
 
 add_subdirectory(cpu)
 add_subdirectory(cuda)

@@ -12,6 +12,7 @@ enum class Selector : uint8_t {
   kRepresentatives,  // A block stands as the keys that drew most attention while in the window.
   kBounds,           // A block stands as the range of each of its keys' channels.
   kSketch,           // A block stands as its best key, found in a coarse copy; see sketch.h.
+  kIndex,            // The model's own: the best product of an index query with its index keys.
 };
 
 enum class FarPositions : uint8_t {
@@ -20,7 +21,8 @@ enum class FarPositions : uint8_t {
   kScaled,  // Their distances past the window shrink by `far_scale`, so their order is kept.
 };
 
-// With a selector, `window` and `sinks` are multiples of `block`.
+// With a selector, `window` and `sinks` are multiples of `block`. With an index there are no sinks,
+// positions are true, and the window is whole blocks: the row's own and those before it.
 struct AttentionRule {
   int block = 64;  // Tokens in a page; a multiple of 16.
   int window = 0;  // Tokens seen at their true distance, the row's own included; 0 is all.
@@ -30,10 +32,14 @@ struct AttentionRule {
   int retrieve = 0;         // Blocks chosen for each token and KV head.
   int representatives = 0;  // Keys that stand for a block.
   int far_scale = 1;
+  int index_size = 0;  // Channels of an index query or key: 32, 64 or 128.
 
   bool operator==(const AttentionRule&) const = default;
 
   LONGLEAF_SHARED bool retrieves() const { return selector != Selector::kNone; }
+  LONGLEAF_SHARED bool indexed() const { return selector == Selector::kIndex; }
+  // Whether a page gets its summary once full. Index keys are written with their tokens instead.
+  LONGLEAF_SHARED bool summarizes() const { return retrieves() && !indexed(); }
   LONGLEAF_SHARED bool moves_far_keys() const { return far_positions != FarPositions::kTrue; }
 
   // The positions that a key and a query take when the key is outside the window.
@@ -47,10 +53,12 @@ struct AttentionRule {
 
   // The first position in the window of a row.
   LONGLEAF_SHARED int WindowEdge(int position) const {
+    if (indexed()) return SealedBlocks(position) * block;
     return window > 0 && position >= window ? position + 1 - window : 0;
   }
   // How many blocks a row may choose from. Block b is page `sinks / block + b`.
   LONGLEAF_SHARED int SealedBlocks(int position) const {
+    if (indexed()) return position >= window ? (position - window) / block + 1 : 0;
     return position > window + sinks ? (position - window - sinks) / block : 0;
   }
   // A page's summary is kept with the page this many later, whose tokens are all it depends on.

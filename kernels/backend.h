@@ -1,35 +1,23 @@
 // What a device must do to run a model.
 #pragma once
 
-#include <functional>
 #include <memory>
-#include <span>
 #include <string>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "kernels/batch.h"
 #include "kernels/collective.h"
+#include "kernels/experts.h"
+#include "kernels/matrix.h"
 #include "kernels/paged_kv.h"
 #include "kernels/sampling.h"
 #include "kernels/tensor.h"
 
 namespace longleaf {
 
-// Device memory, aligned to 256 bytes, with any contents.
-using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
-
-// Weights of `outputs` by `inputs`, in the back end's own layout. `inputs` is a multiple of 16, and
-// either may be 0 on a rank with nothing to do. A gated matrix counts a pair as one output.
-struct Matrix {
-  Buffer weights;
-  Buffer bias;  // May be null.
-  int outputs = 0;
-  int inputs = 0;
-};
-
 struct BackendOptions {
-  DType type = DType::kBF16;  // Of weights, KV and the inputs of products. Sums are float32.
+  DType type = DType::kBF16;  // Of weights that are not int8, and of products' inputs.
   int threads = 1;            // CPU.
   std::string cpu_kernels;    // CPU: a kernel path by name, or empty for the best.
   int device = 0;             // CUDA.
@@ -43,6 +31,7 @@ struct WorkLimits {
   int logit_rows = 0;  // Rows as wide as the vocabulary.
   int width = 0;       // Columns of any other tensor.
   int vocabulary = 0;
+  int choices = 1;  // Experts for each row.
 };
 
 struct DeviceInfo {
@@ -63,11 +52,7 @@ class Backend {
   virtual const DeviceInfo& info() const = 0;
   virtual absl::StatusOr<int64_t> FreeBytes() = 0;
   virtual absl::StatusOr<Buffer> Allocate(int64_t bytes) = 0;
-  // Stacks the rows of `parts`, which are on the host and of any type; there is at least one.
-  // `bias` is empty or has a number for each output.
-  virtual absl::StatusOr<Matrix> LoadMatrix(std::span<const Tensor> parts,
-                                            std::span<const float> bias) = 0;
-  virtual absl::StatusOr<Matrix> LoadGatedMatrix(Tensor gate, Tensor up) = 0;
+  virtual absl::StatusOr<Matrix> LoadMatrix(const MatrixSource& source) = 0;
   // Comes before the first op and before Connect. Calling again, for a second model, keeps the
   // larger of each limit.
   virtual absl::Status Reserve(const WorkLimits& limits) = 0;
@@ -102,10 +87,18 @@ class Backend {
                           Tensor x) = 0;
   // to[r] = from[picks[r]], in the back end's type.
   virtual void PickRows(Tensor from, const int32_t* picks, Tensor to) = 0;
-  // out = x * weights^T + bias. Nothing past `out`'s columns is written.
+  // out = x * weights^T + bias, or with gating its result in the back end's type. Nothing past
+  // `out`'s columns is written.
   virtual void Multiply(Tensor x, const Matrix& weights, Tensor out) = 0;
-  // out = SiLU(x * gate^T) * (x * up^T), in the back end's type.
-  virtual void MultiplyGated(Tensor x, const Matrix& weights, Tensor out) = 0;
+  // Fills `routes` from the router's logits, which it may overwrite. `bias` may be null. Even NaN
+  // logits choose distinct experts.
+  virtual void Route(const Row* rows, Tensor logits, const Routing& routing, const float* bias,
+                     const Routes& routes) = 0;
+  // As Multiply, but `out` has a row for each choice, computed with its expert's weights. `x` has a
+  // row for each choice too, or one for each row of the step. Other experts are not read.
+  virtual void MultiplyRouted(Tensor x, const Matrix& weights, const Routes& routes, Tensor out) = 0;
+  // out[r] = the rows of `parts` for r's choices, weighted and added in order. Padding gets zeros.
+  virtual void SumRouted(Tensor parts, const Routes& routes, Tensor out) = 0;
   // May overwrite the logits. A row's result never depends on the other rows.
   virtual void Sample(Tensor logits, const SampleBatch& batch) = 0;
 };

@@ -48,8 +48,14 @@ struct KvShape {
   int group_heads = 0;  // Query heads for each KV head.
   int slices = 0;       // On this rank; may be 0.
   AttentionRule rule;
+  int layers = 0;  // That those slices belong to.
+  // Each key and each value is kept as codes with a bf16 scale; see int8.h. Queries and summaries
+  // keep `type`.
+  bool int8 = false;
 
-  int64_t PlaneBytes() const { return int64_t{rule.block} * head_size * SizeOf(type); }
+  int64_t PlaneBytes() const {
+    return int64_t{rule.block} * (int8 ? head_size + SizeOf(DType::kBF16) : head_size * SizeOf(type));
+  }
   int64_t SliceBytes() const { return 2 * PlaneBytes(); }
   int64_t HostPageBytes() const { return slices * SliceBytes(); }
   // Where far keys move, a page holds those. On the device it also has a copy for the window,
@@ -57,9 +63,12 @@ struct KvShape {
   int64_t DevicePageBytes() const {
     return HostPageBytes() + (rule.moves_far_keys() ? slices * PlaneBytes() : 0);
   }
-  // Numbers in the summary of one slice of one page.
+  // A page has a summary for each slice, but a layer's heads share their index keys.
+  int Summaries() const { return rule.indexed() ? layers : slices; }
+  // Numbers in one summary.
   int SummaryWidth() const {
     if (!rule.retrieves()) return 0;
+    if (rule.indexed()) return rule.block * rule.index_size;
     if (rule.selector == Selector::kSketch) {
       const SketchLayout sketch{head_size};
       return sketch.header_numbers() + rule.block * sketch.key_words() * 4 / SizeOf(type);
@@ -67,6 +76,7 @@ struct KvShape {
     return (rule.selector == Selector::kBounds ? 2 : group_heads) * head_size;
   }
   int64_t SummaryBytes() const { return int64_t{SummaryWidth()} * SizeOf(type); }
+  int64_t PageSummaryBytes() const { return Summaries() * SummaryBytes(); }
   // Positions in one sequence's running importance, for each query head.
   int ImportanceSpan() const {
     return rule.selector == Selector::kRepresentatives ? rule.window + rule.block : 0;
@@ -89,6 +99,7 @@ struct KvConfig {
   int max_rows = 0;     // In a step, padding included.
   int max_heads = 0;    // KV heads in one layer on this rank.
   int max_context = 0;  // Positions.
+  std::vector<int32_t> summary_of_slice;  // Which of a page's summaries goes with each slice.
 };
 
 // One layer's share of the slices. `heads` is at least 1.
@@ -99,6 +110,9 @@ struct AttentionLayer {
   const float* query_gain = nullptr;
   const float* key_gain = nullptr;
   float epsilon = 0;
+  // The same for index queries and keys, which are rotated like the others. Only with an index.
+  const float* index_query_gain = nullptr;
+  const float* index_key_gain = nullptr;
 };
 
 struct PageCopy {
@@ -128,8 +142,9 @@ struct FetchCounts {
 // rows, the homes of the pages, or whether its ancestors are a chain or part of a tree.
 //
 // Callers keep on the device every page that a row writes or has in its window and, with a
-// selector, the sinks and the pages not yet sealed. With a selector, a segment's positions lie
-// below `committed + window`; with representatives, they also lie in one page.
+// selector, the sinks and the pages not yet sealed. Where a rule summarizes, a segment's positions
+// lie below `committed + window`; with representatives, they also lie in one page. With an index a
+// chain may be of any length, but the blocks that a tree's nodes choose from are all committed.
 class PagedKv {
  public:
   virtual ~PagedKv() = default;
@@ -138,8 +153,9 @@ class PagedKv {
 
   // Work that all layers share, such as the angles. Comes first, once.
   virtual void Prepare(const Batch& batch) = 0;
-  // `qkv` is float32: a row holds the layer's queries, then its keys, then its values. Normalises
-  // and rotates, stores keys and values, and keeps the queries for Attend.
+  // `qkv` is float32: a row holds the layer's queries, then its keys, then its values; with an
+  // index, then an index query for each KV head and the one index key. Normalises and rotates,
+  // stores keys and values, and keeps the queries for Attend.
   virtual void Write(const Batch& batch, const AttentionLayer& layer, Tensor qkv) = 0;
   // `out` has the store's type and a column for each channel of each query head. Padding rows get
   // anything.
@@ -147,11 +163,12 @@ class PagedKv {
 
   // Between passes, in this order. `batch` is the last pass's, not yet overwritten.
 
-  // For each of `rows`, which ascend: moves its key and value from its slot to its position. With
+  // For each of `rows`, which ascend: moves all that Write stored from its slot to its position. With
   // representatives, then zeroes its position's importance and adds to each key in its window the
   // probability that it gave that key. Without them, rows already in place may be left out.
   virtual void Keep(const Batch& batch, std::span<const int32_t> rows) = 0;
-  // Stores with each page the summary of the page `rule.SummaryLag()` before it.
+  // Stores with each page the summary of the page `rule.SummaryLag()` before it. Only where
+  // the rule summarizes.
   virtual void Summarize(const Batch& batch, std::span<const FilledPage> pages) = 0;
   // Waits for the background copies, also when `copies` is empty, and then copies in order.
   virtual void Copy(std::span<const PageCopy> copies) = 0;
@@ -160,7 +177,8 @@ class PagedKv {
 
   // These wait for the queue.
 
-  // A full page's bytes: for each slice, SliceBytes() and then the SummaryBytes() kept with it.
+  // A full page's bytes: for each slice, SliceBytes() and then its summary. Index keys so
+  // repeat for each head of a layer, which lets any number of ranks import them.
   virtual void Export(PageRef page, std::span<std::byte> bytes) = 0;
   // The reverse, into either tier.
   virtual void Import(PageRef page, int first_position, std::span<const std::byte> bytes) = 0;

@@ -1,0 +1,40 @@
+// How rows are sent to the experts of a layer.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/tensor.h"
+
+namespace longleaf {
+
+inline constexpr int kMaxExperts = 1024;  // Shared ones included, here and below.
+inline constexpr int kMaxChoices = 32;
+
+enum class RouterScore : uint8_t { kSoftmax, kSigmoid };
+
+// A row chooses the `active` experts with the highest score plus bias; a tie goes to the lower
+// one. Their weights are their scores, over their sum if `normalises`, times `scale`. Every row also
+// takes the `shared` experts, which are numbered after the others, with a weight of 1.
+struct Routing {
+  int routed = 0;
+  int active = 0;
+  int shared = 0;
+  RouterScore score = RouterScore::kSoftmax;
+  bool normalises = false;
+  float scale = 1;
+
+  LONGLEAF_SHARED int experts() const { return routed + shared; }
+  LONGLEAF_SHARED int choices() const { return active + shared; }
+};
+
+// One step's choices, in device memory. Choice `row * per_row + i` is the row's i-th, by ascending
+// expert. Padding rows make none.
+struct Routes {
+  int per_row = 0;
+  int32_t* experts = nullptr;  // By choice; -1 in padding.
+  float* weights = nullptr;    // By choice.
+  int32_t* grouped = nullptr;  // The choices, expert by expert, in any order within each.
+  int32_t* starts = nullptr;   // Where each expert's begin in `grouped`, and then where they end.
+};
+
+}  // namespace longleaf
