@@ -1,7 +1,6 @@
 // Eight-bit numbers: a vector is kept as codes from -127 to 127 and one scale.
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 
 #include "kernels/tensor.h"
@@ -13,9 +12,13 @@ inline constexpr float kHighestCode = 127;
 // `peak` is the vector's largest magnitude. The caller may round the scale before it encodes.
 LONGLEAF_SHARED inline float ScaleFor(float peak) { return peak / kHighestCode; }
 
+// Calls no library function, so that loops over it vectorise.
 LONGLEAF_SHARED inline int8_t EncodeInt8(float value, float scale) {
-  const float code = scale > 0 ? rintf(value / scale) : 0;
-  return static_cast<int8_t>(fminf(fmaxf(code, -kHighestCode), kHighestCode));
+  constexpr float kRounder = 0x1.8p23F;
+  float code = value / (scale > 0 ? scale : 1);
+  code = code < kHighestCode ? code : kHighestCode;
+  code = code > -kHighestCode ? code : -kHighestCode;
+  return static_cast<int8_t>(code + kRounder - kRounder);
 }
 
 }  // namespace longleaf

@@ -1,6 +1,7 @@
 #include "kernels/matrix.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "kernels/int8.h"
 #include "kernels/numbers.h"
@@ -31,9 +32,9 @@ Tensor MatrixSource::Line(int expert, int line, int run) const {
 float QuantizeLine(Tensor line, std::span<int8_t> codes) {
   std::vector<float> numbers(codes.size());
   Convert(line.data, line.type, numbers.data(), DType::kF32, std::ssize(numbers));
-  float peak = 0;
-  for (const float number : numbers) peak = std::max(peak, std::abs(number));
-  const float scale = ScaleFor(peak);
+  int32_t peak = 0;  // Magnitudes order as their bits do, and this form vectorises.
+  for (const float x : numbers) peak = std::max(peak, std::bit_cast<int32_t>(x) & INT32_MAX);
+  const float scale = ScaleFor(std::bit_cast<float>(peak));
   std::ranges::transform(numbers, codes.begin(), [&](float x) { return EncodeInt8(x, scale); });
   return scale;
 }
