@@ -62,9 +62,8 @@ void TimeProducts(const Sizes& sizes, const Report& report, bool exact) {
       const Tensor x = rig.NewTensor(DType::kBF16, rows, product.inputs);
       const Tensor out =
           rig.NewTensor(product.gated ? DType::kBF16 : DType::kF32, rows, product.outputs);
-      const auto multiply = product.gated ? &Backend::MultiplyGated : &Backend::Multiply;
       const double seconds = rig.Time(static_cast<int>(copies.size()), [&](int copy) {
-        (rig.backend().*multiply)(x, copies[copy], out);
+        rig.backend().Multiply(x, copies[copy], out);
       });
       report.Add(Cat(product.name, ", rows: ", rows), seconds, {2.0 * count, 2.0 * count * rows});
     }

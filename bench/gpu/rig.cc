@@ -120,7 +120,9 @@ Tensor Rig::NewTensor(DType type, int rows, int columns) {
 Matrix Rig::NewMatrix(int outputs, int inputs, bool gated) {
   // Each row starts one number further into the noise.
   const Tensor rows{Noise(DType::kBF16), DType::kBF16, outputs, inputs, 1};
-  return Must(gated ? backend_->LoadGatedMatrix(rows, rows) : backend_->LoadMatrix({&rows, 1}, {}));
+  MatrixSource source{.experts = {std::vector(gated ? 2 : 1, rows)}};
+  if (gated) source.gating.emplace();
+  return Must(backend_->LoadMatrix(source));
 }
 
 double Rig::Time(int copies, absl::FunctionRef<void(int copy)> op) {

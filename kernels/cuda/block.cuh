@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/ptx.cuh"
+#include "kernels/matrix.h"
 
 namespace longleaf {
 
@@ -78,9 +79,12 @@ __device__ inline void StoreOctet(__nv_bfloat16* to, const Octet& v) {
   *reinterpret_cast<uint4*>(to) = {pair(0), pair(2), pair(4), pair(6)};
 }
 
-// SiLU(gate) * up. The explicit roundings keep the compiler from fusing differently in each caller.
-__device__ inline float Gate(float gate, float up) {
-  return __fmul_rn(__fdividef(gate, __fadd_rn(1, __expf(-gate))), up);
+// The explicit roundings keep the compiler from fusing differently in each caller.
+__device__ inline float Gate(float gate, float up, const Gating& gating) {
+  const float g = gate > gating.limit ? gating.limit : gate;
+  const float u = fabsf(up) > gating.limit ? copysignf(gating.limit, up) : up;
+  const float opened = __fdividef(g, __fadd_rn(1, __expf(-__fmul_rn(gating.slope, g))));
+  return __fmul_rn(opened, __fadd_rn(u, gating.offset));
 }
 
 }  // namespace longleaf

@@ -44,12 +44,8 @@ class CudaBackend final : public Backend {
   absl::StatusOr<Buffer> Allocate(int64_t bytes) override {
     return device_->Allocate(bytes, "the model's buffers");
   }
-  absl::StatusOr<Matrix> LoadMatrix(std::span<const Tensor> parts,
-                                    std::span<const float> bias) override {
-    return UploadMatrix(*device_, parts, bias);
-  }
-  absl::StatusOr<Matrix> LoadGatedMatrix(Tensor gate, Tensor up) override {
-    return UploadGatedMatrix(*device_, gate, up);
+  absl::StatusOr<Matrix> LoadMatrix(const MatrixSource& source) override {
+    return UploadMatrix(*device_, source);
   }
 
   absl::Status Reserve(const WorkLimits& limits) override {
@@ -112,26 +108,28 @@ class CudaBackend final : public Backend {
   void Multiply(Tensor x, const Matrix& weights, Tensor out) override {
     LONGLEAF_CHECK(out.columns == weights.outputs);
     if (x.rows == 0 || weights.outputs == 0) return;
-    if (UsesLibrary(weights) && library_product_->Queue(x, weights, out)) return;
-    exact_product_.Queue(x, weights, /*gated=*/false, out);
+    if (!MultiplyByLibrary(x, weights, out)) exact_product_.Queue(x, weights, out);
   }
 
-  void MultiplyGated(Tensor x, const Matrix& weights, Tensor out) override {
-    LONGLEAF_CHECK(out.columns == weights.outputs);
-    if (x.rows == 0 || weights.outputs == 0) return;
-    if (UsesLibrary(weights)) {
-      LONGLEAF_CHECK(x.rows <= limits_.rows && weights.outputs <= limits_.width);
-      const int columns = GatedRows(weights.outputs);
-      const Tensor pairs{pairs_.get(), DType::kBF16, x.rows, columns, columns};
-      if (library_product_->Queue(x, weights, pairs)) return QueueGate(*device_, pairs, out);
-    }
-    exact_product_.Queue(x, weights, /*gated=*/true, out);
-  }
+  void Route(const Row*, Tensor, const Routing&, const float*, const Routes&) override { Refuse(); }
+  void MultiplyRouted(Tensor, const Matrix&, const Routes&, Tensor) override { Refuse(); }
+  void SumRouted(Tensor, const Routes&, Tensor) override { Refuse(); }
 
   void Sample(Tensor logits, const SampleBatch& batch) override { sampler_.Queue(logits, batch); }
 
  private:
-  bool UsesLibrary(const Matrix& weights) const { return library_product_ && weights.inputs > 0; }
+  void Refuse() { device_->Check(absl::UnimplementedError("the CUDA back end has no experts")); }
+
+  bool MultiplyByLibrary(Tensor x, const Matrix& weights, Tensor out) {
+    if (!library_product_ || weights.inputs == 0) return false;
+    if (!weights.gating) return library_product_->Queue(x, weights, out);
+    LONGLEAF_CHECK(x.rows <= limits_.rows && weights.outputs <= limits_.width);
+    const int columns = CountLines(weights);
+    const Tensor pairs{pairs_.get(), DType::kBF16, x.rows, columns, columns};
+    if (!library_product_->Queue(x, weights, pairs)) return false;
+    QueueGate(*device_, pairs, *weights.gating, out);
+    return true;
+  }
 
   const std::unique_ptr<CudaDevice> device_;
   const DeviceInfo info_;

@@ -23,6 +23,7 @@ struct Product {
   int inputs;
   int part_inputs;
   bool gated;
+  Gating gating;
   float4* partial_sums;
   unsigned* arrivals;  // For each tile; zero between kernels.
 };
@@ -233,7 +234,7 @@ __device__ __forceinline__ void StorePair(const Product& p, int row, int line, f
   if (p.gated) {
     const int column = line / 16 * 8 + line % 8;
     if (column < p.out.columns)
-      p.out.Row<Bf16>(row)[column] = __float2bfloat16(Gate(first, second));
+      p.out.Row<Bf16>(row)[column] = __float2bfloat16(Gate(first, second, p.gating));
     return;
   }
   const auto store = [&](int column, float sum) {
@@ -315,16 +316,17 @@ absl::StatusOr<ExactProduct> ExactProduct::Create(CudaDevice& device) {
   return product;
 }
 
-void ExactProduct::Queue(Tensor x, const Matrix& weights, bool gated, Tensor out) {
+void ExactProduct::Queue(Tensor x, const Matrix& weights, Tensor out) {
   const Product p{
       .weights = reinterpret_cast<const Bf16*>(weights.weights.get()),
       .bias = reinterpret_cast<const float*>(weights.bias.get()),
       .x = x,
       .out = out,
-      .lines = gated ? GatedRows(weights.outputs) : weights.outputs,
+      .lines = CountLines(weights),
       .inputs = weights.inputs,
       .part_inputs = RoundUp(CeilDiv(weights.inputs, kMaxParts), kPartUnit),
-      .gated = gated,
+      .gated = weights.gating.has_value(),
+      .gating = weights.gating.value_or(Gating()),
       .partial_sums = reinterpret_cast<float4*>(partial_sums_.get()),
       .arrivals = reinterpret_cast<unsigned*>(arrivals_.get()),
   };

@@ -14,8 +14,8 @@ class ExactProduct {
  public:
   static absl::StatusOr<ExactProduct> Create(CudaDevice& device);
 
-  // As Backend::Multiply, or MultiplyGated. `x` has rows and `weights` has outputs.
-  void Queue(Tensor x, const Matrix& weights, bool gated, Tensor out);
+  // As Backend::Multiply. `x` has rows and `weights` has outputs.
+  void Queue(Tensor x, const Matrix& weights, Tensor out);
 
  private:
   explicit ExactProduct(CudaDevice& device) : device_(&device) {}

@@ -62,14 +62,15 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
 
 constexpr int kGateThreads = 256;
 
-__global__ void __launch_bounds__(kGateThreads) GateKernel(Tensor pairs, Tensor out) {
+__global__ void __launch_bounds__(kGateThreads)
+    GateKernel(Tensor pairs, Gating gating, Tensor out) {
   static_assert(kGateRun == Octet::kSize);
   const int column = static_cast<int>(blockIdx.y * kGateThreads + threadIdx.x) * kGateRun;
   if (column >= out.columns) return;
   const Bf16* pair = pairs.Row<Bf16>(blockIdx.x) + 2 * column;
   Octet v = LoadOctet(pair);
   const Octet up = LoadOctet(pair + kGateRun);
-  for (int i = 0; i < kGateRun; ++i) v[i] = Gate(v[i], up[i]);
+  for (int i = 0; i < kGateRun; ++i) v[i] = Gate(v[i], up[i], gating);
   Bf16* to = out.Row<Bf16>(blockIdx.x) + column;
   if (column + kGateRun <= out.columns) return StoreOctet(to, v);
 #pragma unroll
@@ -110,10 +111,11 @@ void QueuePickRows(CudaDevice& device, Tensor from, const int32_t* picks, Tensor
   LaunchOverRows(device, PickRowsKernel, to, "picking rows", from, picks, to);
 }
 
-void QueueGate(CudaDevice& device, Tensor pairs, Tensor out) {
+void QueueGate(CudaDevice& device, Tensor pairs, const Gating& gating, Tensor out) {
   const dim3 grid(out.rows, CeilDiv(out.columns, kGateThreads * kGateRun));
-  device.Check(Launch(GateKernel, {grid, dim3(kGateThreads), 0, device.stream()}, pairs, out),
-               "applying the gate");
+  device.Check(
+      Launch(GateKernel, {grid, dim3(kGateThreads), 0, device.stream()}, pairs, gating, out),
+      "applying the gate");
 }
 
 }  // namespace longleaf

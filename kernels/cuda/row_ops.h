@@ -12,6 +12,6 @@ void QueueAddAndNorm(CudaDevice& device, Tensor residual, Tensor delta, const fl
                      float epsilon, Tensor x);
 void QueuePickRows(CudaDevice& device, Tensor from, const int32_t* picks, Tensor to);
 // `pairs` is the bf16 product with a gated matrix, in the order of its rows.
-void QueueGate(CudaDevice& device, Tensor pairs, Tensor out);
+void QueueGate(CudaDevice& device, Tensor pairs, const Gating& gating, Tensor out);
 
 }  // namespace longleaf

@@ -13,10 +13,6 @@ namespace {
 // Converted numbers are still in the processor's cache when they go on to the staging.
 constexpr int kPieceNumbers = 1 << 19;
 
-void ConvertRow(Tensor from, int row, BF16* to) {
-  Convert(from.Row(row), from.type, to, DType::kBF16, from.columns);
-}
-
 // `fill` is called for each row in turn.
 absl::StatusOr<Buffer> UploadRows(CudaDevice& device, int rows, int columns,
                                   absl::FunctionRef<void(int row, BF16* to)> fill) {
@@ -35,38 +31,20 @@ absl::StatusOr<Buffer> UploadRows(CudaDevice& device, int rows, int columns,
 
 }  // namespace
 
-absl::StatusOr<Matrix> UploadMatrix(CudaDevice& device, std::span<const Tensor> parts,
-                                    std::span<const float> bias) {
-  Matrix matrix{.inputs = parts.front().columns};
-  for (const Tensor& part : parts) matrix.outputs += part.rows;
-  auto part = parts.begin();
-  int part_start = 0;
+absl::StatusOr<Matrix> UploadMatrix(CudaDevice& device, const MatrixSource& source) {
+  if (source.int8) return absl::UnimplementedError("the CUDA back end has no int8 weights");
+  Matrix matrix{source.Shape()};
+  const int lines = CountLines(matrix);
   const auto fill = [&](int row, BF16* to) {
-    while (row >= part_start + part->rows) part_start += (part++)->rows;
-    ConvertRow(*part, row - part_start, to);
+    const Tensor line = source.Line(row / lines, row % lines, kGateRun);
+    if (line.rows > 0) return Convert(line.data, line.type, to, DType::kBF16, matrix.inputs);
+    std::fill_n(to, matrix.inputs, BF16());
   };
-  ASSIGN_OR_RETURN(matrix.weights, UploadRows(device, matrix.outputs, matrix.inputs, fill));
-  if (!bias.empty()) {
-    ASSIGN_OR_RETURN(matrix.bias, device.Allocate(std::ssize(bias) * 4, "the weights"));
-    device.Upload(matrix.bias.get(), bias.data(), bias.size_bytes());
+  ASSIGN_OR_RETURN(matrix.weights, UploadRows(device, matrix.experts * lines, matrix.inputs, fill));
+  if (!source.bias.empty()) {
+    ASSIGN_OR_RETURN(matrix.bias, device.Allocate(std::ssize(source.bias) * 4, "the weights"));
+    device.Upload(matrix.bias.get(), source.bias.data(), source.bias.size() * 4);
   }
-  RETURN_IF_ERROR(device.Wait());
-  return matrix;
-}
-
-absl::StatusOr<Matrix> UploadGatedMatrix(CudaDevice& device, Tensor gate, Tensor up) {
-  Matrix matrix{.outputs = gate.rows, .inputs = gate.columns};
-  const auto fill = [&](int row, BF16* to) {
-    const int run = row / kGateRun;
-    const int output = run / 2 * kGateRun + row % kGateRun;
-    if (output < matrix.outputs) {
-      ConvertRow(run % 2 == 0 ? gate : up, output, to);
-    } else {
-      std::fill_n(to, matrix.inputs, BF16());
-    }
-  };
-  ASSIGN_OR_RETURN(matrix.weights,
-                   UploadRows(device, GatedRows(matrix.outputs), matrix.inputs, fill));
   RETURN_IF_ERROR(device.Wait());
   return matrix;
 }

@@ -1,8 +1,6 @@
 // Weights on the device are bf16 and row-major, with a float32 bias.
 #pragma once
 
-#include <span>
-
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
 #include "kernels/cuda/device.h"
@@ -15,8 +13,11 @@ inline constexpr int kGateRun = 8;
 
 inline int GatedRows(int outputs) { return 2 * RoundUp(outputs, kGateRun); }
 
-absl::StatusOr<Matrix> UploadMatrix(CudaDevice& device, std::span<const Tensor> parts,
-                                    std::span<const float> bias);
-absl::StatusOr<Matrix> UploadGatedMatrix(CudaDevice& device, Tensor gate, Tensor up);
+// The rows of weights that one expert has.
+inline int CountLines(const MatrixShape& shape) {
+  return shape.gating ? GatedRows(shape.outputs) : shape.outputs;
+}
+
+absl::StatusOr<Matrix> UploadMatrix(CudaDevice& device, const MatrixSource& source);
 
 }  // namespace longleaf

@@ -52,8 +52,8 @@ TEST(CudaSetUpTest, WeightsThatDoNotFitHarmNothing) {
   {
     Bench bench(Must(CreateCudaBackend({.exact = true})));
     std::vector<float> row(4096);
-    const Tensor parts[] = {{HostTensor(row, 1, 4096).data, DType::kF32, 4096, 4096, 0}};
-    const absl::Status status = bench.backend().LoadMatrix(parts, {}).status();
+    const std::vector<Tensor> parts = {{HostTensor(row, 1, 4096).data, DType::kF32, 4096, 4096, 0}};
+    const absl::Status status = bench.backend().LoadMatrix({.experts = {parts}}).status();
     EXPECT_TRUE(absl::IsResourceExhausted(status));
     EXPECT_THAT(status.ToString(), AllOf(HasSubstr("the weights: 32.0 MiB"),
                                          HasSubstr("of 16.0 MiB"), HasSubstr("--tp")));
@@ -108,9 +108,10 @@ void CountCalls(int rank, Meeting& meeting, const BackendOptions& options) {
   Backend& backend = bench.backend();
   std::mt19937 random(1);
   std::vector<float> numbers = RandomNumbers(random, kWidth * kWidth);
-  const Tensor weights[] = {HostTensor(numbers, kWidth, kWidth)};
-  const Matrix plain = Must(backend.LoadMatrix(weights, {}));
-  const Matrix gated = Must(backend.LoadGatedMatrix(weights[0], weights[0]));
+  const std::vector<Tensor> weights = {HostTensor(numbers, kWidth, kWidth)};
+  const Matrix plain = Must(backend.LoadMatrix({.experts = {weights}}));
+  const Matrix gated =
+      Must(backend.LoadMatrix({.experts = {{weights[0], weights[0]}}, .gating = Gating()}));
   const float* gain = bench.NewArray(numbers);
   Row* row = bench.NewArray<Row>({{}});
   const int32_t* pick = bench.NewArray<int32_t>({0});
@@ -128,7 +129,7 @@ void CountCalls(int rank, Meeting& meeting, const BackendOptions& options) {
       backend.Embed(row, plain, 0, wide);
       bench.group().AllReduce(wide);
       backend.AddAndNorm(wide, {}, gain, 1e-6F, x);
-      backend.MultiplyGated(x, gated, y);
+      backend.Multiply(x, gated, y);
       bench.group().AllGather(y, {{{0, 16}, {16, kWidth}}});
       backend.PickRows(y, pick, x);
       backend.Multiply(x, plain, wide);

@@ -67,8 +67,8 @@ TEST_P(ProductTest, MatchesFloat64) {
     const std::vector<float> x = RandomNumbers(random_, rows * inputs);
     std::vector<float> weights = RandomNumbers(random_, outputs * inputs, 0.1F);
     const std::vector<float> bias = RandomNumbers(random_, biased ? outputs : 0);
-    const Tensor parts[] = {HostTensor(weights, outputs, inputs)};
-    const Matrix matrix = Must(backend().LoadMatrix(parts, bias));
+    const std::vector<Tensor> parts = {HostTensor(weights, outputs, inputs)};
+    const Matrix matrix = Must(backend().LoadMatrix({{parts}, bias}));
     const Tensor out = NewOutput(DType::kF32, rows, outputs);
     backend().Multiply(bench().NewTensor(type(), rows, inputs, x), matrix, out);
 
@@ -89,10 +89,11 @@ TEST_P(ProductTest, GatedMatchesFloat64) {
     const std::vector<float> x = RandomNumbers(random_, rows * inputs);
     std::vector<float> gates = RandomNumbers(random_, outputs * inputs, 0.1F);
     std::vector<float> ups = RandomNumbers(random_, outputs * inputs, 0.1F);
-    const Matrix matrix = Must(backend().LoadGatedMatrix(HostTensor(gates, outputs, inputs),
-                                                         HostTensor(ups, outputs, inputs)));
+    const Matrix matrix = Must(backend().LoadMatrix(
+        {.experts = {{HostTensor(gates, outputs, inputs), HostTensor(ups, outputs, inputs)}},
+         .gating = Gating()}));
     const Tensor out = NewOutput(type(), rows, outputs);
-    backend().MultiplyGated(bench().NewTensor(type(), rows, inputs, x), matrix, out);
+    backend().Multiply(bench().NewTensor(type(), rows, inputs, x), matrix, out);
 
     const std::vector<float> actual = ReadAndCheckMargins(out);
     for (int i = 0; i < rows * outputs; ++i) {
@@ -112,10 +113,10 @@ TEST_P(ProductTest, HugeGatesSaturate) {
   gates[0] = -512;
   gates[16] = 512;
   std::vector<float> ups(2 * 16, 0.125F);
-  const Matrix matrix =
-      Must(backend().LoadGatedMatrix(HostTensor(gates, 2, 16), HostTensor(ups, 2, 16)));
+  const Matrix matrix = Must(backend().LoadMatrix(
+      {.experts = {{HostTensor(gates, 2, 16), HostTensor(ups, 2, 16)}}, .gating = Gating()}));
   const Tensor out = bench().NewTensor(type(), 1, 2);
-  backend().MultiplyGated(bench().NewTensor(type(), 1, 16, std::vector(16, 1.0F)), matrix, out);
+  backend().Multiply(bench().NewTensor(type(), 1, 16, std::vector(16, 1.0F)), matrix, out);
   const std::vector<float> actual = bench().Read(out);
   EXPECT_NEAR(actual[0], 0, 1e-20);
   EXPECT_EQ(actual[1], 1024);
@@ -129,12 +130,12 @@ TEST_P(ProductTest, StacksPartsOfAnyTypeStrideAndAlignment) {
   Convert(narrow.data(), DType::kF32, &odd[1], DType::kBF16, std::ssize(narrow));
   std::vector<uint16_t> halves(kInputs, 0x3E00);  // 1.5 in f16.
   const Tensor first = HostTensor(wide, 5, 3 * kInputs).Columns({kInputs, 2 * kInputs});
-  const Tensor parts[] = {
+  const std::vector<Tensor> parts = {
       first,
       first.Rows({0, 0}),
       {&odd[1], DType::kBF16, 7, kInputs, kInputs},
       {reinterpret_cast<std::byte*>(halves.data()), DType::kF16, 1, kInputs, kInputs}};
-  const Matrix matrix = Must(backend().LoadMatrix(parts, {}));
+  const Matrix matrix = Must(backend().LoadMatrix({.experts = {parts}}));
   ASSERT_EQ(matrix.outputs, 13);
 
   std::vector<float> identity(kInputs * kInputs);
@@ -151,28 +152,29 @@ TEST_P(ProductTest, StacksPartsOfAnyTypeStrideAndAlignment) {
 }
 
 TEST_P(ProductTest, ARankWithNothingToDoWritesZerosOrNothing) {
-  const Tensor no_inputs[] = {{.rows = 20}};
-  const Matrix shallow = Must(backend().LoadMatrix(no_inputs, {}));
+  const std::vector<Tensor> no_inputs = {{.rows = 20}};
+  const Matrix shallow = Must(backend().LoadMatrix({.experts = {no_inputs}}));
   const Tensor out = NewOutput(DType::kF32, 3, 20);
   backend().Multiply(bench().NewTensor(type(), 3, 0), shallow, out);
   EXPECT_EQ(ReadAndCheckMargins(out), std::vector<float>(3 * 20));
 
-  const Tensor no_outputs[] = {{.columns = 16, .stride = 16}};
-  const Matrix plain = Must(backend().LoadMatrix(no_outputs, {}));
-  const Matrix gated = Must(backend().LoadGatedMatrix(no_outputs[0], no_outputs[0]));
+  const std::vector<Tensor> no_outputs = {{.columns = 16, .stride = 16}};
+  const Matrix plain = Must(backend().LoadMatrix({.experts = {no_outputs}}));
+  const Matrix gated =
+      Must(backend().LoadMatrix({.experts = {{no_outputs[0], no_outputs[0]}}, .gating = Gating()}));
   const Tensor x = bench().NewTensor(type(), 3, 16);
   const Tensor nothing = NewOutput(DType::kF32, 3, 0);
   backend().Multiply(x, plain, nothing);
   ReadAndCheckMargins(nothing);
   const Tensor no_pairs = NewOutput(type(), 3, 0);
-  backend().MultiplyGated(x, gated, no_pairs);
+  backend().Multiply(x, gated, no_pairs);
   ReadAndCheckMargins(no_pairs);
 }
 
 TEST_P(ProductTest, PaddingRowsOfNanHarmNoOtherRow) {
   std::vector<float> weights = RandomNumbers(random_, 24 * 80);
-  const Tensor parts[] = {HostTensor(weights, 24, 80)};
-  const Matrix matrix = Must(backend().LoadMatrix(parts, {}));
+  const std::vector<Tensor> parts = {HostTensor(weights, 24, 80)};
+  const Matrix matrix = Must(backend().LoadMatrix({.experts = {parts}}));
   const Tensor x = bench().NewTensor(type(), 8, 80);
   bench().Write(x.Rows({0, 5}), RandomNumbers(random_, 5 * 80));
   const Tensor out = bench().NewTensor(DType::kF32, 8, 24);
@@ -200,14 +202,14 @@ TEST_P(ProductTest, NoBitDependsOnTheRowsOrOutputsBeside) {
     const auto multiply = [&](std::span<const Range> pieces, std::span<const Range> shards) {
       const Tensor out = bench().NewTensor(gated ? type() : DType::kF32, kRows, kOutputs);
       for (const Range shard : shards) {
-        const Tensor gate[] = {HostTensor(gates, kOutputs, kInputs).Rows(shard)};
+        const Tensor gate = HostTensor(gates, kOutputs, kInputs).Rows(shard);
         const Tensor up = HostTensor(ups, kOutputs, kInputs).Rows(shard);
-        const Matrix matrix =
-            Must(gated ? backend().LoadGatedMatrix(gate[0], up)
-                       : backend().LoadMatrix(gate, std::span(&bias[shard.begin], shard.size())));
+        const Matrix matrix = Must(backend().LoadMatrix(
+            gated
+                ? MatrixSource{.experts = {{gate, up}}, .gating = Gating()}
+                : MatrixSource{{{gate}}, {bias.begin() + shard.begin, bias.begin() + shard.end}}));
         for (const Range piece : pieces) {
-          (backend().*(gated ? &Backend::MultiplyGated : &Backend::Multiply))(
-              x.Rows(piece), matrix, out.Rows(piece).Columns(shard));
+          backend().Multiply(x.Rows(piece), matrix, out.Rows(piece).Columns(shard));
         }
         bench().Finish();
       }

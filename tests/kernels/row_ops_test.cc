@@ -17,8 +17,8 @@ TEST_P(RowOpsTest, EmbedsItsOwnTokensAndZeroesTheRest) {
   constexpr int kWidth = 272;
   std::vector<float> table = RandomNumbers(random_, kTokens * kWidth);
   table[5] = -0.0F;
-  const Tensor parts[] = {HostTensor(table, kTokens, kWidth)};
-  const Matrix matrix = Must(backend().LoadMatrix(parts, {}));
+  const std::vector<Tensor> parts = {HostTensor(table, kTokens, kWidth)};
+  const Matrix matrix = Must(backend().LoadMatrix({.experts = {parts}}));
   const std::vector<Row> rows = {{100}, {99}, {136}, {137}, {0}, {117}, {100}};
   const Tensor out = bench().NewTensor(DType::kF32, std::ssize(rows), kWidth);
   backend().Embed(bench().NewArray(rows), matrix, kFirst, out);
@@ -34,8 +34,8 @@ TEST_P(RowOpsTest, EmbedsItsOwnTokensAndZeroesTheRest) {
 }
 
 TEST_P(RowOpsTest, AnEmptyTableEmbedsZeros) {
-  const Tensor parts[] = {{.columns = 32, .stride = 32}};
-  const Matrix matrix = Must(backend().LoadMatrix(parts, {}));
+  const std::vector<Tensor> parts = {{.columns = 32, .stride = 32}};
+  const Matrix matrix = Must(backend().LoadMatrix({.experts = {parts}}));
   const Tensor out = bench().NewTensor(DType::kF32, 1, 32);
   backend().Embed(bench().NewArray<Row>({{0}}), matrix, 0, out);
   EXPECT_EQ(bench().Read(out), std::vector<float>(32));
@@ -127,9 +127,10 @@ TEST_P(StepTest, CopiesKeepTheirOrderAndTheirSourceMayChange) {
 TEST_P(StepTest, ReplayedWorkReadsTheMemoryOfTheDay) {
   constexpr int kWidth = 64;
   std::vector<float> numbers = RandomNumbers(random_, kWidth * kWidth, 0.2F);
-  const Tensor weights[] = {HostTensor(numbers, kWidth, kWidth)};
-  const Matrix table = Must(backend().LoadMatrix(weights, {}));
-  const Matrix gated = Must(backend().LoadGatedMatrix(weights[0], weights[0]));
+  const std::vector<Tensor> weights = {HostTensor(numbers, kWidth, kWidth)};
+  const Matrix table = Must(backend().LoadMatrix({.experts = {weights}}));
+  const Matrix gated =
+      Must(backend().LoadMatrix({.experts = {{weights[0], weights[0]}}, .gating = Gating()}));
   const float* gain = bench().NewArray(RandomNumbers(random_, kWidth));
   Row* rows = bench().NewArray(std::vector<Row>(2));
   const Tensor residual = bench().NewTensor(DType::kF32, 2, kWidth);
@@ -140,7 +141,7 @@ TEST_P(StepTest, ReplayedWorkReadsTheMemoryOfTheDay) {
     const Range all{0, count};
     backend().Embed(rows, table, 0, residual.Rows(all));
     backend().AddAndNorm(residual.Rows(all), {}, gain, 1e-6F, x.Rows(all));
-    backend().MultiplyGated(x.Rows(all), gated, hidden.Rows(all));
+    backend().Multiply(x.Rows(all), gated, hidden.Rows(all));
     backend().Multiply(hidden.Rows(all), table, logits.Rows(all));
   };
   for (int step = 0; step < 8; ++step) {
