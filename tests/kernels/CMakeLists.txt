@@ -10,7 +10,7 @@ longleaf_test(cpu_collective_test SOURCES cpu_collective_test.cc DEPS longleaf_c
 # One suite for all back ends, compiled once. The binary that links it says which there are.
 add_library(op_suite OBJECT
   backends.cc product_test.cc row_ops_test.cc sampler_test.cc
-  attention_reference.cc attention_test.cc kv_rig.cc retrieval_test.cc tiers_test.cc
+  attention_reference.cc attention_test.cc index_test.cc kv_rig.cc retrieval_test.cc tiers_test.cc
   tree_attention_test.cc
 )
 target_link_libraries(op_suite PUBLIC longleaf_kernels GTest::gmock)

@@ -5,6 +5,8 @@
 #include <map>
 #include <numeric>
 
+#include "kernels/numbers.h"
+
 namespace longleaf {
 namespace {
 
@@ -32,6 +34,17 @@ std::vector<int32_t> Best(std::span<const double> scores, size_t count) {
   return order;
 }
 
+// What is left of a vector that is kept as codes from -127 to 127 and a bf16 scale.
+Vector Quantized(Vector x) {
+  double peak = 0;
+  for (const double value : x) peak = std::max(peak, std::abs(value));
+  const double scale = static_cast<float>(BF16(static_cast<float>(peak / 127)));
+  for (double& value : x) {
+    value = scale == 0 ? 0 : scale * std::clamp(std::nearbyint(value / scale), -127.0, 127.0);
+  }
+  return x;
+}
+
 // One KV head of one layer. It takes the rule's numbers, but none of its functions.
 class Definition {
  public:
@@ -42,14 +55,11 @@ class Definition {
         tokens_(tokens),
         slice_(slice),
         importance_(model.group_heads, Vector(tokens.size())) {
-    for (int t = 0; t < std::ssize(tokens); ++t) {
-      const Vector key = Read(t, model.Key(slice), model.KeyGain());
-      near_keys_.push_back(Rotate(key, t));
-      far_keys_.push_back(Rotate(key, fixed() ? 0 : t / rule_.far_scale));
-    }
+    for (int t = 0; t < std::ssize(tokens); ++t) Remember(t);
   }
 
   std::vector<int32_t> Choose(int t) const {
+    if (indexed()) return ChooseByIndex(t);
     Vector scores(Sealed(t));
     for (int head = 0; head < model_.group_heads && !scores.empty(); ++head) {
       const Vector part = rule_.selector == Selector::kSketch   ? BySketch(t, head)
@@ -62,7 +72,7 @@ class Definition {
 
   // Appends the outputs of the token's query heads.
   void Attend(int t, const std::vector<int32_t>& blocks, std::vector<float>& output) {
-    const int edge = rule_.window == 0 ? 0 : std::max(0, t + 1 - rule_.window);
+    const int edge = Edge(t);
     std::vector<int> seen;
     const auto see = [&](int begin, int end) {
       for (int key = begin; key < end; ++key) seen.push_back(key);
@@ -70,7 +80,7 @@ class Definition {
     if (rule_.selector != Selector::kNone) {
       see(0, std::min(rule_.sinks, edge));
       for (const int block : blocks) see(Start(block), Start(block + 1));
-      see(Start(Sealed(t)), edge);
+      if (!indexed()) see(Start(Sealed(t)), edge);
     }
     see(edge, t + 1);
 
@@ -85,7 +95,7 @@ class Definition {
       const Vector weights = Softmax(logits);
       Vector sum(model_.head_size);
       for (size_t i = 0; i < seen.size(); ++i) {
-        const float* value = &tokens_[seen[i]][model_.Value(slice_)];
+        const Vector& value = values_[seen[i]];
         for (size_t c = 0; c < sum.size(); ++c) sum[c] += weights[i] * value[c];
         if (seen[i] >= edge) importance_[head][seen[i]] += weights[i];
       }
@@ -95,27 +105,57 @@ class Definition {
 
  private:
   bool fixed() const { return rule_.far_positions == FarPositions::kFixed; }
+  bool indexed() const { return rule_.selector == Selector::kIndex; }
+  int LocalBlocks() const { return rule_.window / rule_.block; }
   double Scale() const { return 1 / std::sqrt(model_.head_size); }
   int Start(int block) const { return rule_.sinks + block * rule_.block; }
   int Sealed(int t) const {
     if (rule_.selector == Selector::kNone) return 0;
     return std::max(0, (t - rule_.window - rule_.sinks) / rule_.block);
   }
+  int Edge(int t) const {
+    if (indexed()) return Start(std::max(0, t / rule_.block + 1 - LocalBlocks()));
+    return rule_.window == 0 ? 0 : std::max(0, t + 1 - rule_.window);
+  }
 
-  Vector Read(int t, int offset, const std::vector<float>& gain) const {
-    Vector x(&tokens_[t][offset], &tokens_[t][offset] + model_.head_size);
-    if (!model_.norms) return x;
-    const double size = std::sqrt(Dot(x, x) / model_.head_size + AttentionModel::kEpsilon);
+  void Remember(int t) {
+    const Vector key = Read(t, model_.Key(slice_), model_.KeyGain(), model_.norms);
+    const int far = fixed() ? 0 : t / rule_.far_scale;
+    if (!model_.int8) {
+      near_keys_.push_back(Rotate(key, t));
+      far_keys_.push_back(Rotate(key, far));
+    } else if (rule_.far_positions == FarPositions::kTrue) {
+      near_keys_.push_back(far_keys_.emplace_back(Quantized(Rotate(key, t))));
+    } else {  // A page holds the far key without the gain, and the window's is made from that.
+      const Vector held = Quantized(Rotate(key, far, 1));
+      near_keys_.push_back(Quantized(Rotate(held, t - far)));
+      far_keys_.push_back(Rotate(held, 0));
+    }
+    const float* first = &tokens_[t][model_.Value(slice_)];
+    const Vector value(first, first + model_.head_size);
+    values_.push_back(model_.int8 ? Quantized(value) : value);
+    if (indexed()) {
+      index_keys_.push_back(
+          Rotate(Read(t, model_.IndexKey(slice_), model_.IndexKeyGain(), true), t));
+    }
+  }
+
+  Vector Read(int t, int offset, const std::vector<float>& gain, bool norms) const {
+    Vector x(&tokens_[t][offset], &tokens_[t][offset] + gain.size());
+    if (!norms) return x;
+    const double size =
+        std::sqrt(Dot(x, x) / static_cast<double>(x.size()) + AttentionModel::kEpsilon);
     for (size_t c = 0; c < x.size(); ++c) x[c] *= gain[c] / size;
     return x;
   }
 
-  Vector Rotate(const Vector& x, int position) const {
+  Vector Rotate(const Vector& x, int position) const { return Rotate(x, position, rotary_.gain); }
+  Vector Rotate(const Vector& x, int position, double gain) const {
     Vector rotated = x;
     const size_t half = rotary_.frequencies.size();
     for (size_t c = 0; c < half; ++c) {
-      const double cosine = rotary_.gain * std::cos(position * rotary_.frequencies[c]);
-      const double sine = rotary_.gain * std::sin(position * rotary_.frequencies[c]);
+      const double cosine = gain * std::cos(position * rotary_.frequencies[c]);
+      const double sine = gain * std::sin(position * rotary_.frequencies[c]);
       rotated[c] = x[c] * cosine - x[c + half] * sine;
       rotated[c + half] = x[c + half] * cosine + x[c] * sine;
     }
@@ -123,11 +163,26 @@ class Definition {
   }
 
   Vector Query(int t, int head) const {
-    return Read(t, model_.Query(slice_, head), model_.QueryGain());
+    return Read(t, model_.Query(slice_, head), model_.QueryGain(), model_.norms);
   }
   Vector FarQuery(int t, int head) const {
     const int scaled = t / rule_.far_scale + rule_.window - rule_.window / rule_.far_scale;
     return Rotate(Query(t, head), fixed() ? rule_.window - 1 : scaled);
+  }
+
+  // MiniMax M3: the top k of all blocks so far, where the local ones always win. They are left out
+  // of the list, being the window.
+  std::vector<int32_t> ChooseByIndex(int t) const {
+    const Vector query =
+        Rotate(Read(t, model_.IndexQuery(slice_), model_.IndexQueryGain(), true), t);
+    Vector scores(t / rule_.block + 1, -HUGE_VAL);
+    for (int key = 0; key <= t; ++key) {
+      double& score = scores[key / rule_.block];
+      score = key >= Edge(t) ? HUGE_VAL : std::max(score, Dot(query, index_keys_[key]));
+    }
+    std::vector<int32_t> blocks = Best(scores, LocalBlocks() + rule_.retrieve);
+    std::erase_if(blocks, [&](int block) { return Start(block) >= Edge(t); });
+    return blocks;
   }
 
   // InfLLM: a block stands as the keys that drew most attention while in the window.
@@ -192,16 +247,27 @@ class Definition {
   const int slice_;
   std::vector<Vector> near_keys_;
   std::vector<Vector> far_keys_;
+  std::vector<Vector> values_;
+  std::vector<Vector> index_keys_;
   std::vector<Vector> importance_;  // [query head][position]
 };
 
-// The slices of the layer that has `slice`.
-Range LayerOf(const AttentionModel& model, int slice) {
-  Range layer;
-  for (auto heads = model.layer_heads.begin(); layer.end <= slice; ++heads) {
-    layer = {layer.end, layer.end + *heads};
+// Where a slice lies in its layer, and the layer in a token.
+struct Place {
+  int start = 0;
+  int heads = 0;
+  int head = 0;
+};
+
+Place PlaceOf(const AttentionModel& model, int slice) {
+  Place place = {.head = slice};
+  for (const int heads : model.layer_heads) {
+    place.heads = heads;
+    if (place.head < heads) break;
+    place.start += model.LayerSize(heads);
+    place.head -= heads;
   }
-  return layer;
+  return place;
 }
 
 std::vector<float> Gain(int size, int period) {
@@ -216,17 +282,38 @@ int AttentionModel::Slices() const {
   return std::accumulate(layer_heads.begin(), layer_heads.end(), 0);
 }
 
+int AttentionModel::LayerSize(int heads) const {
+  return heads * (group_heads + 2) * head_size + (heads + 1) * rule.index_size;
+}
+
+int AttentionModel::TokenSize() const {
+  int size = 0;
+  for (const int heads : layer_heads) size += LayerSize(heads);
+  return size;
+}
+
 int AttentionModel::Query(int slice, int query_head) const {
-  return (2 * LayerOf(*this, slice).begin + slice * group_heads + query_head) * head_size;
+  const auto [start, heads, head] = PlaceOf(*this, slice);
+  return start + (head * group_heads + query_head) * head_size;
 }
 
 int AttentionModel::Key(int slice) const {
-  const Range layer = LayerOf(*this, slice);
-  return (layer.end * group_heads + layer.begin + slice) * head_size;
+  const auto [start, heads, head] = PlaceOf(*this, slice);
+  return start + (heads * group_heads + head) * head_size;
 }
 
 int AttentionModel::Value(int slice) const {
-  return Key(slice) + LayerOf(*this, slice).size() * head_size;
+  return Key(slice) + PlaceOf(*this, slice).heads * head_size;
+}
+
+int AttentionModel::IndexQuery(int slice) const {
+  const auto [start, heads, head] = PlaceOf(*this, slice);
+  return IndexKey(slice) - (heads - head) * rule.index_size;
+}
+
+int AttentionModel::IndexKey(int slice) const {
+  const auto [start, heads, head] = PlaceOf(*this, slice);
+  return start + LayerSize(heads) - rule.index_size;
 }
 
 Rotary AttentionModel::MakeRotary() const {
@@ -238,6 +325,8 @@ Rotary AttentionModel::MakeRotary() const {
 
 std::vector<float> AttentionModel::QueryGain() const { return Gain(head_size, 5); }
 std::vector<float> AttentionModel::KeyGain() const { return Gain(head_size, 7); }
+std::vector<float> AttentionModel::IndexQueryGain() const { return Gain(rule.index_size, 3); }
+std::vector<float> AttentionModel::IndexKeyGain() const { return Gain(rule.index_size, 11); }
 
 std::vector<Attended> AttendByDefinition(const AttentionModel& model, std::span<const Token> tokens,
                                          int first, std::span<const Attended> followed) {

@@ -9,7 +9,7 @@
 
 namespace longleaf {
 
-// A token's input to the attention of every layer in turn: its queries, keys and values.
+// A token's input to the attention of every layer in turn, each laid out as for PagedKv::Write.
 using Token = std::vector<float>;
 
 // What a token gets from every layer in turn.
@@ -20,6 +20,7 @@ struct Attended {
 
 struct AttentionModel {
   AttentionRule rule = {.block = 16};
+  bool int8 = false;
   int head_size = 64;
   int group_heads = 2;
   std::vector<int> layer_heads = {2};  // KV heads in each layer.
@@ -30,15 +31,20 @@ struct AttentionModel {
   static constexpr float kEpsilon = 1e-2F;  // Large enough to matter.
 
   int Slices() const;
-  int TokenSize() const { return Slices() * (group_heads + 2) * head_size; }
+  int LayerSize(int heads) const;
+  int TokenSize() const;
   // Where a slice's vectors start in a token.
   int Query(int slice, int query_head) const;
   int Key(int slice) const;
   int Value(int slice) const;
+  int IndexQuery(int slice) const;
+  int IndexKey(int slice) const;
 
   Rotary MakeRotary() const;
   std::vector<float> QueryGain() const;
   std::vector<float> KeyGain() const;
+  std::vector<float> IndexQueryGain() const;
+  std::vector<float> IndexKeyGain() const;
 };
 
 // The results of a sequence's tokens from `first` on. A back end that rounds may order two nearly

@@ -19,14 +19,16 @@ TEST_P(AttentionTest, MatchesTheDefinition) {
        .head_size = 128,
        .group_heads = 17,
        .layer_heads = {1}},
-      {.rule = {.block = 16, .window = 1}, .group_heads = 70, .layer_heads = {1}, .rotated = 0}};
+      {.rule = {.block = 16, .window = 1}, .group_heads = 70, .layer_heads = {1}, .rotated = 0},
+      {.rule = {.block = 48}, .int8 = true, .head_size = 128, .layer_heads = {1}, .norms = true},
+      {.rule = {.block = 16, .window = 37}, .int8 = true, .group_heads = 18, .layer_heads = {1}}};
   for (const AttentionModel& model : models) {
     SCOPED_TRACE(testing::Message() << "groups of " << model.group_heads);
     const auto tokens = RandomTokens(random_, model, model.group_heads > 16 ? 84 : 290);
     KvRig rig(bench(), type(), model);
     const auto results = rig.Feed(rig.Open(), tokens, 70);
     EXPECT_LT(LargestDifference(results, AttendByDefinition(model, tokens)),
-              AttentionTolerance(type()));
+              AttentionTolerance(type(), model.int8));
   }
 }
 
@@ -58,9 +60,9 @@ TEST_P(AttentionTest, JoinsManySplitsAlikeInPrefillAndDecoding) {
 }
 
 TEST_P(AttentionTest, ChunksChangeNoBit) {
-  for (const auto& [name, rule] : EveryRule()) {
+  for (const auto& [name, rule, int8] : EveryRule()) {
     SCOPED_TRACE(name);
-    const AttentionModel model = {.rule = rule, .group_heads = 3, .layer_heads = {1}};
+    const AttentionModel model = {.rule = rule, .int8 = int8, .group_heads = 3, .layer_heads = {1}};
     std::vector<int> chunks = {1, 5, 66, 59, 1, 13};
     if (!rule.retrieves()) chunks.insert(chunks.end(), {109, 1, 1, 1, 33});  // Across a split.
     const auto tokens = RandomTokens(random_, model, std::reduce(chunks.begin(), chunks.end()));
@@ -79,9 +81,9 @@ TEST_P(AttentionTest, ChunksChangeNoBit) {
 
 // Pages alternate between the sequences, and each sits out some steps.
 TEST_P(AttentionTest, BatchMatesChangeNoBit) {
-  for (const auto& [name, rule] : EveryRule()) {
+  for (const auto& [name, rule, int8] : EveryRule()) {
     SCOPED_TRACE(name);
-    const AttentionModel model = {.rule = rule, .layer_heads = {1}};
+    const AttentionModel model = {.rule = rule, .int8 = int8, .layer_heads = {1}};
     KvRig rig(bench(), type(), model, {.eviction = Eviction::kEarly, .cache_lines = 3});
     struct Mate {
       std::vector<Token> tokens;
@@ -124,16 +126,40 @@ TEST_P(AttentionTest, OneKeyGivesItsValue) {
   EXPECT_LT(LargestDifference(rig.Feed(rig.Open(), tokens), {&value, 1}), 1e-6);
 }
 
-TEST_P(AttentionTest, AHugeValueJustOutsideTheWindowHasNoEffect) {
-  const AttentionModel model = {.rule = {.block = 16, .window = 20}};
-  auto tokens = RandomTokens(random_, model, 3 * 16 + 1);
+// Each vector has its own scale, whatever its neighbours in the page are.
+TEST_P(AttentionTest, Int8KeepsZeroTinyAndHugeVectors) {
+  const AttentionModel model = {
+      .rule = {.block = 16, .window = 1}, .int8 = true, .group_heads = 1, .layer_heads = {1}};
+  const std::array sizes = {1.0F, 0.0F, 0x1p100F, 0x1p-100F, 1.0F};
+  auto tokens = RandomTokens(random_, model, sizes.size());
+  for (size_t t = 0; t < sizes.size(); ++t) {
+    for (int c = 0; c < model.head_size; ++c) {
+      tokens[t][model.Key(0) + c] *= std::min(sizes[t], 1.0F);
+      tokens[t][model.Value(0) + c] *= sizes[t];
+    }
+  }
   KvRig rig(bench(), type(), model);
-  const auto plain = rig.Feed(rig.Open(), tokens);
-  std::ranges::fill(tokens[21], 1e18F);
-  for (const int chunk : {49, 41, 1}) {
-    const auto spiked = rig.Feed(rig.Open(), tokens, chunk);
-    EXPECT_TRUE(Identical(std::span(plain).first(21), std::span(spiked).first(21)));
-    EXPECT_TRUE(Identical(std::span(plain).subspan(41), std::span(spiked).subspan(41)));
+  const auto results = rig.Feed(rig.Open(), tokens);
+  const auto wanted = AttendByDefinition(model, tokens);
+  for (size_t t = 0; t < sizes.size(); ++t) {
+    for (int c = 0; c < model.head_size; ++c) {
+      ASSERT_FLOAT_EQ(results[t].output[c], RoundTo(type(), wanted[t].output[c])) << "token " << t;
+    }
+  }
+}
+
+TEST_P(AttentionTest, AHugeValueJustOutsideTheWindowHasNoEffect) {
+  for (const bool int8 : {false, true}) {
+    const AttentionModel model = {.rule = {.block = 16, .window = 20}, .int8 = int8};
+    auto tokens = RandomTokens(random_, model, 3 * 16 + 1);
+    KvRig rig(bench(), type(), model);
+    const auto plain = rig.Feed(rig.Open(), tokens);
+    std::ranges::fill(tokens[21], 1e18F);
+    for (const int chunk : {49, 41, 1}) {
+      const auto spiked = rig.Feed(rig.Open(), tokens, chunk);
+      EXPECT_TRUE(Identical(std::span(plain).first(21), std::span(spiked).first(21)));
+      EXPECT_TRUE(Identical(std::span(plain).subspan(41), std::span(spiked).subspan(41)));
+    }
   }
 }
 

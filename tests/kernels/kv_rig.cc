@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "base/check.h"
 
@@ -39,6 +40,15 @@ Row MakeRow(const Work& work, int index, int committed, int segment) {
   return {0, committed + std::popcount(ancestors) - 1, committed + node, segment, ancestors};
 }
 
+std::vector<int32_t> SummaryOfEachSlice(const AttentionModel& model) {
+  std::vector<int32_t> summaries;
+  for (int layer = 0; layer < std::ssize(model.layer_heads); ++layer) {
+    summaries.insert(summaries.end(), model.layer_heads[layer], layer);
+  }
+  if (!model.rule.indexed()) std::iota(summaries.begin(), summaries.end(), 0);
+  return summaries;
+}
+
 }  // namespace
 
 int KvRig::Pool::Take() {
@@ -53,7 +63,9 @@ KvRig::KvRig(Bench& bench, DType type, const AttentionModel& model, const RigOpt
       model_(model),
       options_(options),
       replay_key_(NextRig() << 32),
-      shape_{type, model.head_size, model.group_heads, model.Slices(), model.rule},
+      shape_{type,           model.head_size, model.group_heads,
+             model.Slices(), model.rule,      static_cast<int>(model.layer_heads.size()),
+             model.int8},
       ids_{Shuffled(0, options.pages, 1)},
       device_places_{Shuffled(options.first_place, options.pages, 2)},
       host_places_{Shuffled(0, options.pages, 3)},
@@ -66,7 +78,8 @@ KvRig::KvRig(Bench& bench, DType type, const AttentionModel& model, const RigOpt
                                 .rotary = model.MakeRotary(),
                                 .max_rows = options.max_rows,
                                 .max_heads = std::max(widest, options.max_heads),
-                                .max_context = options.max_context}));
+                                .max_context = options.max_context,
+                                .summary_of_slice = SummaryOfEachSlice(model)}));
   const PageBytes nan(shape_.slices * (shape_.SliceBytes() + shape_.SummaryBytes()),
                       std::byte{0xFF});
   // The emulator's memory starts as NaN, and a host's as zeros.
@@ -74,12 +87,18 @@ KvRig::KvRig(Bench& bench, DType type, const AttentionModel& model, const RigOpt
     kv_->Import({i, options.first_place + i, 1}, 0, nan);
   }
 
-  const float* query_gain = model.norms ? bench.NewArray(model.QueryGain()) : nullptr;
-  const float* key_gain = model.norms ? bench.NewArray(model.KeyGain()) : nullptr;
-  int first_slice = 0;
+  AttentionLayer layer = {.epsilon = AttentionModel::kEpsilon};
+  if (model.norms) {
+    layer.query_gain = bench.NewArray(model.QueryGain());
+    layer.key_gain = bench.NewArray(model.KeyGain());
+  }
+  if (model.rule.indexed()) {
+    layer.index_query_gain = bench.NewArray(model.IndexQueryGain());
+    layer.index_key_gain = bench.NewArray(model.IndexKeyGain());
+  }
   for (const int heads : model.layer_heads) {
-    layers_.push_back({first_slice, heads, query_gain, key_gain, AttentionModel::kEpsilon});
-    first_slice += heads;
+    layer.first_slice += std::exchange(layer.heads, heads);
+    layers_.push_back(layer);
   }
   device_rows_ = bench.NewArray(std::vector<Row>(options.max_rows));
   device_segments_ = bench.NewArray(std::vector<Segment>(options.max_rows));
@@ -108,7 +127,7 @@ int KvRig::Reach(int sequence) const {
   if (rule.selector == Selector::kRepresentatives) {
     return rule.block - sequences_[sequence].length % rule.block;
   }
-  return rule.retrieves() ? rule.window : options_.max_rows;
+  return rule.summarizes() ? rule.window : options_.max_rows;
 }
 
 bool KvRig::OnHost(int sequence, int block) const {
@@ -186,7 +205,7 @@ void KvRig::RunLayer(int layer, bool attend) {
                        int{batch_.short_segments} << 1 | int{attend};
   bench_.backend().Replay(key, [&] {
     if (layer == 0) kv_->Prepare(batch_);
-    const int end = first + outputs + 2 * slices.heads * model_.head_size;
+    const int end = first + model_.LayerSize(slices.heads);
     kv_->Write(batch_, slices, qkv_.Rows(rows).Columns({first, end}));
     if (attend) kv_->Attend(batch_, slices, out_.Rows(rows).Columns({0, outputs}));
   });
@@ -210,7 +229,7 @@ void KvRig::Commit(const std::vector<Work>& works) {
     }
   }
   kv_->Keep(batch_, kept);
-  kv_->Summarize(batch_, filled);
+  if (model_.rule.summarizes()) kv_->Summarize(batch_, filled);
   for (const Work& work : works) Evict(sequences_[work.sequence]);
 }
 
@@ -389,6 +408,16 @@ double ShareOfEqualLists(std::span<const Attended> a, std::span<const Attended> 
   return equal / lists;
 }
 
+void ExpectTheDefinition(Bench& bench, DType type, const AttentionModel& model,
+                         std::span<const Token> tokens, int chunk) {
+  KvRig rig(bench, type, model,
+            {.eviction = Eviction::kWhenSealed, .cache_lines = 2, .reads_blocks = true});
+  const auto results = rig.Feed(rig.Open(), tokens, chunk);
+  const auto wanted = AttendByDefinition(model, tokens, 0, results);
+  EXPECT_GE(ShareOfEqualLists(results, wanted), LeastShareOfEqualLists(type));
+  EXPECT_LT(LargestDifference(results, wanted), AttentionTolerance(type, model.int8));
+}
+
 std::vector<NamedRule> RetrievalRules() {
   using enum Selector;
   using enum FarPositions;
@@ -396,7 +425,10 @@ std::vector<NamedRule> RetrievalRules() {
           {"representatives, true", {16, 16, kRepresentatives, kTrue, 32, 3, 1}},
           {"bounds, fixed", {16, 80, kBounds, kFixed, 16, 1}},
           {"bounds, true", {16, 48, kBounds, kTrue, 0, 2}},
-          {"sketch, scaled", {16, 32, kSketch, kScaled, 16, 2, 0, 3}}};
+          {"sketch, scaled", {16, 32, kSketch, kScaled, 16, 2, 0, 3}},
+          {"representatives, fixed, int8", {16, 32, kRepresentatives, kFixed, 16, 2, 2}, true},
+          {"index", IndexRule(16, 1, 3, 64)},
+          {"index, two local blocks, int8", IndexRule(16, 2, 4, 128), true}};
 }
 
 std::vector<NamedRule> EveryRule() {

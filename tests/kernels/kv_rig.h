@@ -51,7 +51,7 @@ class KvRig {
 
   int Open();
   void Close(int sequence);
-  // The most positions that the rule lets the sequence's next step span.
+  // The longest chain that the rule allows the sequence's next step.
   int Reach(int sequence) const;
   bool OnHost(int sequence, int block) const;
 
@@ -132,11 +132,31 @@ double LargestDifference(std::span<const Attended> a, std::span<const Attended> 
 double ShareOfEqualLists(std::span<const Attended> a, std::span<const Attended> b);
 
 // Unit normal inputs give outputs of up to 4, where rounding to bf16 alone costs 0.008.
-inline double AttentionTolerance(DType type) { return type == DType::kF32 ? 1e-4 : 0.03; }
+// Under int8, even float32 now and then gives a key the code next to the definition's.
+inline double AttentionTolerance(DType type, bool int8 = false) {
+  if (type != DType::kF32) return 0.03;
+  return int8 ? 4e-3 : 1e-4;
+}
+
+// bf16 may swap two nearly equal blocks, or a block's representatives.
+inline double LeastShareOfEqualLists(DType type) { return type == DType::kF32 ? 1 : 0.95; }
+
+// Compares the lists and the outputs of a sequence whose sealed pages go to the host.
+void ExpectTheDefinition(Bench& bench, DType type, const AttentionModel& model,
+                         std::span<const Token> tokens, int chunk = 256);
+
+inline AttentionRule IndexRule(int block, int local_blocks, int top_k, int index_size) {
+  return {.block = block,
+          .window = local_blocks * block,
+          .selector = Selector::kIndex,
+          .retrieve = top_k - local_blocks,
+          .index_size = index_size};
+}
 
 struct NamedRule {
   const char* name;
   AttentionRule rule;
+  bool int8 = false;
 };
 
 // Each selector with each position rule, on blocks of 16.

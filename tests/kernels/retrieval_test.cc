@@ -71,9 +71,6 @@ TEST(RetrievalDefinitionTest, ReproducesInfLlm) {
   EXPECT_LT(LargestDifference(results, golden.results), 1e-5);
 }
 
-// bf16 may swap two nearly equal blocks, or a block's representatives.
-double LeastShareOfEqualLists(DType type) { return type == DType::kF32 ? 1 : 0.95; }
-
 TEST_P(RetrievalTest, ReproducesInfLlm) {
   const Golden golden;
   KvRig rig(bench(), type(), golden.model,
@@ -98,16 +95,14 @@ TEST_P(RetrievalTest, MatchesTheDefinition) {
       {.rule = rules[3].rule, .group_heads = 19, .layer_heads = {1}},
       {.rule = rules[4].rule, .group_heads = 5, .layer_heads = {1}, .rotary_gain = 1.1F},
       {.rule = {32, 32, kSketch, FarPositions::kTrue, 0, 2}, .head_size = 128, .layer_heads = {1}},
-      {.rule = {80, 80, kRepresentatives, FarPositions::kFixed, 0, 1, 4}, .layer_heads = {1}}};
+      {.rule = {80, 80, kRepresentatives, FarPositions::kFixed, 0, 1, 4}, .layer_heads = {1}},
+      {.rule = rules[0].rule, .int8 = true, .head_size = 128, .layer_heads = {1}},
+      {.rule = rules[3].rule, .int8 = true, .layer_heads = {1}},
+      {.rule = rules[4].rule, .int8 = true, .layer_heads = {1}, .rotary_gain = 1.1F}};
   for (const AttentionModel& model : models) {
     SCOPED_TRACE(testing::Message() << "model " << &model - models);
     const auto tokens = RandomTokens(random_, model, model.rule.block > 16 ? 330 : 180);
-    KvRig rig(bench(), type(), model,
-              {.eviction = Eviction::kWhenSealed, .cache_lines = 2, .reads_blocks = true});
-    const auto results = rig.Feed(rig.Open(), tokens);
-    const auto wanted = AttendByDefinition(model, tokens, 0, results);
-    EXPECT_GE(ShareOfEqualLists(results, wanted), LeastShareOfEqualLists(type()));
-    EXPECT_LT(LargestDifference(results, wanted), AttentionTolerance(type()));
+    ExpectTheDefinition(bench(), type(), model, tokens);
   }
 }
 
@@ -134,9 +129,9 @@ TEST_P(RetrievalTest, TheLimitOnTheContextChangesNoBit) {
 }
 
 TEST_P(RetrievalTest, TiesGoToTheLowerBlock) {
-  for (auto [name, rule] : RetrievalRules()) {
+  for (auto [name, rule, int8] : RetrievalRules()) {
     SCOPED_TRACE(name);
-    const AttentionModel model = {.rule = rule, .layer_heads = {1}, .rotated = 0};
+    const AttentionModel model = {.rule = rule, .int8 = int8, .layer_heads = {1}, .rotated = 0};
     const std::vector<Token> tokens(130, RandomTokens(random_, model, 1).front());
     KvRig rig(bench(), type(), model, {.reads_blocks = true});
     Blocks lowest = {0, 1, 2};

@@ -9,10 +9,12 @@ namespace {
 using TiersTest = BackendTest;
 
 TEST_P(TiersTest, HomesAndCacheSizesChangeNoBit) {
-  for (const auto& [name, rule] : {RetrievalRules()[0], RetrievalRules()[3]}) {
+  for (const auto& [name, rule, int8] :
+       {RetrievalRules()[0], RetrievalRules()[3], RetrievalRules().back()}) {
     SCOPED_TRACE(name);
     // Groups large enough that the rows wanting a block do not fit one tile.
-    const AttentionModel model = {.rule = rule, .group_heads = 5, .layer_heads = {1, 1}};
+    const AttentionModel model = {
+        .rule = rule, .int8 = int8, .group_heads = 5, .layer_heads = {1, 1}};
     const auto tokens = RandomTokens(random_, model, 128);
     KvRig resident(bench(), type(), model);
     const auto wanted = resident.Feed(resident.Open(), tokens);
@@ -21,7 +23,7 @@ TEST_P(TiersTest, HomesAndCacheSizesChangeNoBit) {
          {RigOptions{Eviction::kWhenSealed, 0}, RigOptions{Eviction::kEarly, 2},
           RigOptions{Eviction::kEarly, 300}}) {
       KvRig rig(bench(), type(), model, options);
-      EXPECT_TRUE(Identical(rig.Feed(rig.Open(), tokens), wanted)) << options.cache_lines;
+      EXPECT_TRUE(Identical(rig.Feed(rig.Open(), tokens, 48), wanted)) << options.cache_lines;
       EXPECT_GT(rig.kv().fetches().misses, 0);
     }
   }
@@ -102,9 +104,10 @@ TEST_P(TiersTest, ASequenceNeverSeesTheLastOwnerOfItsPages) {
 }
 
 TEST_P(TiersTest, APreemptedSequenceReturnsFromTheHost) {
-  for (const auto& [name, rule] : {RetrievalRules()[0], EveryRule()[5]}) {
+  for (const auto& [name, rule, int8] :
+       {RetrievalRules()[0], RetrievalRules()[5], NamedRule{"dense", {.block = 16}}}) {
     SCOPED_TRACE(name);
-    const AttentionModel model = {.rule = rule, .layer_heads = {1, 1}};
+    const AttentionModel model = {.rule = rule, .int8 = int8, .layer_heads = {1, 1}};
     const auto tokens = RandomTokens(random_, model, 140);
     const auto others = RandomTokens(random_, model, 100);
     KvRig rig(bench(), type(), model);
@@ -123,9 +126,9 @@ TEST_P(TiersTest, APreemptedSequenceReturnsFromTheHost) {
 
 // Summaries come back with their pages. Importance does not, so the last window is run again.
 TEST_P(TiersTest, ExportedPagesContinueInAnotherStore) {
-  for (const auto& [name, rule] : EveryRule()) {
+  for (const auto& [name, rule, int8] : EveryRule()) {
     SCOPED_TRACE(name);
-    const AttentionModel model = {.rule = rule, .norms = true};
+    const AttentionModel model = {.rule = rule, .int8 = int8, .norms = true};
     const auto tokens = RandomTokens(random_, model, 176);
     KvRig source(bench(), type(), model, {.eviction = Eviction::kEarly});
     const int original = source.Open();

@@ -76,12 +76,15 @@ class TreeAttentionTest : public BackendTest {
 
 // Where the rule allows it, the tree straddles a page, a tile and a split.
 TEST_P(TreeAttentionTest, NodesEqualChainsUnderEveryRule) {
-  for (const auto& [name, rule] : EveryRule()) {
+  for (const auto& [name, rule, int8] : EveryRule()) {
     SCOPED_TRACE(name);
     const bool one_page = rule.selector == Selector::kRepresentatives;
     const int nodes = one_page ? 16 : 64;
-    CheckTree({.rule = rule, .group_heads = 3, .layer_heads = {1}}, one_page ? 99 : 247,
-              RandomTree(random_, nodes, one_page ? 13 : 40), nodes - 1,
+    const int context = one_page ? 99 : 247;
+    // Any deeper, and a node could choose a block that is not committed.
+    const int depth = rule.indexed() ? rule.window - context % rule.block : 40;
+    CheckTree({.rule = rule, .int8 = int8, .group_heads = 3, .layer_heads = {1}}, context,
+              RandomTree(random_, nodes, one_page ? 13 : depth), nodes - 1,
               {.eviction = Eviction::kEarly, .cache_lines = 2});
   }
 }
@@ -102,15 +105,21 @@ TEST_P(TreeAttentionTest, AcceptedNodesMoveAcrossAPageEdge) {
   CheckTree({.layer_heads = {2, 1}}, 14, {-1, 0, 0, 1, 1, 2, 2}, 6);
 }
 
+// The path fills its page from slots in the next, and the sequel then scores that page.
+TEST_P(TreeAttentionTest, IndexKeysMoveAcrossAPageEdge) {
+  CheckTree({.rule = IndexRule(16, 1, 2, 32), .layer_heads = {2, 1}, .rotated = 32}, 45,
+            {-1, 0, 0, 1, 1, 2, 2}, 6);
+}
+
 TEST_P(TreeAttentionTest, TheWindowFollowsDepth) {
   CheckTree({.rule = {.block = 16, .window = 8}}, 12, {-1, -1, -1, -1, -1}, 3);
   CheckTree({.rule = {.block = 16, .window = 3}}, 0, RandomTree(random_, 30, 30), 29);
 }
 
 TEST_P(TreeAttentionTest, ATreeMayGrowOverSeveralSteps) {
-  for (const auto& [name, rule] : EveryRule()) {
+  for (const auto& [name, rule, int8] : EveryRule()) {
     SCOPED_TRACE(name);
-    const AttentionModel model = {.rule = rule, .layer_heads = {1}};
+    const AttentionModel model = {.rule = rule, .int8 = int8, .layer_heads = {1}};
     const std::vector<int> parents = RandomTree(random_, 24, 10);
     const auto nodes = RandomTokens(random_, model, 24);
     KvRig rig(bench(), type(), model);
@@ -131,7 +140,7 @@ TEST_P(TreeAttentionTest, ATreeMayGrowOverSeveralSteps) {
 
     // Stored slots are not written again, whatever keys and values their rows bring.
     std::vector<Token> queries = nodes;
-    for (Token& token : queries) std::fill(token.begin() + model.Key(0), token.end(), 9);
+    for (Token& token : queries) std::fill_n(&token[model.Key(0)], 2 * model.head_size, 9);
     EXPECT_TRUE(Identical(rig.Step({{sequence, queries, parents, 24}}).front(), chains));
   }
 }
