@@ -8,7 +8,8 @@ endif()
 # tests/kernels builds the same list for the emulator.
 add_library(longleaf_cuda OBJECT
   collective_kernels.cu communicator.cc cuda_backend.cc cuda_collective.cc device.cc
-  exact_product.cu graphs.cc library_product.cc lockstep.cc row_ops.cu sampler.cu weights.cc
+  exact_product.cu graphs.cc library_product.cc lockstep.cc router.cu row_ops.cu sampler.cu
+  weights.cc
   kv/attention.cu kv/memory.cc kv/pinned_pool.cc kv/plan.cu kv/retrieved.cu kv/selection.cu
   kv/upkeep.cu kv/visits.cu kv/write.cu paged_kv.cc
 )

@@ -1,5 +1,7 @@
-// Small tools for kernels: reductions over a block, and 16-byte accesses.
+// Small tools for kernels: reductions, keys for ranking, and 16-byte accesses.
 #pragma once
+
+#include <cfloat>
 
 #include "kernels/cuda/ptx.cuh"
 #include "kernels/matrix.h"
@@ -26,6 +28,16 @@ __device__ T WarpReduce(T value, Combine combine, int width = kWarpThreads) {
   return value;
 }
 
+// The sum of this lane's value and those of the lanes before it.
+template <class T>
+__device__ T WarpScan(T value) {
+  for (unsigned step = 1; step < kWarpThreads; step *= 2) {
+    const T earlier = __shfl_up_sync(kWholeWarp, value, step);
+    if (threadIdx.x % kWarpThreads >= step) value += earlier;
+  }
+  return value;
+}
+
 struct ReduceScratch {
   uint64_t warps[kMaxBlockThreads / kWarpThreads];
 };
@@ -41,6 +53,31 @@ __device__ T BlockReduce(T value, Combine combine, T identity, ReduceScratch& sc
   value = lane < blockDim.x / kWarpThreads ? warps[lane] : identity;
   __syncthreads();
   return WarpReduce(value, combine);
+}
+
+// Whether this is the last of `blocks` to get here. If so it sees, through __ldcg, what the others
+// wrote before. `arrivals` starts and ends at zero.
+__device__ inline bool ArrivesLast(unsigned* arrivals, unsigned blocks) {
+  __threadfence();
+  __syncthreads();
+  const unsigned last = blocks - 1;
+  if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(arrivals, last) == last)) return false;
+  __threadfence();
+  return true;
+}
+
+// NaN counts as -infinity, +infinity as the largest float, and -0 as 0.
+__device__ inline float Clean(float logit) {
+  return __fadd_rn(fminf(fmaxf(logit, -INFINITY), FLT_MAX), 0);
+}
+
+// Keys are ordered as their floats are.
+__device__ inline uint32_t KeyOf(float value) {
+  const uint32_t bits = __float_as_uint(value);
+  return bits >> 31 != 0 ? ~bits : bits | 0x80000000;
+}
+__device__ inline float ValueOf(uint32_t key) {
+  return __uint_as_float(key >> 31 != 0 ? key & 0x7FFFFFFF : ~key);
 }
 
 // Eight neighbours in a row: 16 bytes of bf16, or twice that of float32.

@@ -11,6 +11,7 @@
 #include "kernels/cuda/graphs.h"
 #include "kernels/cuda/library_product.h"
 #include "kernels/cuda/paged_kv.h"
+#include "kernels/cuda/router.h"
 #include "kernels/cuda/row_ops.h"
 #include "kernels/cuda/sampler.h"
 #include "kernels/cuda/weights.h"
@@ -28,12 +29,14 @@ DeviceInfo Describe(const CudaDevice& device, bool exact) {
 class CudaBackend final : public Backend {
  public:
   CudaBackend(const BackendOptions& options, std::unique_ptr<CudaDevice> device,
-              ExactProduct exact_product, std::unique_ptr<LibraryProduct> library_product)
+              ExactProduct exact_product, std::unique_ptr<LibraryProduct> library_product,
+              CudaRouter router)
       : device_(std::move(device)),
         info_(Describe(*device_, options.exact)),
         use_graphs_(options.graphs),
         exact_product_(std::move(exact_product)),
         library_product_(std::move(library_product)),
+        router_(std::move(router)),
         sampler_(*device_),
         graphs_(*device_) {}
 
@@ -107,21 +110,29 @@ class CudaBackend final : public Backend {
 
   void Multiply(Tensor x, const Matrix& weights, Tensor out) override {
     LONGLEAF_CHECK(out.columns == weights.outputs);
+    LONGLEAF_CHECK(out.rows == x.rows && weights.experts == 1);
     if (x.rows == 0 || weights.outputs == 0) return;
-    if (!MultiplyByLibrary(x, weights, out)) exact_product_.Queue(x, weights, out);
+    if (!MultiplyByLibrary(x, weights, out)) exact_product_.Queue(x, weights, {}, out);
   }
 
-  void Route(const Row*, Tensor, const Routing&, const float*, const Routes&) override { Refuse(); }
-  void MultiplyRouted(Tensor, const Matrix&, const Routes&, Tensor) override { Refuse(); }
-  void SumRouted(Tensor, const Routes&, Tensor) override { Refuse(); }
+  void Route(const Row* rows, Tensor logits, const Routing& routing, const float* bias,
+             const Routes& routes) override {
+    router_.Queue(rows, logits, routing, bias, routes);
+  }
+  void MultiplyRouted(Tensor x, const Matrix& weights, const Routes& routes, Tensor out) override {
+    LONGLEAF_CHECK(out.columns == weights.outputs);
+    LONGLEAF_CHECK(out.rows == x.rows || out.rows == x.rows * routes.per_row);
+    if (x.rows > 0 && weights.outputs > 0) exact_product_.Queue(x, weights, routes, out);
+  }
+  void SumRouted(Tensor parts, const Routes& routes, Tensor out) override {
+    QueueSumRouted(*device_, parts, routes, out);
+  }
 
   void Sample(Tensor logits, const SampleBatch& batch) override { sampler_.Queue(logits, batch); }
 
  private:
-  void Refuse() { device_->Check(absl::UnimplementedError("the CUDA back end has no experts")); }
-
   bool MultiplyByLibrary(Tensor x, const Matrix& weights, Tensor out) {
-    if (!library_product_ || weights.inputs == 0) return false;
+    if (!library_product_ || weights.int8 || weights.inputs == 0) return false;
     if (!weights.gating) return library_product_->Queue(x, weights, out);
     LONGLEAF_CHECK(x.rows <= limits_.rows && weights.outputs <= limits_.width);
     const int columns = CountLines(weights);
@@ -139,6 +150,7 @@ class CudaBackend final : public Backend {
   ExactProduct exact_product_;
   std::unique_ptr<LibraryProduct> library_product_;  // Null when exact.
   Buffer pairs_;                                     // The library's products, before the gate.
+  CudaRouter router_;
   CudaSampler sampler_;
   GraphCache graphs_;
 };
@@ -157,8 +169,9 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(const BackendOptions&
   if (!options.exact) {
     ASSIGN_OR_RETURN(library_product, LibraryProduct::Create(*device));
   }
+  ASSIGN_OR_RETURN(CudaRouter router, CudaRouter::Create(*device));
   return std::make_unique<CudaBackend>(options, std::move(device), std::move(exact_product),
-                                       std::move(library_product));
+                                       std::move(library_product), std::move(router));
 }
 
 }  // namespace longleaf

@@ -142,6 +142,14 @@ absl::StatusOr<Buffer> CudaDevice::Allocate(int64_t bytes, std::string_view what
   });
 }
 
+absl::StatusOr<Buffer> CudaDevice::AllocateCounters(int64_t count) {
+  const int64_t bytes = count * int64_t{sizeof(unsigned)};
+  ASSIGN_OR_RETURN(Buffer counters, Allocate(bytes, "counters"));
+  RETURN_IF_ERROR(
+      CudaStatus(cudaMemsetAsync(counters.get(), 0, bytes, stream()), "clearing counters"));
+  return counters;
+}
+
 absl::StatusOr<Buffer> CudaDevice::AllocatePinned(int64_t bytes, std::string_view what) {
   MakeCurrent();
   void* memory = nullptr;

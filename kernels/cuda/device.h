@@ -57,6 +57,8 @@ class CudaDevice {
 
   absl::StatusOr<int64_t> FreeBytes();
   absl::StatusOr<Buffer> Allocate(int64_t bytes, std::string_view what);
+  // Unsigned counters, at zero.
+  absl::StatusOr<Buffer> AllocateCounters(int64_t count);
   // Host memory that kernels reach under the same address.
   absl::StatusOr<Buffer> AllocatePinned(int64_t bytes, std::string_view what);
   absl::StatusOr<CudaStream> CreateStream();

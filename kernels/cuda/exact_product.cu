@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "base/status.h"
-#include "kernels/cuda/block.cuh"
 #include "kernels/cuda/exact_product.h"
+#include "kernels/cuda/product_tile.cuh"
 #include "kernels/cuda/weights.h"
 
 namespace longleaf {
@@ -10,193 +10,105 @@ namespace {
 
 using Bf16 = __nv_bfloat16;
 
+// Up to 64 rows the weights' bandwidth is the limit, so the pipelines are deep and several blocks
+// share a multiprocessor. All but the wide one fit the 99 KiB that the smallest cards give a block.
+using Tile16 = Tile<Bf16, 64, 16, 4, 1, 64, 5>;
+using Tile32 = Tile<Bf16, 64, 32, 4, 1, 64, 4>;
+using Tile64 = Tile<Bf16, 128, 64, 4, 2, 64, 4>;
+using Tile128 = Tile<Bf16, 128, 128, 2, 4, 64, 3>;
+using WideTile = Tile<Bf16, 256, 128, 4, 2, 32, 4>;
+// The first goes deeper, to keep as many bytes in flight. In the others a warp has 64 rows, over
+// which to spread the cost of widening the codes.
+using Int8Tile16 = Tile<int8_t, 64, 16, 4, 1, 128, 4>;
+using Int8Tile64 = Tile<int8_t, 128, 64, 4, 1, 64, 4>;
+using Int8Tile128 = Tile<int8_t, 128, 128, 4, 2, 64, 4>;
+
 constexpr int kMaxParts = 4;
-constexpr int kPartUnit = 64;  // A multiple of every tile's depth.
-constexpr int kChunk = 8;      // Numbers in 16 bytes.
+
+// Parts are whole steps of every tile for such weights.
+int PartInputs(const MatrixShape& weights) {
+  return RoundUp(CeilDiv(weights.inputs, kMaxParts),
+                 weights.int8 ? Int8Tile16::kDepth : Tile16::kDepth);
+}
 
 struct Product {
-  const Bf16* weights;
+  const uint4* weights;
+  const float* scales;
   const float* bias;
   Tensor x;
   Tensor out;
-  int lines;  // Rows of the weights; a gated output has two.
+  int experts;
+  int lines;  // Rows of one expert's weights; a gated output has two.
   int inputs;
   int part_inputs;
   bool gated;
   Gating gating;
+  const int32_t* starts;  // Null unless routed.
+  const int32_t* grouped;
+  int choices_per_x;  // Rows of `out` that read the same row of `x`.
   float4* partial_sums;
   unsigned* arrivals;  // For each tile; zero between kernels.
+
+  LONGLEAF_SHARED bool routed() const { return starts != nullptr; }
+  __device__ int OutRow(int slot) const { return routed() ? __ldg(grouped + slot) : slot; }
 };
 
-// A block computes kLines lines of the weights by kRows rows of x, and takes kDepth inputs a step.
-// The weights are the tensor cores' first operand, so that few rows waste little of a fragment.
-template <int kLines_, int kRows_, int kLineWarps, int kRowWarps_, int kDepth_, int kStages_>
-struct Tile {
-  static constexpr int kLines = kLines_;
-  static constexpr int kRows = kRows_;
-  static constexpr int kRowWarps = kRowWarps_;
-  static constexpr int kDepth = kDepth_;
-  static constexpr int kStages = kStages_;
-  static constexpr int kThreads = kLineWarps * kRowWarps * kWarpThreads;
-  static constexpr int kChunks = kDepth / kChunk;
-  // A warp's fragments, of 16 lines by 8 rows.
-  static constexpr int kLineFragments = kLines / kLineWarps / 16;
-  static constexpr int kRowFragments = kRows / kRowWarps / 8;
-  static constexpr int kFragments = kLineFragments * kRowFragments;
-  static constexpr bool kTotalsInRegisters = kFragments <= 16;
+// Which tile a block computes. Slots are rows, or places in `grouped` when the product is routed.
+struct Assignment {
+  int expert = 0;
+  int first_line = 0;
+  Range slots;  // Empty for a block with nothing to do.
+};
 
-  struct Stage {
-    uint4 weights[kLines * kChunks];
-    uint4 x[kRows * kChunks];
-  };
-  struct Shared {
-    Stage stages[kStages];
-    float4 totals[kTotalsInRegisters ? 1 : kFragments * kThreads];
-  };
+// Cuts each expert's slots into tiles, and finds the one numbered `tile`. Each warp works it out,
+// every lane counting for a run of experts.
+template <int kRows>
+__device__ Assignment FindRoutedRows(const Product& p, int tile) {
+  const int run = CeilDiv(p.experts, kWarpThreads);
+  const int first = min(static_cast<int>(threadIdx.x % kWarpThreads) * run, p.experts);
+  const int last = min(first + run, p.experts);
+  const auto slots_of = [&](int e) { return Range{__ldg(p.starts + e), __ldg(p.starts + e + 1)}; };
+  const auto tiles_of = [&](int e) { return CeilDiv(slots_of(e).size(), kRows); };
+  int tiles = 0;
+  for (int e = first; e < last; ++e) tiles += tiles_of(e);
+  tile -= WarpScan(tiles) - tiles;
+  const unsigned owners = __ballot_sync(kWholeWarp, tile >= 0 && tile < tiles);
+  if (owners == 0) return {};
 
-  // Permutes a line's chunks, so that the same chunk of eight lines covers all banks.
-  __device__ static int Place(int line, int chunk) {
-    return line * kChunks + (chunk ^ (line / (8 / kChunks) % kChunks));
+  const int owner = __ffs(owners) - 1;
+  int expert = owner * run;
+  for (tile = __shfl_sync(kWholeWarp, tile, owner); tile >= tiles_of(expert); ++expert) {
+    tile -= tiles_of(expert);
   }
-  __device__ static int WarpLine() { return threadIdx.x / 32 / kRowWarps * kLineFragments * 16; }
-  __device__ static int WarpRow() { return threadIdx.x / 32 % kRowWarps * kRowFragments * 8; }
-};
+  const Range slots = slots_of(expert);
+  return {.expert = expert, .slots = {slots.begin + tile * kRows, slots.end}};
+}
 
-// Up to 64 rows the weights' bandwidth is the limit, so the pipelines are deep and several blocks
-// share a multiprocessor. All but the last fit the 99 KiB that the smallest cards give a block.
-using Tile16 = Tile<64, 16, 4, 1, 64, 5>;
-using Tile32 = Tile<64, 32, 4, 1, 64, 4>;
-using Tile64 = Tile<128, 64, 4, 2, 64, 4>;
-using Tile128 = Tile<128, 128, 2, 4, 64, 3>;
-using WideTile = Tile<256, 128, 4, 2, 32, 4>;
-
-// One thread's share in copying kLines lines of an operand, step after step.
-template <class T, int kLines>
-class Feed {
- public:
-  __device__ Feed(const Bf16* matrix, int64_t stride, int first_line, int lines, int first_input)
-      : next_(matrix + (first_line + Line()) * stride + first_input + Chunk() * kChunk),
-        stride_(stride),
-        lines_(lines - first_line) {}
-
-  // What lies past the matrix's last line or input reads as zero.
-  __device__ void Copy(uint4* stage, int inputs_left) {
-    static_assert(kLines % kLinesAtOnce == 0);
-    const bool inside = Chunk() * kChunk < inputs_left;
-#pragma unroll
-    for (int i = 0; i < kLines; i += kLinesAtOnce) {
-      CopyAsync16(stage + T::Place(Line(), Chunk()) + i * T::kChunks, next_ + i * stride_,
-                  inside && Line() + i < lines_);
-    }
-    next_ += T::kDepth;
-  }
-
- private:
-  static constexpr int kLinesAtOnce = T::kThreads / T::kChunks;
-  __device__ static int Line() { return threadIdx.x / T::kChunks; }
-  __device__ static int Chunk() { return threadIdx.x % T::kChunks; }
-
-  const Bf16* next_;
-  const int64_t stride_;
-  const int lines_;
-};
-
-// A warp's operands for one slice of 16 inputs.
+// Blocks that run together share the larger operand, which so comes from memory once. That is the
+// weights, unless they are an expert's: then few tiles of rows read them, and those are neighbours.
 template <class T>
-struct Operands {
-  uint32_t weights[T::kLineFragments][4];
-  uint32_t x[T::kRowFragments / 2][4];
+__device__ Assignment Assign(const Product& p) {
+  const int fast = static_cast<int>(blockIdx.x);
+  const int slow = static_cast<int>(blockIdx.y);
+  if (!p.routed()) return {0, slow * T::kLines, {fast * T::kRows, p.out.rows}};
+  Assignment tile = FindRoutedRows<T::kRows>(p, slow);
+  tile.first_line = fast * T::kLines;
+  return tile;
+}
 
-  __device__ void Load(const typename T::Stage& stage, int slice) {
-    const int lane = threadIdx.x % kWarpThreads;
-    const uint4* line = stage.weights + T::Place(T::WarpLine() + lane % 16, 2 * slice + lane / 16);
-    const uint4* row =
-        stage.x + T::Place(T::WarpRow() + lane / 16 * 8 + lane % 8, 2 * slice + lane / 8 % 2);
-#pragma unroll
-    for (int i = 0; i < T::kLineFragments; ++i)
-      LoadMatrices(weights[i], line + i * 16 * T::kChunks);
-#pragma unroll
-    for (int i = 0; i < T::kRowFragments / 2; ++i) LoadMatrices(x[i], row + i * 16 * T::kChunks);
-  }
-
-  __device__ void MultiplyInto(float (&sums)[T::kFragments][4]) const {
-#pragma unroll
-    for (int i = 0; i < T::kFragments; ++i) {
-      const int rows = i % T::kRowFragments;
-      const uint32_t* pair = x[rows / 2] + rows % 2 * 2;
-      MmaBf16(sums[i], weights[i / T::kRowFragments], pair[0], pair[1]);
-    }
-  }
-};
-
-// A thread's sums over the finished parts.
 template <class T>
-class Totals {
- public:
-  __device__ Totals() {
-#pragma unroll
-    for (int i = 0; i < T::kFragments; ++i) (*this)[i] = {};
-  }
-
-  __device__ float4& operator[](int fragment) {
-    if constexpr (T::kTotalsInRegisters) {
-      return registers_[fragment];
-    } else {
-      return Smem<typename T::Shared>().totals[fragment * T::kThreads + threadIdx.x];
-    }
-  }
-
-  __device__ void Add(int fragment, float4 part) {
-    float4& total = (*this)[fragment];
-    total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
-  }
-
- private:
-  float4 registers_[T::kTotalsInRegisters ? T::kFragments : 1];
-};
-
-// Adds whole parts to the totals. Copies run kStages - 1 steps ahead of the tensor cores, and the
-// loads of operands one slice ahead, also across the barrier.
-template <class T>
-__device__ void SumParts(const Product& p, Range inputs, Totals<T>& totals) {
-  constexpr int kSlices = T::kDepth / 16;
-  typename T::Stage* stages = Smem<typename T::Shared>().stages;
-  Feed<T, T::kLines> weights(p.weights, p.inputs, blockIdx.y * T::kLines, p.lines, inputs.begin);
-  Feed<T, T::kRows> x(p.x.Row<Bf16>(0), p.x.stride, blockIdx.x * T::kRows, p.x.rows, inputs.begin);
-  const auto fetch = [&](int step) {
-    if (const int left = inputs.size() - step * T::kDepth; left > 0) {
-      weights.Copy(stages[step % T::kStages].weights, left);
-      x.Copy(stages[step % T::kStages].x, left);
-    }
-    CommitCopies();
+__device__ Feeds<T> MakeFeeds(const Product& p, const Assignment& tile, int first_input) {
+  const int line_chunks = p.inputs / T::Weights::kChunkNumbers;
+  const int row_chunks = static_cast<int>(p.x.stride / T::X::kChunkNumbers);
+  const int64_t first_line = int64_t{tile.expert} * p.lines + tile.first_line;
+  const auto line_offset = [&](int line) { return line * line_chunks; };
+  const auto row_offset = [&](int row) {
+    const int slot = tile.slots.begin + row;
+    return (p.routed() ? p.OutRow(slot) / p.choices_per_x : slot) * row_chunks;
   };
-  for (int step = 0; step < T::kStages - 1; ++step) fetch(step);
-  WaitCopies<T::kStages - 2>();
-  __syncthreads();
-  Operands<T> operands[2];
-  operands[0].Load(stages[0], 0);
-
-  const int steps = CeilDiv(inputs.size(), T::kDepth);
-  for (int step = 0; step < steps;) {
-    float sums[T::kFragments][4] = {};
-    for (const int end = min(steps, step + p.part_inputs / T::kDepth); step < end; ++step) {
-#pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) {
-        const bool last = slice == kSlices - 1;
-        if (last) {
-          WaitCopies<T::kStages - 2>();
-          __syncthreads();
-        }
-        operands[(slice + 1) % 2].Load(stages[(step + last) % T::kStages], (slice + 1) % kSlices);
-        if (slice == 0) fetch(step + T::kStages - 1);
-        operands[slice % 2].MultiplyInto(sums);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < T::kFragments; ++i) {
-      totals.Add(i, {sums[i][0], sums[i][1], sums[i][2], sums[i][3]});
-    }
-  }
+  return {
+      {p.weights + first_line * line_chunks, first_input, p.lines - tile.first_line, line_offset},
+      {p.x.Row<uint4>(0), first_input, tile.slots.size(), row_offset}};
 }
 
 // When each part has its own block, the last to finish adds them all, in order, and returns true.
@@ -212,58 +124,67 @@ __device__ bool JoinParts(const Product& p, Totals<T>& totals) {
     __stcg(slot(blockIdx.z, i), totals[i]);
     totals[i] = {};
   }
-  __threadfence();
-  __syncthreads();
-  const unsigned last = gridDim.z - 1;
-  if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(p.arrivals + tile, last) == last)) {
-    return false;
-  }
-  __threadfence();
-  for (unsigned part = 0; part <= last; ++part) {
+  if (!ArrivesLast(p.arrivals + tile, gridDim.z)) return false;
+  for (unsigned part = 0; part < gridDim.z; ++part) {
 #pragma unroll
     for (int i = 0; i < T::kFragments; ++i) totals.Add(i, __ldcg(slot(part, i)));
   }
   return true;
 }
 
-// Stores one row's results for two lines, 8 apart.
-__device__ __forceinline__ void StorePair(const Product& p, int row, int line, float first,
-                                          float second) {
+// A thread holds, from each fragment, two neighbouring rows of two lines that are 8 apart.
+template <class T>
+__device__ void StoreTotals(const Product& p, const Assignment& tile, Totals<T>& totals) {
   static_assert(kGateRun == 8);
-  if (row >= p.x.rows) return;
-  if (p.gated) {
-    const int column = line / 16 * 8 + line % 8;
-    if (column < p.out.columns)
-      p.out.Row<Bf16>(row)[column] = __float2bfloat16(Gate(first, second, p.gating));
-    return;
+  const int lane = threadIdx.x % kWarpThreads;
+  const int first_line = tile.first_line + T::WarpLine() + lane / 4;
+  const int first_slot = tile.slots.begin + T::WarpRow() + lane % 4 * 2;
+  float scales[2 * T::kLineFragments];
+  float biases[2 * T::kLineFragments];
+#pragma unroll
+  for (int i = 0; i < 2 * T::kLineFragments; ++i) {
+    const int line = min(first_line + 8 * i, p.lines - 1);
+    scales[i] = T::kInt8 ? __ldg(p.scales + tile.expert * p.lines + line) : 1;
+    biases[i] = p.bias != nullptr ? __ldg(p.bias + line) : 0;
   }
-  const auto store = [&](int column, float sum) {
-    if (column >= p.lines) return;
-    p.out.Row<float>(row)[column] = p.bias != nullptr ? sum + __ldg(p.bias + column) : sum;
-  };
-  store(line, first);
-  store(line + 8, second);
+#pragma unroll
+  for (int row = 0; row < 2 * T::kRowFragments; ++row) {
+    const int slot = first_slot + row / 2 * 8 + row % 2;
+    if (slot >= tile.slots.end) break;
+    const auto result = [&](int i) {
+      const float4 total = totals[i / 2 * T::kRowFragments + row / 2];
+      const float sums[2][2] = {{total.x, total.y}, {total.z, total.w}};
+      return T::kInt8 ? __fmul_rn(sums[i % 2][row % 2], scales[i]) : sums[i % 2][row % 2];
+    };
+    std::byte* out = p.out.Row(p.OutRow(slot));
+    if (p.gated) {
+#pragma unroll
+      for (int i = 0; i < T::kLineFragments; ++i) {
+        const int column = first_line / 16 * 8 + first_line % 8 + 8 * i;
+        const Bf16 gated = __float2bfloat16(Gate(result(2 * i), result(2 * i + 1), p.gating));
+        if (column < p.out.columns) reinterpret_cast<Bf16*>(out)[column] = gated;
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < 2 * T::kLineFragments; ++i) {
+        const int column = first_line + 8 * i;
+        if (column < p.out.columns) reinterpret_cast<float*>(out)[column] = result(i) + biases[i];
+      }
+    }
+  }
 }
 
 template <class T>
 __global__ void __launch_bounds__(T::kThreads) ProductKernel(Product p) {
-  Totals<T> totals;
-  const int begin = blockIdx.z * p.part_inputs;
+  const Assignment tile = Assign<T>(p);
+  if (tile.slots.size() == 0) return;
   const bool split = gridDim.z > 1;
-  SumParts<T>(p, {begin, split ? min(p.inputs, begin + p.part_inputs) : p.inputs}, totals);
+  const int first_input = blockIdx.z * p.part_inputs;
+  const int inputs = split ? min(p.inputs - first_input, p.part_inputs) : p.inputs;
+  Totals<T> totals;
+  SumParts<T>(MakeFeeds<T>(p, tile, first_input), inputs, p.part_inputs, totals);
   if (split && !JoinParts<T>(p, totals)) return;
-
-  const int lane = threadIdx.x % kWarpThreads;
-  const int first_line = blockIdx.y * T::kLines + T::WarpLine() + lane / 4;
-  const int first_row = blockIdx.x * T::kRows + T::WarpRow() + lane % 4 * 2;
-#pragma unroll
-  for (int i = 0; i < T::kFragments; ++i) {
-    const int line = first_line + i / T::kRowFragments * 16;
-    const int row = first_row + i % T::kRowFragments * 8;
-    const float4 total = totals[i];
-    StorePair(p, row, line, total.x, total.z);
-    StorePair(p, row + 1, line, total.y, total.w);
-  }
+  StoreTotals<T>(p, tile, totals);
 }
 
 // With no more tiles than this, too many multiprocessors would idle, so the parts are spread out.
@@ -274,33 +195,56 @@ bool Fits(const CudaDevice& device) {
   return static_cast<int>(sizeof(typename T::Shared)) <= device.smem_limit();
 }
 
+// The most tiles of rows that any routes can need: each chosen expert may leave one nearly empty.
 template <class T>
-int CountTiles(const Product& p) {
-  return CeilDiv(p.x.rows, T::kRows) * CeilDiv(p.lines, T::kLines);
+int CountRowTiles(const Product& p) {
+  return (p.out.rows + std::min(p.experts, p.out.rows) * (T::kRows - 1)) / T::kRows;
 }
 
 template <class T>
+bool LeavesIdle(const CudaDevice& device, const Product& p) {
+  return CountRowTiles<T>(p) * CeilDiv(p.lines, T::kLines) <= MaxSplitTiles(device);
+}
+
+template <class... Tiles>
 absl::Status Prepare(CudaDevice& device) {
-  return device.AllowSmem(ProductKernel<T>, sizeof(typename T::Shared));
+  absl::Status status;
+  (status.Update(device.AllowSmem(ProductKernel<Tiles>, sizeof(typename Tiles::Shared))), ...);
+  return status;
 }
 
-// Neighbouring blocks share their weights, which so come from memory once.
 template <class T>
 void LaunchTiles(CudaDevice& device, const Product& p) {
-  const bool split = CountTiles<T>(p) <= MaxSplitTiles(device) && p.inputs > 0;
-  const dim3 grid(CeilDiv(p.x.rows, T::kRows), CeilDiv(p.lines, T::kLines),
-                  split ? CeilDiv(p.inputs, p.part_inputs) : 1);
+  const bool split = LeavesIdle<T>(device, p) && p.inputs > 0;
+  dim3 grid(CountRowTiles<T>(p), CeilDiv(p.lines, T::kLines),
+            split ? CeilDiv(p.inputs, p.part_inputs) : 1);
+  if (p.routed()) std::swap(grid.x, grid.y);
   const LaunchShape shape{grid, dim3(T::kThreads), sizeof(typename T::Shared), device.stream()};
   device.Check(Launch(ProductKernel<T>, shape, p), "multiplying matrices");
+}
+
+// Takes the smallest tile that holds `rows`, so that it reads the weights once.
+void LaunchProduct(CudaDevice& device, const Product& p, bool int8, int rows) {
+  if (int8) {
+    if (rows <= Int8Tile16::kRows) return LaunchTiles<Int8Tile16>(device, p);
+    if (rows <= Int8Tile64::kRows) return LaunchTiles<Int8Tile64>(device, p);
+    return LaunchTiles<Int8Tile128>(device, p);
+  }
+  if (rows <= Tile16::kRows) return LaunchTiles<Tile16>(device, p);
+  if (rows <= Tile32::kRows) return LaunchTiles<Tile32>(device, p);
+  if (rows <= Tile64::kRows) return LaunchTiles<Tile64>(device, p);
+  // Wide tiles are never split, so their sums need no room among the partial ones.
+  if (Fits<WideTile>(device) && !LeavesIdle<WideTile>(device, p)) {
+    return LaunchTiles<WideTile>(device, p);
+  }
+  LaunchTiles<Tile128>(device, p);
 }
 
 }  // namespace
 
 absl::StatusOr<ExactProduct> ExactProduct::Create(CudaDevice& device) {
-  RETURN_IF_ERROR(Prepare<Tile16>(device));
-  RETURN_IF_ERROR(Prepare<Tile32>(device));
-  RETURN_IF_ERROR(Prepare<Tile64>(device));
-  RETURN_IF_ERROR(Prepare<Tile128>(device));
+  RETURN_IF_ERROR((Prepare<Tile16, Tile32, Tile64, Tile128>(device)));
+  RETURN_IF_ERROR((Prepare<Int8Tile16, Int8Tile64, Int8Tile128>(device)));
   if (Fits<WideTile>(device)) RETURN_IF_ERROR(Prepare<WideTile>(device));
 
   ExactProduct product(device);
@@ -308,36 +252,34 @@ absl::StatusOr<ExactProduct> ExactProduct::Create(CudaDevice& device) {
   const int64_t tile_bytes = Tile128::kLines * Tile128::kRows * sizeof(float);
   ASSIGN_OR_RETURN(product.partial_sums_,
                    device.Allocate(tiles * kMaxParts * tile_bytes, "partial sums"));
-  const int64_t arrival_bytes = tiles * int64_t{sizeof(unsigned)};
-  ASSIGN_OR_RETURN(product.arrivals_, device.Allocate(arrival_bytes, "partial sums"));
-  RETURN_IF_ERROR(
-      CudaStatus(cudaMemsetAsync(product.arrivals_.get(), 0, arrival_bytes, device.stream()),
-                 "clearing counters"));
+  ASSIGN_OR_RETURN(product.arrivals_, device.AllocateCounters(tiles));
   return product;
 }
 
-void ExactProduct::Queue(Tensor x, const Matrix& weights, Tensor out) {
+void ExactProduct::Queue(Tensor x, const Matrix& weights, const Routes& routes, Tensor out) {
   const Product p{
-      .weights = reinterpret_cast<const Bf16*>(weights.weights.get()),
+      .weights = reinterpret_cast<const uint4*>(weights.weights.get()),
+      .scales = reinterpret_cast<const float*>(weights.scales.get()),
       .bias = reinterpret_cast<const float*>(weights.bias.get()),
       .x = x,
       .out = out,
+      .experts = weights.experts,
       .lines = CountLines(weights),
       .inputs = weights.inputs,
-      .part_inputs = RoundUp(CeilDiv(weights.inputs, kMaxParts), kPartUnit),
+      .part_inputs = PartInputs(weights),
       .gated = weights.gating.has_value(),
       .gating = weights.gating.value_or(Gating()),
+      .starts = routes.starts,
+      .grouped = routes.grouped,
+      .choices_per_x = out.rows / x.rows,
       .partial_sums = reinterpret_cast<float4*>(partial_sums_.get()),
       .arrivals = reinterpret_cast<unsigned*>(arrivals_.get()),
   };
-  if (x.rows <= Tile16::kRows) return LaunchTiles<Tile16>(*device_, p);
-  if (x.rows <= Tile32::kRows) return LaunchTiles<Tile32>(*device_, p);
-  if (x.rows <= Tile64::kRows) return LaunchTiles<Tile64>(*device_, p);
-  // Wide tiles are never split, so their sums need no room among the partial ones.
-  if (Fits<WideTile>(*device_) && CountTiles<WideTile>(p) > MaxSplitTiles(*device_)) {
-    return LaunchTiles<WideTile>(*device_, p);
-  }
-  LaunchTiles<Tile128>(*device_, p);
+  // Loads are uneven, so a tile has room for half as many rows again as the average expert gets.
+  const int rows = p.routed()
+                       ? std::min(out.rows / routes.per_row, CeilDiv(3 * out.rows, 2 * p.experts))
+                       : out.rows;
+  LaunchProduct(*device_, p, weights.int8, rows);
 }
 
 }  // namespace longleaf

@@ -8,14 +8,15 @@
 namespace longleaf {
 
 // The inputs are cut into at most four parts, by their count alone. A part is summed from zero, 16
-// inputs at a time and in order; then the parts are added in order, and last the bias. Every tile
-// shape keeps to that, whether one block sums all the parts or each part has a block of its own.
+// inputs at a time and in order; then the parts are added in order; last come the scale and the
+// bias. Every tile shape keeps to that, whether one block sums all the parts or each has its own
+// block.
 class ExactProduct {
  public:
   static absl::StatusOr<ExactProduct> Create(CudaDevice& device);
 
-  // As Backend::Multiply. `x` has rows and `weights` has outputs.
-  void Queue(Tensor x, const Matrix& weights, Tensor out);
+  // As Backend::MultiplyRouted, or as Multiply if `routes` is empty. `out` has rows and columns.
+  void Queue(Tensor x, const Matrix& weights, const Routes& routes, Tensor out);
 
  private:
   explicit ExactProduct(CudaDevice& device) : device_(&device) {}

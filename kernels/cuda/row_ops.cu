@@ -17,13 +17,21 @@ __device__ void ForEachOctet(int columns, Visit visit) {
   for (int i = static_cast<int>(threadIdx.x) * Octet::kSize; i < columns; i += step) visit(i);
 }
 
+// With `scales`, the table holds codes.
 __global__ void __launch_bounds__(kMaxBlockThreads)
-    EmbedKernel(const Row* rows, const Bf16* table, Range tokens, Tensor out) {
-  const int token = rows[blockIdx.x].token;
-  const bool held = token >= tokens.begin && token < tokens.end;
+    EmbedKernel(const Row* rows, const void* table, const float* scales, Range tokens, Tensor out) {
+  const int line = rows[blockIdx.x].token - tokens.begin;
+  const bool held = line >= 0 && line < tokens.size();
+  const int64_t first = int64_t{line} * out.columns;
   ForEachOctet(out.columns, [&](int column) {
     Octet v = {};
-    if (held) v = LoadOctet(table + int64_t{token - tokens.begin} * out.columns + column);
+    if (held && scales == nullptr) {
+      v = LoadOctet(static_cast<const Bf16*>(table) + first + column);
+    } else if (held) {
+      const int8_t* codes = static_cast<const int8_t*>(table) + first + PlaceOfCode(column);
+      for (int i = 0; i < Octet::kSize; ++i)
+        v[i] = scales[line] * static_cast<float>(codes[PlaceOfCode(i)]);
+    }
     for (float& value : v.values) value = __fadd_rn(0, value);
     StoreOctet(out.Row<float>(blockIdx.x) + column, v);
   });
@@ -57,6 +65,21 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   const uint4* source = from.Row<uint4>(picks[blockIdx.x]);
   ForEachOctet(to.columns, [&](int column) {
     to.Row<uint4>(blockIdx.x)[column / Octet::kSize] = source[column / Octet::kSize];
+  });
+}
+
+__global__ void __launch_bounds__(kMaxBlockThreads)
+    SumRoutedKernel(Tensor parts, Routes routes, Tensor out) {
+  const int first = static_cast<int>(blockIdx.x) * routes.per_row;
+  const int end = routes.experts[first] < 0 ? first : first + routes.per_row;
+  ForEachOctet(out.columns, [&](int column) {
+    Octet sum = {};
+#pragma unroll 4
+    for (int choice = first; choice < end; ++choice) {
+      const Octet part = LoadOctet(parts.Row<float>(choice) + column);
+      for (int i = 0; i < Octet::kSize; ++i) sum[i] = fmaf(routes.weights[choice], part[i], sum[i]);
+    }
+    StoreOctet(out.Row<float>(blockIdx.x) + column, sum);
   });
 }
 
@@ -96,8 +119,8 @@ void LaunchOverRows(CudaDevice& device, void (*kernel)(Params...), Tensor rows, 
 void QueueEmbed(CudaDevice& device, const Row* rows, const Matrix& table, int first_token,
                 Tensor out) {
   LONGLEAF_CHECK(table.outputs == 0 || table.inputs == out.columns);
-  LaunchOverRows(device, EmbedKernel, out, "embedding tokens", rows,
-                 reinterpret_cast<const Bf16*>(table.weights.get()),
+  LaunchOverRows(device, EmbedKernel, out, "embedding tokens", rows, table.weights.get(),
+                 reinterpret_cast<const float*>(table.scales.get()),
                  Range{first_token, first_token + table.outputs}, out);
 }
 
@@ -109,6 +132,10 @@ void QueueAddAndNorm(CudaDevice& device, Tensor residual, Tensor delta, const fl
 
 void QueuePickRows(CudaDevice& device, Tensor from, const int32_t* picks, Tensor to) {
   LaunchOverRows(device, PickRowsKernel, to, "picking rows", from, picks, to);
+}
+
+void QueueSumRouted(CudaDevice& device, Tensor parts, const Routes& routes, Tensor out) {
+  LaunchOverRows(device, SumRoutedKernel, out, "summing the experts' results", parts, routes, out);
 }
 
 void QueueGate(CudaDevice& device, Tensor pairs, const Gating& gating, Tensor out) {

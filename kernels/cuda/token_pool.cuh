@@ -2,25 +2,9 @@
 // calls, and get the same results.
 #pragma once
 
-#include <cfloat>
-
 #include "kernels/cuda/block.cuh"
 
 namespace longleaf {
-
-// NaN counts as -infinity, +infinity as the largest float, and -0 as 0.
-__device__ inline float Clean(float logit) {
-  return __fadd_rn(fminf(fmaxf(logit, -INFINITY), FLT_MAX), 0);
-}
-
-// Keys are ordered as their floats are.
-__device__ inline uint32_t KeyOf(float value) {
-  const uint32_t bits = __float_as_uint(value);
-  return bits >> 31 != 0 ? ~bits : bits | 0x80000000;
-}
-__device__ inline float ValueOf(uint32_t key) {
-  return __uint_as_float(key >> 31 != 0 ? key & 0x7FFFFFFF : ~key);
-}
 
 // Orders tokens by a score, ties going to the lower id.
 using Standing = uint64_t;
@@ -201,11 +185,7 @@ class TokenPool {
         const int bin = first + lane * span + ((i + lane) & (span - 1));  // Spread over the banks.
         own += uint64_t{shared_.high[bin]} << 32 | shared_.low[bin];
       }
-      uint64_t running = own;
-      for (int step = 1; step < kWarpThreads; step *= 2) {
-        const uint64_t earlier = __shfl_up_sync(kWholeWarp, running, step);
-        if (lane >= step) running += earlier;
-      }
+      const uint64_t running = WarpScan(own);
       const int found = __ffs(__ballot_sync(kWholeWarp, running >= target)) - 1;
       target -= __shfl_sync(kWholeWarp, running - own, found);
       first += found * span;

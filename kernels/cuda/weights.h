@@ -1,4 +1,5 @@
-// Weights on the device are bf16 and row-major, with a float32 bias.
+// Weights on the device are bf16 or codes, row-major, expert after expert. Scales and biases are
+// float32.
 #pragma once
 
 #include "absl/status/statusor.h"
@@ -12,6 +13,12 @@ namespace longleaf {
 inline constexpr int kGateRun = 8;
 
 inline int GatedRows(int outputs) { return 2 * RoundUp(outputs, kGateRun); }
+
+// Where a row keeps an input's code. Within each 16, the four that a lane gives to a tensor core
+// share a word, and the two that share a register are in bytes 0 and 2, or 1 and 3.
+LONGLEAF_SHARED constexpr int PlaceOfCode(int input) {
+  return input / 16 * 16 + input % 8 * 2 + input / 8 % 2;
+}
 
 // The rows of weights that one expert has.
 inline int CountLines(const MatrixShape& shape) {

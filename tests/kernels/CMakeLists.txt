@@ -9,14 +9,14 @@ longleaf_test(cpu_collective_test SOURCES cpu_collective_test.cc DEPS longleaf_c
 
 # One suite for all back ends, compiled once. The binary that links it says which there are.
 add_library(op_suite OBJECT
-  backends.cc product_test.cc row_ops_test.cc sampler_test.cc
+  backends.cc experts_test.cc product_reference.cc product_test.cc row_ops_test.cc sampler_test.cc
   attention_reference.cc attention_test.cc index_test.cc kv_rig.cc retrieval_test.cc tiers_test.cc
   tree_attention_test.cc
 )
 target_link_libraries(op_suite PUBLIC longleaf_kernels GTest::gmock)
 target_compile_options(op_suite PRIVATE -O0)
-set_source_files_properties(attention_reference.cc backends.cc kv_rig.cc PROPERTIES
-  COMPILE_OPTIONS -O1)
+set_source_files_properties(attention_reference.cc backends.cc kv_rig.cc product_reference.cc
+  PROPERTIES COMPILE_OPTIONS -O1)
 set(golden ${CMAKE_CURRENT_SOURCE_DIR}/data/infllm_golden.safetensors)
 set_source_files_properties(retrieval_test.cc PROPERTIES
   COMPILE_DEFINITIONS LONGLEAF_INFLLM_GOLDEN="${golden}" OBJECT_DEPENDS ${golden})

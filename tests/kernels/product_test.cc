@@ -3,7 +3,7 @@
 
 #include "base/status.h"
 #include "kernels/numbers.h"
-#include "tests/kernels/backends.h"
+#include "tests/kernels/product_reference.h"
 
 namespace longleaf {
 namespace {
@@ -20,92 +20,91 @@ constexpr Shape kShapes[] = {{1, 16, 1},     {1, 1040, 101}, {3, 576, 320}, {16,
                              {17, 272, 70},  {32, 784, 129}, {33, 144, 17}, {64, 400, 264},
                              {65, 336, 100}, {131, 176, 290}};
 
-// A sum in float64, and a bound on how far float32 may stray from it in any order.
-struct Sum {
-  double value = 0;
-  double error = 0;
-};
-
-Sum Dot(const float* a, const float* b, int count) {
-  Sum sum;
-  for (int i = 0; i < count; ++i) {
-    const double term = double{a[i]} * b[i];
-    sum.value += term;
-    sum.error += std::fabs(term) * 2e-6;
-  }
-  return sum;
-}
-
-class ProductTest : public BackendTest {
+class ProductTest : public OutputTest {
  protected:
-  static constexpr int kMargin = 16;
-  static constexpr float kUntouched = 77;
+  void ExpectFloat64(const MatrixShape& shape, const std::vector<float>& x, bool biased = false,
+                     double x_steps = 0) {
+    const int rows = static_cast<int>(x.size()) / shape.inputs;
+    SCOPED_TRACE(Cat(NameOfKind(shape), ", ", rows, " rows, ", shape.inputs, " inputs, ",
+                     shape.outputs, " outputs"));
+    HostMatrix weights(random_, shape, biased);
+    const Matrix matrix = Must(backend().LoadMatrix(weights.Source()));
+    const Tensor out = NewOutput(OutputType(shape), rows, shape.outputs);
+    backend().Multiply(bench().NewTensor(type(), rows, shape.inputs, x), matrix, out);
 
-  // Columns in the middle of a wider tensor, which has a spare row too.
-  Tensor NewOutput(DType type, int rows, int columns) {
-    const int width = columns + 2 * kMargin;
-    wide_ = bench().NewTensor(type, rows + 1, width, std::vector((rows + 1) * width, kUntouched));
-    return wide_.Rows({0, rows}).Columns({kMargin, kMargin + columns});
+    Roundings roundings = RoundingsOf(type());
+    roundings.x_steps = x_steps;
+    if (UsesLibrary(shape)) roundings.pairs = roundings.gated;
+    const std::vector<float> actual = ReadAndCheckMargins(out);
+    for (int row = 0; row < rows; ++row) {
+      ASSERT_TRUE(Matches(&actual[row * shape.outputs],
+                          weights.Multiply(&x[row * shape.inputs], 0, roundings)))
+          << "row " << row;
+    }
   }
 
-  std::vector<float> ReadAndCheckMargins(Tensor out) {
-    const std::vector<float> all = bench().Read(wide_);
-    EXPECT_EQ(std::ranges::count(all, kUntouched), std::ssize(all) - out.rows * out.columns);
-    return bench().Read(out);
-  }
-
- private:
-  Tensor wide_;
+  bool UsesLibrary(const MatrixShape& shape) { return !backend().info().exact && !shape.int8; }
 };
 INSTANTIATE_FOR_BACKENDS(ProductTest);
 
 TEST_P(ProductTest, MatchesFloat64) {
   bool biased = false;
   for (const auto [rows, inputs, outputs] : kShapes) {
-    SCOPED_TRACE(Cat(rows, " rows, ", inputs, " inputs, ", outputs, " outputs"));
     biased = !biased;
-    const std::vector<float> x = RandomNumbers(random_, rows * inputs);
-    std::vector<float> weights = RandomNumbers(random_, outputs * inputs, 0.1F);
-    const std::vector<float> bias = RandomNumbers(random_, biased ? outputs : 0);
-    const std::vector<Tensor> parts = {HostTensor(weights, outputs, inputs)};
-    const Matrix matrix = Must(backend().LoadMatrix({{parts}, bias}));
-    const Tensor out = NewOutput(DType::kF32, rows, outputs);
-    backend().Multiply(bench().NewTensor(type(), rows, inputs, x), matrix, out);
-
-    const std::vector<float> actual = ReadAndCheckMargins(out);
-    for (int i = 0; i < rows * outputs; ++i) {
-      const Sum sum = Dot(&x[i / outputs * inputs], &weights[i % outputs * inputs], inputs);
-      ASSERT_NEAR(actual[i], sum.value + (biased ? bias[i % outputs] : 0), sum.error + 1e-6) << i;
-    }
+    ExpectFloat64({outputs, inputs}, RandomNumbers(random_, rows * inputs), biased);
   }
 }
 
 TEST_P(ProductTest, GatedMatchesFloat64) {
-  // cuBLASLt's gate and up are rounded to bf16 before they meet, and SiLU's slope is below 1.1.
-  const double rounding = type() == DType::kF32 ? 1e-5 : 1.01 / 256;
-  const double inner_rounding = backend().info().exact ? 0 : rounding;
   for (const auto [rows, inputs, outputs] : kShapes) {
-    SCOPED_TRACE(Cat(rows, " rows, ", inputs, " inputs, ", outputs, " outputs"));
-    const std::vector<float> x = RandomNumbers(random_, rows * inputs);
-    std::vector<float> gates = RandomNumbers(random_, outputs * inputs, 0.1F);
-    std::vector<float> ups = RandomNumbers(random_, outputs * inputs, 0.1F);
-    const Matrix matrix = Must(backend().LoadMatrix(
-        {.experts = {{HostTensor(gates, outputs, inputs), HostTensor(ups, outputs, inputs)}},
-         .gating = Gating()}));
-    const Tensor out = NewOutput(type(), rows, outputs);
-    backend().Multiply(bench().NewTensor(type(), rows, inputs, x), matrix, out);
+    ExpectFloat64({outputs, inputs, 1, Gating()}, RandomNumbers(random_, rows * inputs));
+  }
+}
 
-    const std::vector<float> actual = ReadAndCheckMargins(out);
-    for (int i = 0; i < rows * outputs; ++i) {
-      const Sum gate = Dot(&x[i / outputs * inputs], &gates[i % outputs * inputs], inputs);
-      const Sum up = Dot(&x[i / outputs * inputs], &ups[i % outputs * inputs], inputs);
-      const double silu = gate.value / (1 + std::exp(-gate.value));
-      const double error =
-          1.1 * (gate.error + inner_rounding * std::abs(gate.value)) * std::abs(up.value) +
-          (up.error + (inner_rounding + rounding) * std::abs(up.value)) * std::abs(silu);
-      ASSERT_NEAR(actual[i], silu * up.value, error) << i;
+TEST_P(ProductTest, GatesHaveASlopeALimitAndAnOffset) {
+  for (const Gating gating :
+       {Gating{.slope = 1.702F}, {.limit = 0.75F}, {.offset = 1}, {1.702F, 0.75F, 1}}) {
+    for (const int rows : {3, 20}) {
+      ExpectFloat64({21, 96, 1, gating, /*int8=*/rows == 3}, RandomCodedRows(random_, rows, 96));
     }
   }
+}
+
+// These rows lose nothing where x becomes codes too, so the bound is as tight as without int8.
+TEST_P(ProductTest, Int8MatchesItsDequantizedWeights) {
+  bool biased = false;
+  for (const auto [rows, inputs, outputs] : kShapes) {
+    biased = !biased;
+    const std::vector<float> x = RandomCodedRows(random_, rows, inputs);
+    ExpectFloat64({.outputs = outputs, .inputs = inputs, .int8 = true}, x, biased);
+    ExpectFloat64({outputs, inputs, 1, Gating(), /*int8=*/true}, x);
+  }
+}
+
+TEST_P(ProductTest, Int8RoundsInputsByHalfAStepAtMost) {
+  for (const int inputs : {16, 144, 400}) {
+    std::vector<float> x = RandomNumbers(random_, 5 * inputs);
+    std::fill_n(x.begin(), inputs, 0);
+    ExpectFloat64({.outputs = 40, .inputs = inputs, .int8 = true}, x, /*biased=*/false,
+                  /*x_steps=*/backend().info().is_host ? 0.501 : 0);
+  }
+}
+
+TEST_P(ProductTest, EveryCodeKeepsItsValueAndItsPlace) {
+  constexpr int kInputs = 256;
+  std::vector<float> weights(2 * kInputs);  // The second row has no scale.
+  std::vector<float> x(kInputs * kInputs);
+  std::vector<float> expected;
+  for (int i = 0; i < kInputs; ++i) {
+    weights[i] = static_cast<float>(i % 255 - 127);
+    x[i * kInputs + i] = 127;
+    expected.insert(expected.end(), {127 * weights[i], 0});
+  }
+  const Matrix matrix =
+      Must(backend().LoadMatrix({.experts = {{HostTensor(weights, 2, kInputs)}}, .int8 = true}));
+  const Tensor out = bench().NewTensor(DType::kF32, kInputs, 2);
+  backend().Multiply(bench().NewTensor(type(), kInputs, kInputs, x), matrix, out);
+  EXPECT_EQ(bench().Read(out), expected);
 }
 
 TEST_P(ProductTest, HugeGatesSaturate) {
@@ -152,62 +151,45 @@ TEST_P(ProductTest, StacksPartsOfAnyTypeStrideAndAlignment) {
 }
 
 TEST_P(ProductTest, ARankWithNothingToDoWritesZerosOrNothing) {
-  const std::vector<Tensor> no_inputs = {{.rows = 20}};
-  const Matrix shallow = Must(backend().LoadMatrix({.experts = {no_inputs}}));
-  const Tensor out = NewOutput(DType::kF32, 3, 20);
-  backend().Multiply(bench().NewTensor(type(), 3, 0), shallow, out);
-  EXPECT_EQ(ReadAndCheckMargins(out), std::vector<float>(3 * 20));
-
-  const std::vector<Tensor> no_outputs = {{.columns = 16, .stride = 16}};
-  const Matrix plain = Must(backend().LoadMatrix({.experts = {no_outputs}}));
-  const Matrix gated =
-      Must(backend().LoadMatrix({.experts = {{no_outputs[0], no_outputs[0]}}, .gating = Gating()}));
-  const Tensor x = bench().NewTensor(type(), 3, 16);
-  const Tensor nothing = NewOutput(DType::kF32, 3, 0);
-  backend().Multiply(x, plain, nothing);
-  ReadAndCheckMargins(nothing);
-  const Tensor no_pairs = NewOutput(type(), 3, 0);
-  backend().Multiply(x, gated, no_pairs);
-  ReadAndCheckMargins(no_pairs);
+  for (const MatrixShape& kind : KindsOfMatrix()) {
+    for (const auto& [inputs, outputs] : {std::pair{0, 20}, {16, 0}}) {
+      HostMatrix weights(random_, {outputs, inputs, 1, kind.gating, kind.int8});
+      const Matrix matrix = Must(backend().LoadMatrix(weights.Source()));
+      const Tensor out = NewOutput(OutputType(kind), 3, outputs);
+      backend().Multiply(bench().NewTensor(type(), 3, inputs), matrix, out);
+      EXPECT_EQ(ReadAndCheckMargins(out), std::vector<float>(3 * outputs)) << NameOfKind(kind);
+    }
+  }
 }
 
 TEST_P(ProductTest, PaddingRowsOfNanHarmNoOtherRow) {
-  std::vector<float> weights = RandomNumbers(random_, 24 * 80);
-  const std::vector<Tensor> parts = {HostTensor(weights, 24, 80)};
-  const Matrix matrix = Must(backend().LoadMatrix({.experts = {parts}}));
   const Tensor x = bench().NewTensor(type(), 8, 80);
   bench().Write(x.Rows({0, 5}), RandomNumbers(random_, 5 * 80));
-  const Tensor out = bench().NewTensor(DType::kF32, 8, 24);
-  backend().Multiply(x, matrix, out);
-  for (const float value : bench().Read(out.Rows({0, 5}))) ASSERT_TRUE(std::isfinite(value));
+  for (const MatrixShape& kind : KindsOfMatrix()) {
+    HostMatrix weights(random_, {24, 80, 1, kind.gating, kind.int8});
+    const Matrix matrix = Must(backend().LoadMatrix(weights.Source()));
+    const Tensor out = bench().NewTensor(OutputType(kind), 8, 24);
+    backend().Multiply(x, matrix, out);
+    for (const float value : bench().Read(out.Rows({0, 5}))) ASSERT_TRUE(std::isfinite(value));
+  }
 }
 
 // The whole is one product. The pieces take every tile shape, split over the inputs and not.
 TEST_P(ProductTest, NoBitDependsOnTheRowsOrOutputsBeside) {
-  if (!backend().info().exact) GTEST_SKIP() << "cuBLASLt makes no such promise";
   constexpr int kRows = 200;
   constexpr int kInputs = 400;
   constexpr int kOutputs = 293;
   constexpr Range kRowPieces[] = {{0, 1}, {1, 14}, {14, 45}, {45, 105}, {105, 200}};
   constexpr Range kShards[] = {{0, 16}, {16, 64}, {64, kOutputs}};
-  std::vector<float> gates = RandomNumbers(random_, kOutputs * kInputs, 0.1F);
-  std::vector<float> ups = RandomNumbers(random_, kOutputs * kInputs, 0.1F);
-  const std::vector<float> bias = RandomNumbers(random_, kOutputs);
-  // Magnitudes vary, so that sums round and their order shows.
-  std::vector<float> numbers = RandomNumbers(random_, kRows * kInputs);
-  for (float& number : numbers) number = std::ldexp(number, -static_cast<int>(random_() % 8));
-  const Tensor x = bench().NewTensor(type(), kRows, kInputs, numbers);
-
-  for (const bool gated : {false, true}) {
+  const Tensor x =
+      bench().NewTensor(type(), kRows, kInputs, RandomUnevenNumbers(random_, kRows * kInputs));
+  for (const MatrixShape& kind : KindsOfMatrix()) {
+    if (UsesLibrary(kind)) continue;  // cuBLASLt makes no such promise.
+    HostMatrix weights(random_, {kOutputs, kInputs, 1, kind.gating, kind.int8}, /*biased=*/true);
     const auto multiply = [&](std::span<const Range> pieces, std::span<const Range> shards) {
-      const Tensor out = bench().NewTensor(gated ? type() : DType::kF32, kRows, kOutputs);
+      const Tensor out = bench().NewTensor(OutputType(kind), kRows, kOutputs);
       for (const Range shard : shards) {
-        const Tensor gate = HostTensor(gates, kOutputs, kInputs).Rows(shard);
-        const Tensor up = HostTensor(ups, kOutputs, kInputs).Rows(shard);
-        const Matrix matrix = Must(backend().LoadMatrix(
-            gated
-                ? MatrixSource{.experts = {{gate, up}}, .gating = Gating()}
-                : MatrixSource{{{gate}}, {bias.begin() + shard.begin, bias.begin() + shard.end}}));
+        const Matrix matrix = Must(backend().LoadMatrix(weights.Source(shard)));
         for (const Range piece : pieces) {
           backend().Multiply(x.Rows(piece), matrix, out.Rows(piece).Columns(shard));
         }
@@ -217,7 +199,7 @@ TEST_P(ProductTest, NoBitDependsOnTheRowsOrOutputsBeside) {
     };
     const std::vector<float> whole = multiply({{{0, kRows}}}, {{{0, kOutputs}}});
     EXPECT_TRUE(std::ranges::all_of(whole, [](float value) { return std::isfinite(value); }));
-    EXPECT_TRUE(SameBits(whole, multiply(kRowPieces, kShards))) << "gated: " << gated;
+    EXPECT_TRUE(SameBits(whole, multiply(kRowPieces, kShards))) << NameOfKind(kind);
   }
 }
 

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "tests/kernels/backends.h"
+#include "tests/kernels/product_reference.h"
 
 namespace longleaf {
 namespace {
@@ -17,20 +17,24 @@ TEST_P(RowOpsTest, EmbedsItsOwnTokensAndZeroesTheRest) {
   constexpr int kWidth = 272;
   std::vector<float> table = RandomNumbers(random_, kTokens * kWidth);
   table[5] = -0.0F;
-  const std::vector<Tensor> parts = {HostTensor(table, kTokens, kWidth)};
-  const Matrix matrix = Must(backend().LoadMatrix({.experts = {parts}}));
+  const Tensor lines = HostTensor(table, kTokens, kWidth);
   const std::vector<Row> rows = {{100}, {99}, {136}, {137}, {0}, {117}, {100}};
-  const Tensor out = bench().NewTensor(DType::kF32, std::ssize(rows), kWidth);
-  backend().Embed(bench().NewArray(rows), matrix, kFirst, out);
+  for (const bool int8 : {false, true}) {
+    const Matrix matrix = Must(backend().LoadMatrix({.experts = {{lines}}, .int8 = int8}));
+    const Tensor out = bench().NewTensor(DType::kF32, std::ssize(rows), kWidth);
+    backend().Embed(bench().NewArray(rows), matrix, kFirst, out);
 
-  std::vector<float> expected;
-  for (const Row& row : rows) {
-    const bool held = row.token >= kFirst && row.token < kFirst + kTokens;
-    for (int i = 0; i < kWidth; ++i) {
-      expected.push_back(held ? 0.0F + table[(row.token - kFirst) * kWidth + i] : 0);
+    std::vector<float> expected;
+    for (const Row& row : rows) {
+      std::vector<float> numbers(kWidth);
+      if (const int line = row.token - kFirst; line >= 0 && line < kTokens) {
+        std::copy_n(lines.Row<float>(line), kWidth, numbers.begin());
+      }
+      if (int8) numbers = Dequantized(HostTensor(numbers, 1, kWidth));
+      for (const float number : numbers) expected.push_back(0.0F + number);
     }
+    EXPECT_TRUE(SameBits(bench().Read(out), expected)) << "int8: " << int8;
   }
-  EXPECT_TRUE(SameBits(bench().Read(out), expected));
 }
 
 TEST_P(RowOpsTest, AnEmptyTableEmbedsZeros) {

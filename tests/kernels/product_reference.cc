@@ -1,0 +1,147 @@
+#include "tests/kernels/product_reference.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace longleaf {
+namespace {
+
+constexpr int kMargin = 16;
+constexpr float kUntouched = 77;
+
+float Peak(const float* numbers, int count) {
+  float peak = 0;
+  for (int i = 0; i < count; ++i) peak = std::max(peak, std::abs(numbers[i]));
+  return peak;
+}
+
+Estimate Dot(const float* x, const float* weights, int count, double x_error) {
+  Estimate sum;
+  for (int i = 0; i < count; ++i) {
+    const double term = double{x[i]} * weights[i];
+    sum.value += term;
+    sum.error += std::abs(term) * 2e-6 + std::abs(weights[i]) * x_error;
+  }
+  return sum;
+}
+
+// g * sigmoid(slope * g) rises no faster than 1.1 g, whatever the slope.
+Estimate Gate(Estimate gate, Estimate up, const Gating& gating, const Roundings& roundings) {
+  const double limit = gating.limit;
+  const double g = std::min(gate.value, limit);
+  const double opened = g / (1 + std::exp(-gating.slope * g));
+  const double opened_error = 1.1 * (gate.error + roundings.pairs * std::abs(gate.value));
+  const double u = std::clamp(up.value, -limit, limit) + gating.offset;
+  const double u_error = up.error + roundings.pairs * std::abs(up.value);
+  const double error = opened_error * (std::abs(u) + u_error) + u_error * std::abs(opened);
+  return {opened * u, error + roundings.gated * (std::abs(opened * u) + error)};
+}
+
+}  // namespace
+
+Roundings RoundingsOf(DType type) { return {.gated = type == DType::kF32 ? 1e-5 : 1.01 / 256}; }
+
+std::vector<float> RandomCodedRows(std::mt19937& random, int rows, int columns) {
+  std::vector<float> numbers;
+  for (int row = 0; row < rows; ++row) {
+    for (int i = 0; i < columns; ++i) {
+      const int code = i % 16 == row % 16 ? 127 : static_cast<int>(random() % 255) - 127;
+      numbers.push_back(std::ldexp(static_cast<float>(code), -6 - row % 3));
+    }
+  }
+  return numbers;
+}
+
+std::vector<float> RandomUnevenNumbers(std::mt19937& random, size_t count) {
+  std::vector<float> numbers = RandomNumbers(random, count);
+  for (float& number : numbers) number = std::ldexp(number, -static_cast<int>(random() % 8));
+  return numbers;
+}
+
+std::vector<float> Dequantized(Tensor line) {
+  std::vector<int8_t> codes(line.columns);
+  const float scale = QuantizeLine(line, codes);
+  std::vector<float> numbers(codes.begin(), codes.end());
+  for (float& number : numbers) number *= scale;
+  return numbers;
+}
+
+std::vector<MatrixShape> KindsOfMatrix() {
+  return {{}, {.gating = Gating()}, {.int8 = true}, {.gating = Gating(), .int8 = true}};
+}
+
+std::string NameOfKind(const MatrixShape& shape) {
+  return std::string(shape.gating ? "gated" : "plain") + (shape.int8 ? " int8" : "");
+}
+
+HostMatrix::HostMatrix(std::mt19937& random, const MatrixShape& shape, bool biased)
+    : shape_(shape), bias_(RandomNumbers(random, biased && !shape.gating ? shape.outputs : 0)) {
+  for (int line = 0; line < shape.experts * parts() * shape.outputs; ++line) {
+    // Neighbouring rows need different scales.
+    const float deviation = 0.05F * static_cast<float>(1 + line % 3);
+    std::vector<float> numbers = RandomNumbers(random, shape.inputs, deviation);
+    numbers_.insert(numbers_.end(), numbers.begin(), numbers.end());
+    if (shape.int8) numbers = Dequantized(HostTensor(numbers, 1, shape.inputs));
+    kept_.insert(kept_.end(), numbers.begin(), numbers.end());
+  }
+}
+
+MatrixSource HostMatrix::Source(Range outputs) {
+  MatrixSource source{.gating = shape_.gating, .int8 = shape_.int8};
+  const Tensor all = HostTensor(numbers_, shape_.experts * parts() * shape_.outputs, shape_.inputs);
+  source.experts.resize(shape_.experts);
+  for (int part = 0; part < shape_.experts * parts(); ++part) {
+    const int first = part * shape_.outputs;
+    source.experts[part / parts()].push_back(
+        all.Rows({first + outputs.begin, first + outputs.end}));
+  }
+  if (!bias_.empty()) source.bias = {bias_.begin() + outputs.begin, bias_.begin() + outputs.end};
+  return source;
+}
+
+void HostMatrix::FillWithNan(int expert) {
+  const int64_t count = std::ssize(numbers_) / shape_.experts;
+  std::fill_n(numbers_.begin() + expert * count, count, NAN);
+}
+
+std::vector<Estimate> HostMatrix::Multiply(const float* x, int expert,
+                                           const Roundings& roundings) const {
+  const double x_error = roundings.x_steps * Peak(x, shape_.inputs) / 127;
+  std::vector<Estimate> results;
+  for (int output = 0; output < shape_.outputs; ++output) {
+    const auto dot = [&](int part) {
+      const int64_t line = (expert * parts() + part) * shape_.outputs + output;
+      return Dot(x, kept_.data() + line * shape_.inputs, shape_.inputs, x_error);
+    };
+    Estimate result = dot(0);
+    if (shape_.gating) result = Gate(result, dot(1), *shape_.gating, roundings);
+    if (!bias_.empty()) result = {result.value + bias_[output], result.error + 1e-6};
+    results.push_back(result);
+  }
+  return results;
+}
+
+testing::AssertionResult Matches(const float* actual, const std::vector<Estimate>& expected) {
+  for (size_t i = 0; i < expected.size(); ++i) {
+    if (std::abs(actual[i] - expected[i].value) <= expected[i].error) continue;
+    return testing::AssertionFailure() << "output " << i << " is " << actual[i] << ", not within "
+                                       << expected[i].error << " of " << expected[i].value;
+  }
+  return testing::AssertionSuccess();
+}
+
+Tensor OutputTest::NewOutput(DType type, int rows, int columns) {
+  const int width = columns + 2 * kMargin;
+  wide_ = bench().NewTensor(type, rows + 1, width, std::vector((rows + 1) * width, kUntouched));
+  return wide_.Rows({0, rows}).Columns({kMargin, kMargin + columns});
+}
+
+std::vector<float> OutputTest::ReadAndCheckMargins(Tensor out) {
+  const std::vector<float> all = bench().Read(wide_);
+  std::vector<float> inside = bench().Read(out);
+  EXPECT_EQ(std::ranges::count(all, kUntouched) - std::ranges::count(inside, kUntouched),
+            std::ssize(all) - std::ssize(inside));
+  return inside;
+}
+
+}  // namespace longleaf

@@ -1,0 +1,72 @@
+// Random weights, and their products in float64.
+#pragma once
+
+#include <random>
+#include <vector>
+
+#include "tests/kernels/backends.h"
+
+namespace longleaf {
+
+// A result in float64, and a bound on how far a back end may stray from it.
+struct Estimate {
+  double value = 0;
+  double error = 0;
+};
+
+// What a back end may round, besides its float32 sums in any order.
+struct Roundings {
+  double gated = 0;    // Of a gated result, relative.
+  double pairs = 0;    // Of the gate and the up projection before they meet, relative.
+  double x_steps = 0;  // Of each input, in 127ths of its row's largest.
+};
+
+// For a product whose inputs lose nothing on the way.
+Roundings RoundingsOf(DType type);
+
+// Rows that are exact in bf16, and also as codes: each run of 16 has the row's largest magnitude.
+std::vector<float> RandomCodedRows(std::mt19937& random, int rows, int columns);
+// Magnitudes vary, so that sums round and their order shows.
+std::vector<float> RandomUnevenNumbers(std::mt19937& random, size_t count);
+// What int8 keeps of a row of weights.
+std::vector<float> Dequantized(Tensor line);
+
+// Plain and gated, each with and without int8. Only the sizes are left to fill in.
+std::vector<MatrixShape> KindsOfMatrix();
+std::string NameOfKind(const MatrixShape& shape);
+
+class HostMatrix {
+ public:
+  HostMatrix(std::mt19937& random, const MatrixShape& shape, bool biased = false);
+
+  MatrixSource Source() { return Source({0, shape_.outputs}); }
+  MatrixSource Source(Range outputs);
+  void FillWithNan(int expert);
+  // Every output for one row of x.
+  std::vector<Estimate> Multiply(const float* x, int expert, const Roundings& roundings) const;
+
+ private:
+  int parts() const { return shape_.gating ? 2 : 1; }
+
+  MatrixShape shape_;
+  std::vector<float> numbers_;  // By expert, part, output and input.
+  std::vector<float> kept_;     // As the back end should have them.
+  std::vector<float> bias_;
+};
+
+// Fails at the first of `actual` that is too far from its estimate.
+testing::AssertionResult Matches(const float* actual, const std::vector<Estimate>& expected);
+
+// A fixture for products, which must write nothing but their outputs.
+class OutputTest : public BackendTest {
+ protected:
+  static DType OutputType(const MatrixShape& shape) { return shape.gating ? type() : DType::kF32; }
+  // Columns in the middle of a wider tensor, which has a spare row too.
+  Tensor NewOutput(DType type, int rows, int columns);
+  std::vector<float> ReadAndCheckMargins(Tensor out);
+
+ private:
+  Tensor wide_;
+};
+
+}  // namespace longleaf
