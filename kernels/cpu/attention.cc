@@ -74,16 +74,16 @@ class Attention::HeadJob {
   int row_floats() const { return kv_.group_heads() * StateFloats(kv_.head_size()); }
   Slice SliceOf(int slot) const { return kv_.SliceOf(batch_, *job_.segment, slot, slice()); }
 
-  void AddQueries(const Word* vectors, int row, Range keys, float* states) const {
+  void AddQueries(const std::byte* vectors, int row, Range keys, float* states) const {
     float* state = states + (row - job_.rows.begin) * row_floats();
     for (int h = 0; h < kv_.group_heads(); ++h, state += StateFloats(kv_.head_size())) {
-      scratch_.queries.push_back({vectors + h * kv_.head_words(), keys, state});
+      scratch_.queries.push_back({vectors + h * kv_.query_bytes(), keys, state});
     }
   }
 
   void FoldQueries(const Tile& tile, const Tile* next) const {
-    kv_.device.kernels.fold(tile, next, scratch_.queries.data(),
-                            static_cast<int>(scratch_.queries.size()), kv_.head_size());
+    kv_.kernels.fold(tile, next, scratch_.queries.data(), static_cast<int>(scratch_.queries.size()),
+                     kv_.head_size());
     scratch_.queries.clear();
   }
 
@@ -124,7 +124,8 @@ class Attention::HeadJob {
       const int keys = std::min(kTileKeys, FarKeys(kv_.rule(), batch_.rows[row].position) - start);
       if (keys <= 0) continue;
       AddQueries(kv_.FarQueries(layer_, head_, row), row, {0, keys}, states);
-      FoldQueries(tile, &next);
+      // Rows that chose alike read the tile together.
+      if (row + 1 == job_.rows.end || next != tile) FoldQueries(tile, &next);
     }
   }
 
@@ -165,9 +166,9 @@ class Attention::HeadJob {
   // A weight of zero does not silence a NaN, so values past `end` are cleared in a copy.
   void HideUnwritten(int start, int end, Tile& tile) const {
     if (end >= start + kTileKeys || end % kStripKeys == 0) return;
-    const Word*& values = tile.values[(end - start) / kStripKeys];
-    const ValuePlane copy = TailPlanes().values;
-    std::copy_n(values, RoundUp(end % kStripKeys, 2) * copy.words, copy.data);
+    const std::byte*& values = tile.values[(end - start) / kStripKeys];
+    const Plane copy = TailPlanes().values;
+    std::copy_n(values, copy.StripBytes(), copy.data);
     copy.ClearRest(end % kStripKeys);
     values = copy.data;
   }
@@ -180,9 +181,8 @@ class Attention::HeadJob {
     const int first = std::max(committed - start, keys.begin) / kStripKeys;
     const Slice tail = TailPlanes();
     for (int strip = first; strip * kStripKeys < keys.end; ++strip) {
-      const int words = kStripKeys * tail.keys.words;
-      std::copy_n(tile.keys[strip], words, tail.keys.Strip(strip - first));
-      std::copy_n(tile.values[strip], words, tail.values.Strip(strip - first));
+      std::copy_n(tile.keys[strip], tail.keys.StripBytes(), tail.keys.Strip(strip - first));
+      std::copy_n(tile.values[strip], tail.values.StripBytes(), tail.values.Strip(strip - first));
       tile.keys[strip] = tail.keys.Strip(strip - first);
       tile.values[strip] = tail.values.Strip(strip - first);
     }
@@ -192,22 +192,17 @@ class Attention::HeadJob {
       const int slot = committed + std::countr_zero(rest);
       if (slot == position || position < tail_start || position >= start + keys.end) continue;
       const Slice planes = SliceOf(slot);
-      Word vector[kMaxHeadWords];
-      planes.window_keys.Read(slot % block, vector);
-      tail.keys.Write(position - tail_start, vector);
-      planes.values.Read(slot % block, vector);
-      tail.values.Write(position - tail_start, vector);
+      planes.window_keys.CopyTo(slot % block, tail.keys, position - tail_start);
+      planes.values.CopyTo(slot % block, tail.values, position - tail_start);
     }
     tail.values.ClearRest(start + keys.end - tail_start);
     return tile;
   }
 
   Slice TailPlanes() const {
-    const int words = kv_.head_words();
-    const int plane = kTailStrips * kStripKeys * words;
-    scratch_.tail.resize(2 * plane);
-    return {.keys = {scratch_.tail.data(), words},
-            .values = {scratch_.tail.data() + plane, words, kv_.device.type == DType::kBF16}};
+    constexpr size_t kPlaneBytes = sizeof(StoredVector) * kTailStrips * kStripKeys;
+    scratch_.tail.resize(2 * kPlaneBytes);
+    return kv_.pools.SliceAt(scratch_.tail.data(), scratch_.tail.data() + kPlaneBytes);
   }
 
   const KvState& kv_;

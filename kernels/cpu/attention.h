@@ -33,7 +33,7 @@ class Attention {
   struct Scratch {
     std::vector<Query> queries;
     std::vector<float> states;
-    std::vector<Word> tail;
+    std::vector<std::byte> tail;
   };
   class HeadJob;
 

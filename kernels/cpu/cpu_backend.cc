@@ -5,8 +5,10 @@
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "kernels/cpu/cpu_collective.h"
+#include "kernels/cpu/experts.h"
 #include "kernels/cpu/machine.h"
 #include "kernels/cpu/matrix.h"
+#include "kernels/cpu/packing.h"
 #include "kernels/cpu/paged_kv.h"
 #include "kernels/cpu/sampler.h"
 
@@ -21,7 +23,9 @@ struct KernelPath {
 std::vector<KernelPath> SupportedPaths() {
   std::vector<KernelPath> paths;
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512bf16")) paths.push_back({"avx512-bf16", Avx512Bf16Kernels});
+  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
+    paths.push_back({"avx512-bf16", Avx512Bf16Kernels});
+  }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
       __builtin_cpu_supports("bmi2")) {
     paths.push_back({"avx2", Avx2Kernels});
@@ -39,18 +43,15 @@ class CpuBackend final : public Backend {
         info_{.name = Cat("CPU, ", options.threads, options.threads == 1 ? " thread" : " threads"),
               .kernel_path = path.name},
         packer_(device_),
+        multiplier_(device_),
         samplers_(options.threads, RowSampler(device_)) {}
 
   const DeviceInfo& info() const override { return info_; }
   absl::StatusOr<int64_t> FreeBytes() override { return AvailableMemory(); }
   absl::StatusOr<Buffer> Allocate(int64_t bytes) override { return MapMemory(bytes); }
 
-  absl::StatusOr<Matrix> LoadMatrix(std::span<const Tensor> parts,
-                                    std::span<const float> bias) override {
-    return packer_.Pack(parts, bias);
-  }
-  absl::StatusOr<Matrix> LoadGatedMatrix(Tensor gate, Tensor up) override {
-    return packer_.PackGated(gate, up);
+  absl::StatusOr<Matrix> LoadMatrix(const MatrixSource& source) override {
+    return packer_.Pack(source);
   }
   absl::Status Reserve(const WorkLimits& /*limits*/) override { return absl::OkStatus(); }
   absl::StatusOr<std::unique_ptr<PagedKv>> CreateKv(const KvConfig& config) override {
@@ -69,7 +70,14 @@ class CpuBackend final : public Backend {
   absl::Status Finish(Collective& group) override { return group.status(); }
 
   void Embed(const Row* rows, const Matrix& table, int first_token, Tensor out) override {
-    EmbedPacked(device_, rows, table, first_token, out);
+    device_.ForRows(out.rows, [&](int row) {
+      const int64_t line = int64_t{rows[row].token} - first_token;
+      if (line >= 0 && line < table.outputs) {
+        UnpackLine(table, device_.type, static_cast<int>(line), out.Row<float>(row));
+      } else {
+        std::fill_n(out.Row<float>(row), out.columns, 0.0F);
+      }
+    });
   }
 
   void AddAndNorm(Tensor residual, Tensor delta, const float* gain, float epsilon,
@@ -88,10 +96,17 @@ class CpuBackend final : public Backend {
   }
 
   void Multiply(Tensor x, const Matrix& weights, Tensor out) override {
-    MultiplyPacked(device_, x, weights, /*gated=*/false, out);
+    multiplier_.Multiply(x, weights, nullptr, out);
   }
-  void MultiplyGated(Tensor x, const Matrix& weights, Tensor out) override {
-    MultiplyPacked(device_, x, weights, /*gated=*/true, out);
+  void Route(const Row* rows, Tensor logits, const Routing& routing, const float* bias,
+             const Routes& routes) override {
+    RouteRows(device_, rows, logits, routing, bias, routes);
+  }
+  void MultiplyRouted(Tensor x, const Matrix& weights, const Routes& routes, Tensor out) override {
+    multiplier_.Multiply(x, weights, &routes, out);
+  }
+  void SumRouted(Tensor parts, const Routes& routes, Tensor out) override {
+    SumChoices(device_, parts, routes, out);
   }
 
   void Sample(Tensor logits, const SampleBatch& batch) override {
@@ -104,6 +119,7 @@ class CpuBackend final : public Backend {
   CpuDevice device_;
   DeviceInfo info_;
   MatrixPacker packer_;
+  Multiplier multiplier_;
   std::vector<RowSampler> samplers_;  // By thread.
 };
 

@@ -14,8 +14,6 @@ struct CpuDevice {
   const VectorKernels& kernels;
   ThreadPool pool;
 
-  int Words(int numbers) const { return numbers * SizeOf(type) / static_cast<int>(sizeof(Word)); }
-
   // Runs `body` on each row, in tasks large enough to be worth another thread.
   void ForRows(int rows, absl::FunctionRef<void(int row)> body) {
     constexpr int kTaskRows = 16;

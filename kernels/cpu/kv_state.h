@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cpu/kv_pools.h"
+#include "kernels/numbers.h"
 
 namespace longleaf {
 
@@ -22,33 +23,69 @@ struct PerRow {
 
 struct KvState {
   CpuDevice& device;
+  const AttentionKernels& kernels;
   KvConfig config;
   KvPools pools;
 
   // The group's queries, by Kept(). With representatives, Keep needs them after the pass.
-  PerRow<Word> queries;
-  PerRow<float> log_sums;      // Of each query's softmax, in units of log 2; by Kept() too.
-  PerRow<Word> far_queries;    // Where far keys move; by head of the layer.
-  PerRow<int32_t> selections;  // Blocks, ascending; by head of the layer.
+  PerRow<std::byte> queries;
+  PerRow<float> log_sums;           // Of each query's softmax, in units of log 2; by Kept() too.
+  PerRow<std::byte> far_queries;    // Where far keys move; by head of the layer.
+  PerRow<std::byte> index_queries;  // By head of the layer.
+  PerRow<int32_t> selections;       // Blocks, ascending; by head of the layer.
 
   const AttentionRule& rule() const { return config.shape.rule; }
   int head_size() const { return config.shape.head_size; }
-  int head_words() const { return device.Words(head_size()); }
+  int query_bytes() const { return head_size() * SizeOf(kernels.query_type); }
   int group_heads() const { return config.shape.group_heads; }
   bool tracks_importance() const { return rule().selector == Selector::kRepresentatives; }
 
   int Kept(const AttentionLayer& layer, int head) const {
     return tracks_importance() ? layer.first_slice + head : head;
   }
-  const Word* FarQueries(const AttentionLayer& layer, int head, int row) const {
+  const std::byte* FarQueries(const AttentionLayer& layer, int head, int row) const {
     return rule().moves_far_keys() ? far_queries.At(head, row) : queries.At(Kept(layer, head), row);
   }
   int SelectionSize(int position) const {
     return std::min(rule().SealedBlocks(position), rule().retrieve);
   }
+  // The most blocks that any of the rows chooses from.
+  int MostBlocks(const Batch& batch, Range rows) const {
+    int blocks = 0;
+    for (int row = rows.begin; row < rows.end; ++row) {
+      blocks = std::max(blocks, rule().SealedBlocks(batch.rows[row].position));
+    }
+    return blocks;
+  }
   // The page with a sequence's `slot`, which must be on the device.
   Slice SliceOf(const Batch& batch, const Segment& segment, int slot, int slice) const {
     return pools.OnDevice(batch.pages[segment.first_entry + slot / rule().block].home, slice);
+  }
+  // The index keys that go with a slice, and where a sequence's `slot` is among them.
+  Plane IndexKeys(int slice) const { return pools.Summaries(config.summary_of_slice[slice]); }
+  int64_t IndexPlace(const Batch& batch, const Segment& segment, int slot) const {
+    const int64_t id = batch.pages[segment.first_entry + slot / rule().block].id;
+    return id * rule().block + slot % rule().block;
+  }
+  // A page's summary goes with the first of the slices that share it.
+  bool OwnsSummary(int slice) const {
+    return slice == 0 || config.summary_of_slice[slice] != config.summary_of_slice[slice - 1];
+  }
+
+  void ReadKey(const Plane& plane, int index, float* key) const {
+    StoredVector stored;
+    plane.Read(index, stored.data());
+    if (!config.shape.int8)
+      return Convert(stored.data(), device.type, key, DType::kF32, head_size());
+    float scale = 0;
+    Convert(&stored[head_size()], DType::kBF16, &scale, DType::kF32, 1);
+    for (int i = 0; i < head_size(); ++i) key[i] = static_cast<int8_t>(stored[i]) * scale;
+  }
+  // Or a value.
+  void WriteKey(const Plane& plane, int index, const float* key) const {
+    StoredVector stored;
+    kernels.encode_key(key, head_size(), stored.data());
+    plane.Write(index, stored.data());
   }
 };
 

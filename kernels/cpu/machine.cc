@@ -56,6 +56,11 @@ int64_t AvailableMemory() {
   return bytes;
 }
 
+int64_t SecondCacheBytes() {
+  const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  return bytes > 0 ? bytes : 1 << 20;
+}
+
 absl::StatusOr<Buffer> MapMemory(int64_t bytes) {
   constexpr int64_t kHugePage = 2 << 20;
   const size_t size = bytes + kHugePage;

@@ -1,123 +1,89 @@
 #include "kernels/cpu/matrix.h"
 
-#include <cstring>
-#include <vector>
-
-#include "base/status.h"
 #include "kernels/cpu/machine.h"
-#include "kernels/numbers.h"
+#include "kernels/cpu/packing.h"
 
 namespace longleaf {
 namespace {
 
-constexpr int kGatedOutputs = kPanelOutputs / 2;
+constexpr int kRowUnit = 12;  // A whole number of passes on every kernel path.
+constexpr int kFewRows = 4 * kRowUnit;
 
-Tensor RowOf(const Tensor& tensor, int row) {
-  return row < tensor.rows ? tensor.Rows({row, row + 1}) : Tensor{};
+template <class T>
+const T* At(const Buffer& buffer, int64_t index) {
+  return buffer != nullptr ? reinterpret_cast<const T*>(buffer.get()) + index : nullptr;
 }
 
 }  // namespace
 
-absl::StatusOr<Matrix> MatrixPacker::Pack(std::span<const Tensor> parts,
-                                          std::span<const float> bias) {
-  Matrix matrix{.inputs = parts.front().columns};
-  for (const Tensor& part : parts) matrix.outputs += part.rows;
-  const int panels = CeilDiv(matrix.outputs, kPanelOutputs);
-  ASSIGN_OR_RETURN(matrix.weights, PackPanels(panels, matrix.inputs, [&](int line) {
-                     for (const Tensor& part : parts) {
-                       if (line < part.rows) return RowOf(part, line);
-                       line -= part.rows;
-                     }
-                     return Tensor{};
-                   }));
-  if (!bias.empty()) {
-    ASSIGN_OR_RETURN(matrix.bias, Take(sizeof(float) * panels * kPanelOutputs));
-    std::memcpy(matrix.bias.get(), bias.data(), bias.size_bytes());
+void Multiplier::Multiply(Tensor x, const Matrix& matrix, const Routes* routes, Tensor out) {
+  const ProductKernels& kernels =
+      matrix.int8 ? device_.kernels.int8_product : device_.kernels.product;
+  const PanelLayout layout(matrix, device_.type);
+  Product whole{.rows = routes != nullptr ? routes->starts[matrix.experts] : x.rows,
+                .inputs = matrix.inputs,
+                .bias = At<float>(matrix.bias, 0),
+                .gating = matrix.gating ? &*matrix.gating : nullptr,
+                .out = out};
+  if (whole.rows == 0 || layout.panels == 0) return;
+  Stage(kernels, x, routes, whole);
+
+  blocks_.clear();
+  for (int expert = 0; expert < matrix.experts; ++expert) {
+    const Range rows = routes != nullptr ? Range{routes->starts[expert], routes->starts[expert + 1]}
+                                         : Range{0, x.rows};
+    AddBlocks(expert, rows, whole.x_stride);
   }
-  return matrix;
-}
-
-absl::StatusOr<Matrix> MatrixPacker::PackGated(Tensor gate, Tensor up) {
-  Matrix matrix{.outputs = gate.rows, .inputs = gate.columns};
-  const int panels = CeilDiv(matrix.outputs, kGatedOutputs);
-  ASSIGN_OR_RETURN(matrix.weights, PackPanels(panels, matrix.inputs, [&](int line) {
-                     const int row = line / kPanelOutputs * kGatedOutputs + line % kGatedOutputs;
-                     return RowOf(line % kPanelOutputs < kGatedOutputs ? gate : up, row);
-                   }));
-  return matrix;
-}
-
-absl::StatusOr<Buffer> MatrixPacker::PackPanels(int panels, int inputs,
-                                                absl::FunctionRef<Tensor(int)> source) {
-  const int words = device_.Words(inputs);
-  const int64_t panel_words = int64_t{words} * kPanelOutputs;
-  ASSIGN_OR_RETURN(Buffer buffer, Take(panels * panel_words * sizeof(Word)));
-  const int tasks = std::min(panels, device_.pool.threads());
-  device_.pool.ParallelFor(words > 0 ? tasks : 0, [&](int task, int /*thread*/) {
-    std::vector<Word> converted(words);
-    const Range mine = Share(panels, task, tasks);
-    for (int line = mine.begin * kPanelOutputs; line < mine.end * kPanelOutputs; ++line) {
-      const Tensor row = source(line);
-      if (row.data == nullptr) continue;  // The arena is zeroed.
-      Convert(row.data, row.type, converted.data(), device_.type, inputs);
-      Word* to = reinterpret_cast<Word*>(buffer.get()) + line / kPanelOutputs * panel_words +
-                 line % kPanelOutputs;
-      for (int word = 0; word < words; ++word) to[word * kPanelOutputs] = converted[word];
-    }
-  });
-  return buffer;
-}
-
-absl::StatusOr<Buffer> MatrixPacker::Take(int64_t bytes) {
-  const size_t size = RoundUp<int64_t>(bytes, 256);
-  if (size > unused_.size()) {
-    const size_t arena_size = std::max(size, size_t{1} << 30);
-    ASSIGN_OR_RETURN(arena_, MapMemory(arena_size));
-    unused_ = {arena_.get(), arena_size};
-  }
-  Buffer buffer(unused_.data(), [arena = arena_](std::byte* /*start*/) {});
-  unused_ = unused_.subspan(size);
-  return buffer;
-}
-
-void MultiplyPacked(CpuDevice& device, Tensor x, const Matrix& matrix, bool gated, Tensor out) {
-  // A block of rows stays in the second cache while the panels pass by.
-  constexpr int kBlockBytes = 400 << 10;
-  const int row_bytes = std::max(1, x.columns * SizeOf(x.type));
-  const int blocks = CeilDiv(x.rows, std::max(48, kBlockBytes / row_bytes / 12 * 12));
-  const int panels = CeilDiv(matrix.outputs, gated ? kGatedOutputs : kPanelOutputs);
   // Long runs of panels suit the prefetcher; with more to compute, shorter ones balance better.
-  const int runs = std::min(panels, device.pool.threads() * (x.rows > 48 ? 3 : 1));
-  const int dozens = CeilDiv(x.rows, 12);
+  const bool few_rows = whole.rows <= kFewRows * std::ssize(blocks_);
+  const int runs = std::min(layout.panels, device_.pool.threads() * (few_rows ? 1 : 3));
 
-  device.pool.ParallelFor(blocks * runs, [&](int task, int /*thread*/) {
-    const Range share = Share(dozens, task / runs, blocks);
-    const Range rows{share.begin * 12, std::min(share.end * 12, x.rows)};
-    const Product product{.x = x.Rows(rows),
-                          .panels = reinterpret_cast<const Word*>(matrix.weights.get()),
-                          .bias = reinterpret_cast<const float*>(matrix.bias.get()),
-                          .gated = gated,
-                          .out = out.Rows(rows)};
-    device.kernels.multiply(product, Share(panels, task % runs, runs));
+  device_.pool.ParallelFor(static_cast<int>(blocks_.size()) * runs, [&](int task, int /*thread*/) {
+    const auto [expert, rows] = blocks_[task / runs];
+    Product product = whole;
+    product.x += rows.begin * whole.x_stride;
+    product.rows = rows.size();
+    product.panels = At<Word>(matrix.weights, layout.FirstWord(layout.FirstLine(expert)));
+    product.scales = At<float>(matrix.scales, layout.FirstLine(expert));
+    if (routes != nullptr) {
+      product.out_rows = routes->grouped + rows.begin;
+    } else {
+      product.out = out.Rows(rows);
+    }
+    kernels.multiply(product, Share(layout.panels, task % runs, runs));
   });
 }
 
-void EmbedPacked(CpuDevice& device, const Row* rows, const Matrix& table, int first_token,
-                 Tensor out) {
-  const int words = device.Words(table.inputs);
-  const int per_word = sizeof(Word) / SizeOf(device.type);
-  device.ForRows(out.rows, [&](int row) {
-    float* to = out.Row<float>(row);
-    const int64_t line = int64_t{rows[row].token} - first_token;
-    if (line < 0 || line >= table.outputs) return std::fill(to, to + out.columns, 0.0F);
-    const Word* from = reinterpret_cast<const Word*>(table.weights.get()) +
-                       line / kPanelOutputs * words * kPanelOutputs + line % kPanelOutputs;
-    for (int word = 0; word < words; ++word) {
-      Convert(from + word * kPanelOutputs, device.type, to + word * per_word, DType::kF32,
-              per_word);
-    }
-    for (int i = 0; i < out.columns; ++i) to[i] += 0.0F;
+void Multiplier::Stage(const ProductKernels& kernels, Tensor x, const Routes* routes,
+                       Product& product) {
+  if (!kernels.must_stage && routes == nullptr) {
+    product.x = x.data;
+    product.x_stride = x.stride * SizeOf(x.type);
+    return;
+  }
+  // An odd number of cache lines, so that neighbouring rows fall in different sets.
+  const size_t lines = CeilDiv<size_t>(kernels.staged_bytes(product.inputs), sizeof(CacheLine)) | 1;
+  staged_.resize(std::max(staged_.size(), product.rows * lines));
+  const int choices_per_row = product.out.rows / x.rows;
+  device_.ForRows(product.rows, [&](int row) {
+    const int source = routes != nullptr ? routes->grouped[row] / choices_per_row : row;
+    kernels.stage(x.Row(source), product.inputs, staged_[row * lines].bytes);
   });
+  product.x = staged_[0].bytes;
+  product.x_stride = static_cast<int64_t>(lines * sizeof(CacheLine));
+}
+
+void Multiplier::AddBlocks(int expert, Range rows, int64_t row_bytes) {
+  static const int64_t block_bytes = SecondCacheBytes() * 2 / 5;
+  const int fitting = static_cast<int>(block_bytes / std::max<int64_t>(1, row_bytes));
+  const int units = CeilDiv(rows.size(), kRowUnit);
+  const int count = CeilDiv(units, std::max(kFewRows, fitting) / kRowUnit);
+  for (int block = 0; block < count; ++block) {
+    const Range share = Share(units, block, count);
+    blocks_.push_back({expert,
+                       {rows.begin + share.begin * kRowUnit,
+                        std::min(rows.begin + share.end * kRowUnit, rows.end)}});
+  }
 }
 
 }  // namespace longleaf

@@ -1,34 +1,37 @@
-// Weights in panels, and the ops that read them.
+// Shares matrix products out between the threads.
 #pragma once
 
-#include <memory>
-#include <span>
+#include <vector>
 
-#include "kernels/backend.h"
 #include "kernels/cpu/cpu_device.h"
+#include "kernels/experts.h"
 
 namespace longleaf {
 
-// Packs matrices one after another, so that small ones share huge pages.
-class MatrixPacker {
+class Multiplier {
  public:
-  explicit MatrixPacker(CpuDevice& device) : device_(device) {}
+  explicit Multiplier(CpuDevice& device) : device_(device) {}
 
-  absl::StatusOr<Matrix> Pack(std::span<const Tensor> parts, std::span<const float> bias);
-  absl::StatusOr<Matrix> PackGated(Tensor gate, Tensor up);
+  // `routes` is null for an ordinary matrix.
+  void Multiply(Tensor x, const Matrix& matrix, const Routes* routes, Tensor out);
 
  private:
-  // `source(line)` is the one-row tensor for that output of the panels, or one with no data.
-  absl::StatusOr<Buffer> PackPanels(int panels, int inputs, absl::FunctionRef<Tensor(int)> source);
-  absl::StatusOr<Buffer> Take(int64_t bytes);
+  struct alignas(64) CacheLine {
+    std::byte bytes[64];
+  };
+  // Rows of one expert that stay in the second cache while its panels pass by.
+  struct Block {
+    int expert;
+    Range rows;
+  };
+
+  // Points `product` at its factors. With routes, their rows are in the order of `grouped`.
+  void Stage(const ProductKernels& kernels, Tensor x, const Routes* routes, Product& product);
+  void AddBlocks(int expert, Range rows, int64_t row_bytes);
 
   CpuDevice& device_;
-  std::shared_ptr<std::byte> arena_;
-  std::span<std::byte> unused_;
+  std::vector<CacheLine> staged_;
+  std::vector<Block> blocks_;
 };
-
-void MultiplyPacked(CpuDevice& device, Tensor x, const Matrix& matrix, bool gated, Tensor out);
-void EmbedPacked(CpuDevice& device, const Row* rows, const Matrix& table, int first_token,
-                 Tensor out);
 
 }  // namespace longleaf

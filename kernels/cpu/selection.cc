@@ -10,28 +10,22 @@ constexpr int kJobRows = 8;
 // Scoring writes past its last strip, so threads share strips in whole groups.
 constexpr int kStripGroup = 4;
 
-int MostBlocks(const AttentionRule& rule, const Batch& batch, Range rows) {
-  int blocks = 0;
-  for (int row = rows.begin; row < rows.end; ++row) {
-    blocks = std::max(blocks, rule.SealedBlocks(batch.rows[row].position));
-  }
-  return blocks;
-}
-
 // A negative channel is best met by a block's low end, and a positive one by its high end.
-void SplitBySign(const Word* query, int words, DType type, Word* probe) {
-  for (int i = 0; i < words; ++i) {
-    const Word word = query[i];
-    probe[i] = word & (type == DType::kF32 ? -(word >> 31) : (word >> 15 & 0x00010001) * 0xFFFF);
-    probe[words + i] = word ^ probe[i];
+void SplitBySign(const std::byte* query, int head_size, DType type, std::byte* probe) {
+  const size_t words = head_size * SizeOf(type) / sizeof(Word);
+  auto* parts = reinterpret_cast<Word*>(probe);
+  for (size_t i = 0; i < words; ++i) {
+    const Word word = reinterpret_cast<const Word*>(query)[i];
+    parts[i] = word & (type == DType::kF32 ? -(word >> 31) : (word >> 15 & 0x00010001) * 0xFFFF);
+    parts[words + i] = word ^ parts[i];
   }
 }
 
-void KeepSketched(const Word* query, int head_size, const CpuDevice& device, Word* probe) {
+void KeepSketched(const std::byte* query, int head_size, DType type, std::byte* probe) {
   const SketchLayout sketch{head_size};
   const int half = sketch.channels() / 2;
   for (const int first : {0, half}) {
-    probe = std::copy_n(query + device.Words(sketch.Channel(first)), device.Words(half), probe);
+    probe = std::copy_n(query + sketch.Channel(first) * SizeOf(type), half * SizeOf(type), probe);
   }
 }
 
@@ -52,7 +46,7 @@ void BlockSelector::Plan(const Batch& batch) {
     runs.clear();
     const PageRef* keepers =
         batch.pages + segments[s].first_entry + rule.sinks / rule.block + rule.SummaryLag();
-    for (int block = 0, blocks = MostBlocks(rule, batch, rows); block < blocks; ++block) {
+    for (int block = 0, blocks = kv_.MostBlocks(batch, rows); block < blocks; ++block) {
       const int id = keepers[block].id;
       if (strips.empty() || strips.back() != id / kStripKeys) strips.push_back(id / kStripKeys);
       const int column = static_cast<int>(strips.size() - 1) * kStripKeys + id % kStripKeys;
@@ -84,21 +78,21 @@ int BlockSelector::ProbesPerRow() const {
 
 void BlockSelector::MakeProbes(const AttentionLayer& layer, int head, Range rows,
                                Scratch& scratch) const {
-  const int words = kv_.head_words();
+  const int bytes = kv_.query_bytes();
   scratch.probe_starts.clear();
-  scratch.probes.resize(size_t{2} * rows.size() * kv_.group_heads() * words);
-  Word* probe = scratch.probes.data();
+  scratch.probes.resize(size_t{2} * rows.size() * kv_.group_heads() * bytes);
+  std::byte* probe = scratch.probes.data();
   for (int row = rows.begin; row < rows.end; ++row) {
-    const Word* query = kv_.FarQueries(layer, head, row);
+    const std::byte* query = kv_.FarQueries(layer, head, row);
     if (kv_.rule().selector == Selector::kRepresentatives) {
       scratch.probe_starts.push_back(query);  // All the group's heads, end to end.
       continue;
     }
-    for (int h = 0; h < kv_.group_heads(); ++h, query += words, probe += 2 * words) {
+    for (int h = 0; h < kv_.group_heads(); ++h, query += bytes, probe += 2 * bytes) {
       if (kv_.rule().selector == Selector::kBounds) {
-        SplitBySign(query, words, kv_.device.type, probe);
+        SplitBySign(query, kv_.head_size(), kv_.kernels.query_type, probe);
       } else {
-        KeepSketched(query, kv_.head_size(), kv_.device, probe);
+        KeepSketched(query, kv_.head_size(), kv_.kernels.query_type, probe);
       }
       scratch.probe_starts.push_back(probe);
     }
@@ -112,9 +106,9 @@ void BlockSelector::SelectRows(const Batch& batch, const AttentionLayer& layer, 
   const int strips = static_cast<int>(layout.strips.size());
   const int64_t stride = int64_t{RoundUp(strips, kStripGroup)} * kStripKeys;
 
-  if (MostBlocks(rule, batch, job.rows) > rule.retrieve) {
+  if (kv_.MostBlocks(batch, job.rows) > rule.retrieve) {
     MakeProbes(layer, head, job.rows, scratch);
-    const KeyPlane summaries = kv_.pools.Summaries(layer.first_slice + head);
+    const Plane summaries = kv_.pools.Summaries(layer.first_slice + head);
     scratch.strips.resize(strips);
     for (int i = 0; i < strips; ++i) scratch.strips[i] = summaries.Strip(layout.strips[i]);
     const int probes = static_cast<int>(scratch.probe_starts.size());
@@ -126,15 +120,17 @@ void BlockSelector::SelectRows(const Batch& batch, const AttentionLayer& layer, 
       const Range share = Share(groups, part, parts);
       const int first = share.begin * kStripGroup;
       const int count = std::min(strips, share.end * kStripGroup) - first;
-      float* out = &scratch.columns[first * kStripKeys];
-      if (rule.selector == Selector::kSketch) {
-        kv_.device.kernels.score_sketches(scratch.probe_starts.data(), probes,
-                                          &scratch.strips[first], count, kv_.head_size(),
-                                          rule.block, out, stride);
-      } else {
-        kv_.device.kernels.score(scratch.probe_starts.data(), probes, &scratch.strips[first], count,
-                                 summaries.words, 1, out, stride);
-      }
+      const bool sketched = rule.selector == Selector::kSketch;
+      const Scoring scoring{
+          .probes = scratch.probe_starts.data(),
+          .probe_count = probes,
+          .strips = &scratch.strips[first],
+          .strip_count = count,
+          .channels = sketched ? kv_.head_size() : kv_.config.shape.SummaryWidth(),
+          .out = &scratch.columns[first * kStripKeys],
+          .stride = stride};
+      sketched ? kv_.kernels.score_sketches(scoring, rule.block)
+               : kv_.kernels.score_summaries(scoring);
     });
   }
 

@@ -32,9 +32,9 @@ class BlockSelector {
     Range rows;
   };
   struct Scratch {
-    std::vector<Word> probes;
-    std::vector<const Word*> probe_starts;
-    std::vector<const Word*> strips;
+    std::vector<std::byte> probes;
+    std::vector<const std::byte*> probe_starts;
+    std::vector<const std::byte*> strips;
     std::vector<float> columns;
     std::vector<float> ordered;
     std::vector<float> pooled;

@@ -19,8 +19,8 @@ void Summarizer::AddImportance(const Batch& batch, std::span<const int32_t> rows
   const VectorKernels& kernels = kv_.device.kernels;
   const int stride = rule.window + 4 * kStripKeys;
   std::vector<float> scores(static_cast<size_t>(kv_.group_heads()) * stride);
-  std::vector<const Word*> queries(kv_.group_heads());
-  std::vector<const Word*> strips;
+  std::vector<const std::byte*> queries(kv_.group_heads());
+  std::vector<const std::byte*> strips;
   for (const int32_t row : rows) {
     const Segment& segment = batch.segments[batch.rows[row].segment];
     const int position = batch.rows[row].position;
@@ -31,11 +31,12 @@ void Summarizer::AddImportance(const Batch& batch, std::span<const int32_t> rows
           kv_.SliceOf(batch, segment, key, slice).window_keys.Strip(key % rule.block / kStripKeys));
     }
     for (int h = 0; h < kv_.group_heads(); ++h) {
-      queries[h] = kv_.queries.At(slice, row) + h * kv_.head_words();
+      queries[h] = kv_.queries.At(slice, row) + h * kv_.query_bytes();
     }
-    kernels.score(queries.data(), kv_.group_heads(), strips.data(), static_cast<int>(strips.size()),
-                  kv_.head_words(), kLog2E / std::sqrt(static_cast<float>(kv_.head_size())),
-                  scores.data(), stride);
+    kv_.kernels.score_keys({queries.data(), kv_.group_heads(), strips.data(),
+                            static_cast<int>(strips.size()), kv_.head_size(),
+                            kLog2E / std::sqrt(static_cast<float>(kv_.head_size())), scores.data(),
+                            stride});
 
     const int count = position + 1 - edge;
     for (int h = 0; h < kv_.group_heads(); ++h) {
@@ -55,8 +56,8 @@ void Summarizer::Summarize(const Batch& batch, FilledPage page, int slice) const
   const AttentionRule& rule = kv_.rule();
   const Segment& segment = batch.segments[page.segment];
   const int start = (page.index - rule.SummaryLag()) * rule.block;
-  const KeyPlane summaries = kv_.pools.Summaries(slice);
-  std::vector<Word> summary(summaries.words);
+  const Plane summaries = kv_.pools.Summaries(slice);
+  std::vector<Word> summary(summaries.bytes / sizeof(Word));
   if (start >= 0) {
     const Keys keys = ReadKeys(kv_.SliceOf(batch, segment, start, slice).keys);
     if (rule.selector == Selector::kSketch) {
@@ -70,12 +71,10 @@ void Summarizer::Summarize(const Batch& batch, FilledPage page, int slice) const
   summaries.Write(batch.pages[segment.first_entry + page.index].id, summary.data());
 }
 
-Summarizer::Keys Summarizer::ReadKeys(const KeyPlane& plane) const {
+Summarizer::Keys Summarizer::ReadKeys(const Plane& plane) const {
   Keys keys(kv_.rule().block);
   for (int offset = 0; offset < std::ssize(keys); ++offset) {
-    Word words[kMaxHeadWords];
-    plane.Read(offset, words);
-    Convert(words, kv_.device.type, keys[offset].data(), DType::kF32, kv_.head_size());
+    kv_.ReadKey(plane, offset, keys[offset].data());
   }
   return keys;
 }
@@ -127,7 +126,7 @@ void Summarizer::Sketch(const Keys& keys, std::span<Word> summary) const {
   if (kv_.device.type == DType::kBF16) step = static_cast<float>(BF16(step));
   Narrow(header, summary.data());
 
-  Word* codes = &summary[kv_.device.Words(layout.header_numbers())];
+  Word* codes = &summary[header.size() * SizeOf(kv_.device.type) / sizeof(Word)];
   for (const auto& key : keys) {
     for (int c = 0; c < layout.channels(); ++c) {
       codes[c / SketchLayout::kWordCodes] |=

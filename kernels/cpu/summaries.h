@@ -19,9 +19,9 @@ class Summarizer {
   void Summarize(const Batch& batch, FilledPage page, int slice) const;
 
  private:
-  using Keys = std::vector<std::array<float, kMaxHeadWords>>;
+  using Keys = std::vector<std::array<float, kMaxHeadSize>>;
 
-  Keys ReadKeys(const KeyPlane& plane) const;
+  Keys ReadKeys(const Plane& plane) const;
   void Narrow(const std::vector<float>& numbers, Word* out) const;
   // Each channel's lowest value, and then each one's highest.
   std::vector<float> Bounds(const Keys& keys) const;

@@ -1,39 +1,60 @@
 // The CPU's inner loops, compiled once for each instruction set and number type.
 //
-// Operands are laid out in 32-bit words: two bf16 numbers or one float32. A vector lane is always
-// one output, summed over words in ascending order, so that nothing depends on how many rows are
-// computed together.
+// A vector lane is always one output, summed over its inputs in ascending order, so that nothing
+// depends on how many rows are computed together. Weights and keys fill the lanes; the other side
+// of a product, the factors, is broadcast.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/tensor.h"
+#include "kernels/matrix.h"
 
 namespace longleaf {
 
+// What a lane holds: a float32, two bf16 numbers or four codes of weights.
 using Word = uint32_t;
 
 // A panel of weights is [word][kPanelOutputs]. A gated one has 16 gates and then their 16 ups.
 inline constexpr int kPanelOutputs = 32;
+// Added to the codes of weights, because VNNI wants one side of a product unsigned.
+inline constexpr int kCodeBias = 128;
 
 struct Product {
-  Tensor x;
+  const std::byte* x = nullptr;  // Staged rows.
+  int64_t x_stride = 0;          // In bytes.
+  int rows = 0;
+  int inputs = 0;
   const Word* panels = nullptr;
-  const float* bias = nullptr;  // Null, or padded to whole panels.
-  bool gated = false;
+  const float* scales = nullptr;  // Only with int8: one for each lane of the panels.
+  const float* bias = nullptr;    // Null, or padded to whole panels.
+  const Gating* gating = nullptr;
   Tensor out;
+  const int32_t* out_rows = nullptr;  // Where each row goes, if not in order.
 };
 
-// A strip of keys is [word of the head][kStripKeys]; one of values is [word of keys][channel].
+struct ProductKernels {
+  // Computes the outputs of some panels, for all rows.
+  void (*multiply)(const Product& product, Range panels);
+  // Turns a row of x into factors. Without `must_stage` that is only a copy.
+  void (*stage)(const void* x, int inputs, std::byte* out);
+  int (*staged_bytes)(int inputs);
+  bool must_stage;
+};
+
+// A strip of keys is [word of the head][kStripKeys]; one of values is [word of keys][channel]. In
+// int8 a code takes the place of each word, and the strip ends with its keys' scales.
 inline constexpr int kStripKeys = 16;
 inline constexpr int kTileStrips = 16;
 inline constexpr int kTileKeys = kTileStrips * kStripKeys;
+inline constexpr int kMaxHeadSize = 128;
 
 // The keys that one softmax covers before it is merged with the rest.
 struct Tile {
-  const Word* keys[kTileStrips] = {};
-  const Word* values[kTileStrips] = {};
+  const std::byte* keys[kTileStrips] = {};
+  const std::byte* values[kTileStrips] = {};
+
+  bool operator==(const Tile&) const = default;
 };
 
 // An attention in progress is head_size weighted sums and then a Normaliser.
@@ -44,37 +65,58 @@ struct Normaliser {
 inline constexpr int StateFloats(int head_size) { return head_size + 16; }
 
 struct Query {
-  const Word* vector = nullptr;
+  const std::byte* vector = nullptr;
   Range keys;  // Of the tile; not empty.
   float* state = nullptr;
 };
 
+// out[p * stride + 16 * s + i] = scale * probes[p] . vector i of strips[s]. Up to three strips past
+// the last may be written.
+struct Scoring {
+  const std::byte* const* probes = nullptr;
+  int probe_count = 0;
+  const std::byte* const* strips = nullptr;
+  int strip_count = 0;
+  int channels = 0;
+  float scale = 1;
+  float* out = nullptr;
+  int64_t stride = 0;
+};
+
+struct AttentionKernels {
+  DType query_type;  // Of queries and probes.
+  // Writes a head's numbers as a query, or as the pools keep a key or a value: in int8, the codes
+  // and then their scale.
+  void (*encode_query)(const float* x, int count, void* out);
+  void (*encode_key)(const float* x, int count, void* out);
+  // Every strip that a query's range touches must be readable, with finite values. `next` may be
+  // null, and is only prefetched.
+  void (*fold)(const Tile& tile, const Tile* next, const Query* queries, int count, int head_size);
+  void (*score_keys)(const Scoring& scoring);
+  void (*score_summaries)(const Scoring& scoring);
+  // A probe has a query's kept channels, of a head of `channels`, and a block scores as its best
+  // key.
+  void (*score_sketches)(const Scoring& scoring, int block);
+};
+
+// "The type" is that of the back end.
 struct VectorKernels {
-  // Computes the outputs of some panels, for all rows.
-  void (*multiply)(const Product& product, Range panels);
-  // residual += delta unless that is null; then out = RmsNorm(residual) * gain, in the operand
-  // type. `count` is a multiple of 16, here and in `narrow`.
+  ProductKernels product;
+  ProductKernels int8_product;
+  AttentionKernels attention;
+  AttentionKernels int8_attention;
+
+  // residual += delta unless that is null; then out = RmsNorm(residual) * gain, in the type.
+  // `count` is a multiple of 16, here and in `narrow`.
   void (*add_and_norm)(float* residual, const float* delta, const float* gain, float epsilon,
                        int count, void* out);
-  // out = from * factor, in the operand type.
+  // out = from * factor, in the type.
   void (*narrow)(const float* from, float factor, int count, void* out);
   // In place, x = RmsNorm(x) * gain.
   void (*norm)(float* x, const float* gain, float epsilon, int count);
   // `angles` has `half` cosines and then as many sines.
-  void (*rotate)(const float* x, const float* angles, int half, int head_size, void* out);
-
-  // Every strip that a query's range touches must be readable, with finite values. `next` may be
-  // null, and is only prefetched.
-  void (*fold)(const Tile& tile, const Tile* next, const Query* queries, int count, int head_size);
+  void (*rotate)(const float* x, const float* angles, int half, int count, float* out);
   void (*merge)(float* state, const float* other, int head_size);
-  // out[q * stride + 16 * s + i] = scale * queries[q] . key i of strips[s]. May write up to three
-  // strips past the last.
-  void (*score)(const Word* const* queries, int count, const Word* const* strips, int strip_count,
-                int words, float scale, float* out, int64_t stride);
-  // The same for strips of sketches: a probe has a query's kept channels, and a block's score is
-  // that of its best key.
-  void (*score_sketches)(const Word* const* probes, int count, const Word* const* strips,
-                         int strip_count, int head_size, int block, float* out, int64_t stride);
 
   // Ignores NaN.
   float (*peak)(const float* x, int count);

@@ -2,56 +2,94 @@
 #pragma once
 
 #include "kernels/cpu/vector/lanes.h"
+#include "kernels/int8.h"
 
 namespace longleaf {
 namespace {
+
+// In this file S is the type that keys and values are stored in, and F that of the factors.
 
 constexpr int kStripVectors = kStripKeys / kLanes;
 constexpr int kScoreStrips = kLanes == 16 ? 4 : 1;  // Scored together.
 constexpr int kScoreVectors = kScoreStrips * kStripVectors;
 constexpr int kQueryRows = Most(1, kAccumulators / kScoreVectors);
-constexpr int kMaxHeadSize = 128;
 constexpr int kScoreStride = kTileKeys + kScoreStrips * kStripKeys;
 constexpr float kNoScore = -__builtin_inff();
 
+template <class S>
+constexpr bool kScaled = std::is_same_v<S, int8_t>;
+
+HWY_INLINE const BF16* ScalesOf(const std::byte* strip, int head_size) {
+  return reinterpret_cast<const BF16*>(strip + kStripKeys * head_size);
+}
+
+template <class S>
+void Encode(const float* x, int count, void* out) {
+  auto* numbers = static_cast<S*>(out);
+  if constexpr (kScaled<S>) {
+    const BF16 scale(ScaleFor(LargestMagnitude(x, count)));
+    for (int i = 0; i < count; ++i) numbers[i] = EncodeInt8(x[i], static_cast<float>(scale));
+    *reinterpret_cast<BF16*>(numbers + count) = scale;
+  } else {
+    ConvertRow(x, count, numbers);
+  }
+}
+
 // Scores kScoreStrips strips, of which only `available` need exist. Meanwhile prefetches as many
 // strips from `ahead`, which may be null.
-template <class T, int kRows>
-HWY_INLINE void ScoreStrips(const Word* const* queries, const Word* const* strips,
-                            const Word* const* ahead, int available, int words, float scale,
-                            float* out, int64_t stride) {
-  const Word* keys[kScoreStrips];
-  const Word* upcoming[kScoreStrips];
+template <class S, class F, int kRows>
+HWY_INLINE void ScoreStrips(const Scoring& scoring, const std::byte* const* ahead) {
+  const S* keys[kScoreStrips];
+  const S* upcoming[kScoreStrips];
   for (int s = 0; s < kScoreStrips; ++s) {
-    keys[s] = strips[Least(s, available - 1)];
-    upcoming[s] = ahead != nullptr ? ahead[Least(s, available - 1)] : nullptr;
+    const int strip = Least(s, scoring.strip_count - 1);
+    keys[s] = reinterpret_cast<const S*>(scoring.strips[strip]);
+    upcoming[s] = ahead != nullptr ? reinterpret_cast<const S*>(ahead[strip]) : keys[s];
   }
-  Accumulators<T, kRows, kScoreVectors> block;
-  for (int word = 0; word < words; ++word) {
+  const F* probes[kRows];
+  for (int row = 0; row < kRows; ++row)
+    probes[row] = reinterpret_cast<const F*>(scoring.probes[row]);
+
+  Accumulators<kRows, kScoreVectors> block;
+  const int channels = scoring.channels;
+  for (int64_t c = 0; c < channels; c += kPerLane<S>) {
     if (ahead != nullptr) {
-      for (const Word* strip : upcoming) __builtin_prefetch(strip + word * kStripKeys, 0, 2);
+      for (const S* strip : upcoming) __builtin_prefetch(strip + c * kStripKeys, 0, 2);
     }
-    block.Add([&](int row) { return queries[row][word]; },
-              [&](int v) {
-                return LoadWords(keys[v / kStripVectors] + word * kStripKeys +
-                                 v % kStripVectors * kLanes);
-              });
+    block.template Add<S>([&](int row) { return probes[row] + c; },
+                          [&](int v) {
+                            return LoadLanes(keys[v / kStripVectors] + c * kStripKeys +
+                                             v % kStripVectors * kLanes * kPerLane<S>);
+                          });
   }
   block.Each([&](int row, int v) {
-    Store(block.sums[row][v] * Splat(scale), out + row * stride + v * kLanes);
+    Floats scale = Splat(scoring.scale);
+    if constexpr (kScaled<S>) {
+      const auto* strip = reinterpret_cast<const std::byte*>(keys[v / kStripVectors]);
+      scale *= Load(ScalesOf(strip, channels) + v % kStripVectors * kLanes);
+    }
+    Store(block.sums[row][v] * scale, scoring.out + row * scoring.stride + v * kLanes);
   });
 }
 
-template <class T>
-void Score(const Word* const* queries, int count, const Word* const* strips, int strip_count,
-           int words, float scale, float* out, int64_t stride) {
-  for (int s = 0; s < strip_count; s += kScoreStrips) {
-    const bool more = s + 2 * kScoreStrips <= strip_count;
-    for (int first = 0; first < count; first += kQueryRows) {
-      WithConstant<kQueryRows>(Least(kQueryRows, count - first), [&](auto rows) {
-        const Word* const* ahead = more && first == 0 ? strips + s + kScoreStrips : nullptr;
-        ScoreStrips<T, rows>(queries + first, strips + s, ahead, strip_count - s, words, scale,
-                             out + first * stride + s * kStripKeys, stride);
+// The part of a scoring from a probe and a strip on.
+HWY_INLINE Scoring From(Scoring scoring, int probe, int strip) {
+  scoring.probes += probe;
+  scoring.strips += strip;
+  scoring.strip_count -= strip;
+  scoring.out += probe * scoring.stride + strip * kStripKeys;
+  return scoring;
+}
+
+template <class S, class F>
+void Score(const Scoring& scoring) {
+  constexpr int kAhead = 4;  // Strips.
+  for (int s = 0; s < scoring.strip_count; s += kScoreStrips) {
+    const bool more = s + kAhead + kScoreStrips <= scoring.strip_count;
+    for (int first = 0; first < scoring.probe_count; first += kQueryRows) {
+      WithConstant<kQueryRows>(Least(kQueryRows, scoring.probe_count - first), [&](auto rows) {
+        ScoreStrips<S, F, rows>(From(scoring, first, s),
+                                more && first == 0 ? scoring.strips + s + kAhead : nullptr);
       });
     }
   }
@@ -59,8 +97,9 @@ void Score(const Word* const* queries, int count, const Word* const* strips, int
 
 // Turns the scores of `keys` into weights, with zeros in the rest of `span`. Those zeros change no
 // sum, so the span, which depends on the other queries, does not show in the result.
-template <class T>
-HWY_INLINE Normaliser Weigh(float* scores, Range keys, Range span, T* weights) {
+template <class S, class F>
+HWY_INLINE Normaliser Weigh(const Tile& tile, float* scores, Range keys, Range span, int head_size,
+                            F* weights) {
   for (int i = span.begin; i < keys.begin; ++i) scores[i] = kNoScore;
   for (int i = keys.end; i < span.end; ++i) scores[i] = kNoScore;
   Floats peaks = Splat(kNoScore);
@@ -68,31 +107,35 @@ HWY_INLINE Normaliser Weigh(float* scores, Range keys, Range span, T* weights) {
   const Floats peak = hn::MaxOfLanes(kFloats, peaks);
   Floats sum = hn::Zero(kFloats);
   for (int i = span.begin; i < span.end; i += kLanes) {
-    const Floats weight = Exp2(Load(scores + i) - peak);
+    Floats weight = Exp2(Load(scores + i) - peak);
     sum += weight;
+    if constexpr (kScaled<S>) {
+      weight *= Load(ScalesOf(tile.values[i / kStripKeys], head_size) + i % kStripKeys);
+    }
     Store(weight, weights + i);
   }
   return {hn::GetLane(peak), Total(sum)};
 }
 
-template <class T, int kRows>
+template <class S, class F, int kRows>
 HWY_INLINE void SumValues(const Tile& tile, const Tile* next, Range strips,
-                          const Word (*weights)[kTileKeys], int head_size,
+                          const F (*weights)[kTileKeys], int head_size,
                           float (*out)[StateFloats(kMaxHeadSize)]) {
-  constexpr int kStripWords = kStripKeys / kPerWord<T>;
   for (int channel = 0; channel < head_size; channel += kScoreVectors * kLanes) {
-    Accumulators<T, kRows, kScoreVectors> block;
+    Accumulators<kRows, kScoreVectors> block;
     for (int s = strips.begin; s < strips.end; ++s) {
-      const Word* upcoming = next != nullptr ? next->keys[s] : nullptr;
-      _Pragma("GCC unroll 1") for (int word = 0; word < kStripWords; ++word) {
-        const int offset = word * head_size + channel;
+      const S* values = reinterpret_cast<const S*>(tile.values[s]) + channel * kPerLane<S>;
+      const S* upcoming = next != nullptr ? reinterpret_cast<const S*>(next->keys[s]) : nullptr;
+      _Pragma("GCC unroll 1") for (int64_t key = 0; key < kStripKeys; key += kPerLane<S>) {
         if (upcoming != nullptr) {
           for (int i = 0; i < kScoreStrips; ++i) {
-            __builtin_prefetch(upcoming + offset + i * kStripKeys, 0, 2);
+            const int column = channel + i * kStripKeys;
+            __builtin_prefetch(upcoming + key * head_size + column * kPerLane<S>, 0, 2);
           }
         }
-        block.Add([&](int row) { return weights[row][s * kStripWords + word]; },
-                  [&](int v) { return LoadWords(tile.values[s] + offset + v * kLanes); });
+        block.template Add<S>(
+            [&](int row) { return weights[row] + s * kStripKeys + key; },
+            [&](int v) { return LoadLanes(values + key * head_size + v * kLanes * kPerLane<S>); });
       }
     }
     block.Each([&](int row, int v) { Store(block.sums[row][v], out[row] + channel + v * kLanes); });
@@ -121,10 +164,10 @@ HWY_INLINE void Merge(float* state, const float* other, int head_size) {
 }
 
 // `cold`: the tile may still be in memory, so its values are fetched while its keys are scored.
-template <class T, int kRows>
+template <class S, class F, int kRows>
 HWY_NOINLINE void FoldRows(const Tile& tile, bool cold, const Tile* next, const Query* queries,
                            int head_size) {
-  const Word* vectors[kRows];
+  const std::byte* vectors[kRows];
   Range strips{kTileStrips, 0};
   for (int row = 0; row < kRows; ++row) {
     vectors[row] = queries[row].vector;
@@ -134,30 +177,31 @@ HWY_NOINLINE void FoldRows(const Tile& tile, bool cold, const Tile* next, const 
 
   alignas(64) float scores[kRows][kScoreStride];
   const float scale = kLog2E / __builtin_sqrtf(static_cast<float>(head_size));
+  const Scoring scoring{vectors,   kRows, tile.keys, strips.end,
+                        head_size, scale, scores[0], kScoreStride};
   for (int s = strips.begin; s < strips.end; s += kScoreStrips) {
-    ScoreStrips<T, kRows>(vectors, tile.keys + s, cold ? tile.values + s : nullptr, strips.end - s,
-                          head_size / kPerWord<T>, scale, scores[0] + s * kStripKeys, kScoreStride);
+    ScoreStrips<S, F, kRows>(From(scoring, 0, s), cold ? tile.values + s : nullptr);
   }
 
-  alignas(64) Word weights[kRows][kTileKeys];
+  alignas(64) F weights[kRows][kTileKeys];
   alignas(64) float parts[kRows][StateFloats(kMaxHeadSize)];
   const Range span{strips.begin * kStripKeys, strips.end * kStripKeys};
   for (int row = 0; row < kRows; ++row) {
     *reinterpret_cast<Normaliser*>(parts[row] + head_size) =
-        Weigh(scores[row], queries[row].keys, span, reinterpret_cast<T*>(weights[row]));
+        Weigh<S>(tile, scores[row], queries[row].keys, span, head_size, weights[row]);
   }
-  SumValues<T, kRows>(tile, next, strips, weights, head_size, parts);
+  SumValues<S, F, kRows>(tile, next, strips, weights, head_size, parts);
   for (int row = 0; row < kRows; ++row) Merge(queries[row].state, parts[row], head_size);
 }
 
-template <class T>
+template <class S, class F>
 void Fold(const Tile& tile, const Tile* next, const Query* queries, int count, int head_size) {
   const int passes = (count + kQueryRows - 1) / kQueryRows;
   for (int pass = 0; pass < passes; ++pass) {
     const int first = count * pass / passes;
     WithConstant<kQueryRows>(count * (pass + 1) / passes - first, [&](auto rows) {
-      FoldRows<T, rows>(tile, pass == 0, pass == passes - 1 ? next : nullptr, queries + first,
-                        head_size);
+      FoldRows<S, F, rows>(tile, pass == 0, pass == passes - 1 ? next : nullptr, queries + first,
+                           head_size);
     });
   }
 }

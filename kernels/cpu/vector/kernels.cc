@@ -7,17 +7,36 @@
 namespace longleaf {
 namespace {
 
+template <class T, class Weights>
+constexpr ProductKernels kProduct = {
+    .multiply = Multiply<T, Weights>,
+    .stage = Weights::template Stage<T>,
+    .staged_bytes = Weights::StagedBytes,
+    .must_stage = Weights::kMustStage,
+};
+
+template <class T, class Stored, class Factor = FactorOf<Stored>>
+constexpr AttentionKernels kAttention = {
+    .query_type = std::is_same_v<Factor, BF16> ? DType::kBF16 : DType::kF32,
+    .encode_query = Encode<Factor>,
+    .encode_key = Encode<Stored>,
+    .fold = Fold<Stored, Factor>,
+    .score_keys = Score<Stored, Factor>,
+    .score_summaries = Score<T, Factor>,
+    .score_sketches = ScoreSketches<T, Factor>,
+};
+
 template <class T>
 constexpr VectorKernels kKernels = {
-    .multiply = Multiply<T>,
+    .product = kProduct<T, FloatWeights<T>>,
+    .int8_product = kProduct<T, Int8Weights>,
+    .attention = kAttention<T, T>,
+    .int8_attention = kAttention<T, int8_t>,
     .add_and_norm = AddAndNorm<T>,
     .narrow = Narrow<T>,
     .norm = Norm,
-    .rotate = Rotate<T>,
-    .fold = Fold<T>,
+    .rotate = Rotate,
     .merge = Merge,
-    .score = Score<T>,
-    .score_sketches = ScoreSketches<T>,
     .peak = Peak,
     .exponentiate = Exponentiate,
     .add_scaled = AddScaled,

@@ -25,17 +25,44 @@ using Words = hn::Vec<decltype(kWords)>;
 
 constexpr int kLanes = hn::MaxLanes(kFloats);
 // Registers left for sums once the operands have theirs.
-constexpr int kAccumulators = kLanes == 16 ? 24 : 8;
+constexpr int kAccumulators = kLanes == 16 ? 24 : 12;
 
+// Numbers of a key or a value in one lane. Their codes are widened as they are loaded.
 template <class T>
-constexpr int kPerWord = sizeof(Word) / sizeof(T);
+constexpr int kPerLane = std::is_same_v<T, BF16> ? 2 : 1;
+
+// The type of the factors that meet lanes of T. With no bf16 dot product they are widened once,
+// ahead of the loops.
+#ifdef __AVX512BF16__
+template <class T>
+using FactorOf = std::conditional_t<std::is_same_v<T, BF16>, BF16, float>;
+#else
+template <class T>
+using FactorOf = float;
+#endif
 
 constexpr int Least(int a, int b) { return a < b ? a : b; }
 constexpr int Most(int a, int b) { return a > b ? a : b; }
 
 HWY_INLINE Floats Splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Floats Load(const float* from) { return hn::LoadU(kFloats, from); }
-HWY_INLINE Words LoadWords(const Word* from) { return hn::LoadU(kWords, from); }
+HWY_INLINE Floats AsFloats(Words words) { return hn::BitCast(kFloats, words); }
+HWY_INLINE Words LoadWords(const void* from) {
+  return hn::LoadU(kWords, static_cast<const Word*>(from));
+}
+HWY_INLINE Words SplatWord(const void* from) {
+  return hn::Set(kWords, *static_cast<const Word*>(from));
+}
+HWY_INLINE Floats Load(const BF16* from) {
+  const hn::Rebind<uint16_t, FloatTag> halves;
+  return AsFloats(hn::ShiftLeft<16>(hn::PromoteTo(kWords, hn::LoadU(halves, &from->bits))));
+}
+HWY_INLINE Floats Load(const int8_t* from) {
+  const hn::Rebind<int8_t, FloatTag> codes;
+  return hn::ConvertTo(kFloats, hn::PromoteTo(kInts, hn::LoadU(codes, from)));
+}
+HWY_INLINE Words LoadLanes(const void* from) { return LoadWords(from); }
+HWY_INLINE Words LoadLanes(const int8_t* from) { return hn::BitCast(kWords, Load(from)); }
 HWY_INLINE float Total(Floats v) { return hn::GetLane(hn::SumOfLanes(kFloats, v)); }
 HWY_INLINE float Highest(Floats v) { return hn::GetLane(hn::MaxOfLanes(kFloats, v)); }
 
@@ -54,43 +81,58 @@ HWY_INLINE void Store(Floats v, BF16* to) {
 #endif
 }
 
-// sum + a . b, within each word.
-template <class T>
-HWY_INLINE Floats Dot(Words a, Words b, Floats sum) {
-  const auto floats = [](Words words) { return hn::BitCast(kFloats, words); };
-  if constexpr (std::is_same_v<T, float>) {
-    return hn::MulAdd(floats(a), floats(b), sum);
-  } else {
-#ifdef __AVX512BF16__
-    return Floats{_mm512_dpbf16_ps(sum.raw, __builtin_bit_cast(__m512bh, b.raw),
-                                   __builtin_bit_cast(__m512bh, a.raw))};
-#else
-    const Words upper = hn::Set(kWords, 0xFFFF0000);
-    sum = hn::MulAdd(floats(hn::ShiftLeft<16>(a)), floats(hn::ShiftLeft<16>(b)), sum);
-    return hn::MulAdd(floats(a & upper), floats(b & upper), sum);
-#endif
-  }
-}
-
 // The sums of kRows rows by kVectors vectors of outputs, held in registers.
-template <class T, int kRows, int kVectors>
+template <int kRows, int kVectors, class Sums = Floats>
 struct Accumulators {
-  Floats sums[kRows][kVectors];
+  Sums sums[kRows][kVectors];
 
   HWY_INLINE Accumulators() {
-    Each([&](int row, int vector) { sums[row][vector] = hn::Zero(kFloats); });
+    Each([&](int row, int vector) { sums[row][vector] = hn::Zero(hn::DFromV<Sums>()); });
   }
 
-  // Adds one word's products. `word_of(row)` gives a word, and `lanes_of(vector)` a vector.
-  HWY_INLINE void Add(auto word_of, auto lanes_of) {
-    Words operands[kVectors];
-    LONGLEAF_UNROLL
-    for (int v = 0; v < kVectors; ++v) operands[v] = lanes_of(v);
-    LONGLEAF_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const Words word = hn::Set(kWords, word_of(row));
+  // sums[row][v] = add(broadcast(row), lanes_of(v), sums[row][v]), keeping the fewer operands.
+  HWY_INLINE void Update(auto broadcast, auto lanes_of, auto add) {
+    if constexpr (kVectors <= kRows || kLanes == 16) {
+      decltype(lanes_of(0)) lanes[kVectors];
       LONGLEAF_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[row][v] = Dot<T>(word, operands[v], sums[row][v]);
+      for (int v = 0; v < kVectors; ++v) lanes[v] = lanes_of(v);
+      Each([&](int row, int v) { sums[row][v] = add(broadcast(row), lanes[v], sums[row][v]); });
+    } else {
+      LONGLEAF_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const auto lanes = lanes_of(v);
+        LONGLEAF_UNROLL
+        for (int row = 0; row < kRows; ++row)
+          sums[row][v] = add(broadcast(row), lanes, sums[row][v]);
+      }
+    }
+    // Loading an operand again is cheaper than keeping it, which would spill a sum.
+    if constexpr (kLanes < 16 && kRows * kVectors > 8) asm volatile("" ::: "memory");
+  }
+
+  // Adds the products of one lane's numbers of T. `factors_of(row)` points at as many factors.
+  template <class T>
+  HWY_INLINE void Add(auto factors_of, auto lanes_of) {
+    if constexpr (std::is_convertible_v<decltype(factors_of(0)), const float*>) {
+      const auto add = [&](int index, auto widen) {
+        Update([&](int row) { return Splat(factors_of(row)[index]); },
+               [&](int v) { return AsFloats(widen(lanes_of(v))); },
+               [](Floats a, Floats b, Floats sum) { return hn::MulAdd(a, b, sum); });
+      };
+      if constexpr (kPerLane<T> == 1) {
+        add(0, [](Words number) { return number; });
+      } else {
+        add(0, [](Words pair) { return hn::ShiftLeft<16>(pair); });
+        add(1, [](Words pair) { return pair & hn::Set(kWords, 0xFFFF0000); });
+      }
+    } else {
+#ifdef __AVX512BF16__
+      Update([&](int row) { return SplatWord(factors_of(row)); }, lanes_of,
+             [](Words a, Words b, Floats sum) {
+               return Floats{_mm512_dpbf16_ps(sum.raw, __builtin_bit_cast(__m512bh, b.raw),
+                                              __builtin_bit_cast(__m512bh, a.raw))};
+             });
+#endif
     }
   }
 
@@ -108,6 +150,22 @@ template <int kMost>
 HWY_INLINE void WithConstant(int rows, auto run) {
   if (rows == kMost) return run(std::integral_constant<int, kMost>());
   if constexpr (kMost > 1) WithConstant<kMost - 1>(rows, run);
+}
+
+template <class From, class To>
+void ConvertRow(const From* from, int count, To* to) {
+  if constexpr (std::is_same_v<From, To>) {
+    __builtin_memcpy(to, from, count * sizeof(To));
+  } else {
+    for (int i = 0; i < count; i += kLanes) Store(Load(from + i), to + i);
+  }
+}
+
+template <class T>
+HWY_INLINE float LargestMagnitude(const T* x, int count) {
+  Floats peaks = hn::Zero(kFloats);
+  for (int i = 0; i < count; i += kLanes) peaks = hn::Max(peaks, hn::Abs(Load(x + i)));
+  return Highest(peaks);
 }
 
 // 2^x to within 2e-7, exactly 1 at 0, and 0 below -126. `x` is below 127.

@@ -1,48 +1,34 @@
 // Matrix products over panels of weights.
 #pragma once
 
-#include "kernels/cpu/vector/lanes.h"
+#include "kernels/cpu/vector/weights.h"
 
 namespace longleaf {
 namespace {
 
-constexpr int kProductRows = kAccumulators / 2;
 constexpr int kPanelLineBytes = kPanelOutputs * sizeof(Word);
-// Far enough ahead to cover the memory's latency, and near enough to stay in the first cache.
+// Far enough ahead to cover the memory's latency, and near enough to stay in the cache.
 constexpr int kStreamAheadBytes = 4096;
 
-// Where to prefetch, and how far to move on for each word.
-struct Lookahead {
-  const char* address;
-  int step;
-};
+// Few rows leave registers for more of a panel's columns.
+constexpr int SweepVectors(int rows) { return Least(kPanelOutputs / kLanes, rows <= 2 ? 4 : 2); }
 
-// kStreaming: the panel is read only once, so memory sets the pace.
-template <class T, int kRows, bool kStreaming>
-HWY_NOINLINE void MultiplyPanel(const Word* x, int64_t stride, const Word* panel, int words,
-                                Lookahead ahead, float (*sums)[kPanelOutputs]) {
-  constexpr int kVectors = Least(kPanelOutputs / kLanes, kRows <= 2 ? 4 : 2);
-  for (int column = 0; column < kPanelOutputs; column += kVectors * kLanes) {
-    Accumulators<T, kRows, kVectors> block;
-    const char* prefetch = ahead.address;
-    const Word* line = panel + column;
-    for (const Word* word = x; word < x + words; ++word, line += kPanelOutputs) {
-      __builtin_prefetch(prefetch, 0, kStreaming ? 3 : 2);
-      if (kStreaming) __builtin_prefetch(prefetch + 64, 0, 3);
-      prefetch += kStreaming ? kPanelLineBytes : ahead.step;
-      block.Add([&](int row) { return word[row * stride]; },
-                [&](int vector) { return LoadWords(line + vector * kLanes); });
-    }
-    block.Each([&](int row, int v) { Store(block.sums[row][v], sums[row] + column + v * kLanes); });
-  }
+// Goes once down some of a panel's columns, for some rows.
+template <class Weights, int kRows, int kPrefetches>
+HWY_NOINLINE void Sweep(const Product& product, int first_row, PanelCursor<kPrefetches> panel,
+                        float* sums) {
+  Weights::template Sum<kRows, SweepVectors(kRows)>(product.x + first_row * product.x_stride,
+                                                    product.x_stride, product.inputs, panel, sums);
 }
 
 template <class T>
-HWY_INLINE void StoreGated(const float* sums, T* out) {
+HWY_INLINE void StoreGated(const float* sums, const Gating& gating, T* out) {
+  const Floats limit = Splat(gating.limit);
   for (int i = 0; i < kPanelOutputs / 2; i += kLanes) {
-    const Floats gate = Load(sums + i);
-    const Floats decay = Exp2(hn::Min(gate * Splat(-kLog2E), Splat(126)));
-    Store(gate / (Splat(1) + decay) * Load(sums + kPanelOutputs / 2 + i), out + i);
+    const Floats gate = hn::Min(limit, Load(sums + i));
+    const Floats up = hn::Max(hn::Neg(limit), hn::Min(limit, Load(sums + kPanelOutputs / 2 + i)));
+    const Floats decay = Exp2(hn::Min(gate * Splat(-kLog2E * gating.slope), Splat(126)));
+    Store(gate / (Splat(1) + decay) * (up + Splat(gating.offset)), out + i);
   }
 }
 
@@ -53,16 +39,23 @@ HWY_INLINE void StoreBiased(const float* sums, const float* bias, float* out) {
 }
 
 template <class T>
-HWY_INLINE void StorePanelRow(const Product& product, int panel, int row, const float* sums) {
-  const int width = product.gated ? kPanelOutputs / 2 : kPanelOutputs;
-  const int size = product.gated ? sizeof(T) : sizeof(float);
+HWY_INLINE void StorePanelRow(const Product& product, int panel, int row, float* sums) {
+  if (product.scales != nullptr) {
+    const float* scales = product.scales + panel * kPanelOutputs;
+    for (int i = 0; i < kPanelOutputs; i += kLanes)
+      Store(Load(sums + i) * Load(scales + i), sums + i);
+  }
+  if (product.out_rows != nullptr) row = product.out_rows[row];
+  const bool gated = product.gating != nullptr;
+  const int width = gated ? kPanelOutputs / 2 : kPanelOutputs;
+  const int size = gated ? sizeof(T) : sizeof(float);
   const int columns = Least(width, product.out.columns - panel * width);
   std::byte* out = product.out.data + (row * product.out.stride + int64_t{panel} * width) * size;
 
   alignas(64) std::byte spare[kPanelLineBytes];
   void* whole = columns == width ? out : spare;
-  if (product.gated) {
-    StoreGated(sums, static_cast<T*>(whole));
+  if (gated) {
+    StoreGated(sums, *product.gating, static_cast<T*>(whole));
   } else {
     const float* bias = product.bias != nullptr ? product.bias + panel * width : nullptr;
     StoreBiased(sums, bias, static_cast<float*>(whole));
@@ -70,32 +63,33 @@ HWY_INLINE void StorePanelRow(const Product& product, int panel, int row, const 
   if (columns < width) __builtin_memcpy(out, spare, columns * size);
 }
 
-template <class T>
+template <class T, class Weights>
 void Multiply(const Product& product, Range panels) {
-  const int rows = product.x.rows;
-  const int words = product.x.columns / kPerWord<T>;
-  const int64_t stride = product.x.stride / kPerWord<T>;
-  const int passes = (rows + kProductRows - 1) / kProductRows;
-  const int step = (kPanelLineBytes + passes - 1) / passes;
-  alignas(64) float sums[kProductRows][kPanelOutputs];
+  const int words = product.inputs / Weights::kPerWord;
+  const int passes = (product.rows + Weights::kRows - 1) / Weights::kRows;
+  const int columns = SweepVectors(product.rows / passes) * kLanes;
+  const int sweeps = passes * (kPanelOutputs / columns);
+  const int step = (kPanelLineBytes + sweeps - 1) / sweeps;
+  alignas(64) float sums[Weights::kRows][kPanelOutputs];
 
   for (int p = panels.begin; p < panels.end; ++p) {
     const Word* panel = product.panels + int64_t{p} * words * kPanelOutputs;
-    const char* bytes = reinterpret_cast<const char*>(panel);
+    // A single sweep streams. Of several, each fetches its share of the next panel.
+    const char* ahead = reinterpret_cast<const char*>(panel) +
+                        (sweeps == 1 ? kStreamAheadBytes : words * kPanelLineBytes);
     for (int pass = 0; pass < passes; ++pass) {
-      const int first = rows * pass / passes;
-      const int count = rows * (pass + 1) / passes - first;
-      const Word* x = reinterpret_cast<const Word*>(product.x.data) + first * stride;
-      WithConstant<kProductRows>(count, [&](auto constant) {
-        if (passes == 1) {
-          MultiplyPanel<T, constant, true>(x, stride, panel, words, {bytes + kStreamAheadBytes},
-                                           sums);
-        } else if constexpr (constant >= kProductRows / 2) {
-          // Each pass over this panel fetches its share of the next one.
-          const Lookahead ahead{bytes + int64_t{words} * (kPanelLineBytes + pass * step), step};
-          MultiplyPanel<T, constant, false>(x, stride, panel, words, ahead, sums);
-        }
-      });
+      const int first = product.rows * pass / passes;
+      const int count = product.rows * (pass + 1) / passes - first;
+      for (int column = 0; column < kPanelOutputs; column += columns, ahead += words * step) {
+        WithConstant<Weights::kRows>(count, [&](auto rows) {
+          if (sweeps > 1) {
+            Sweep<Weights, rows, 1>(product, first, {panel + column, ahead, step},
+                                    sums[0] + column);
+          } else if constexpr (SweepVectors(rows) * kLanes == kPanelOutputs) {
+            Sweep<Weights, rows, 2>(product, first, {panel, ahead, step}, sums[0]);
+          }
+        });
+      }
       for (int row = 0; row < count; ++row) StorePanelRow<T>(product, p, first + row, sums[row]);
     }
   }

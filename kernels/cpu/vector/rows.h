@@ -33,17 +33,11 @@ void Narrow(const float* from, float factor, int count, void* out) {
   }
 }
 
-template <class T>
-void Rotate(const float* x, const float* angles, int half, int head_size, void* out) {
-  alignas(64) float rotated[128];
-  for (int i = 0; i < half; ++i) {
-    rotated[i] = x[i] * angles[i] - x[half + i] * angles[half + i];
-  }
-  for (int i = 0; i < half; ++i) {
-    rotated[half + i] = x[half + i] * angles[i] + x[i] * angles[half + i];
-  }
-  for (int i = 2 * half; i < head_size; ++i) rotated[i] = x[i];
-  Narrow<T>(rotated, 1, head_size, out);
+inline void Rotate(const float* HWY_RESTRICT x, const float* HWY_RESTRICT angles, int half,
+                   int count, float* HWY_RESTRICT out) {
+  for (int i = 0; i < half; ++i) out[i] = x[i] * angles[i] - x[half + i] * angles[half + i];
+  for (int i = 0; i < half; ++i) out[half + i] = x[half + i] * angles[i] + x[i] * angles[half + i];
+  for (int i = 2 * half; i < count; ++i) out[i] = x[i];
 }
 
 // The numbers from `i` on, with -infinity past the end.

@@ -1,0 +1,48 @@
+// Lays weights out in panels; see vector_kernels.h.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "kernels/cpu/cpu_device.h"
+
+namespace longleaf {
+
+// Each expert has as many panels, and they follow one another.
+struct PanelLayout {
+  PanelLayout(const MatrixShape& shape, DType type)
+      : panels(CeilDiv(shape.outputs, shape.gating ? kPanelOutputs / 2 : kPanelOutputs)),
+        words(shape.inputs * (shape.int8 ? 1 : SizeOf(type)) / static_cast<int>(sizeof(Word))) {}
+
+  int64_t FirstLine(int expert) const { return int64_t{expert} * panels * kPanelOutputs; }
+  // A line's later words are kPanelOutputs apart.
+  int64_t FirstWord(int64_t line) const {
+    return line / kPanelOutputs * words * kPanelOutputs + line % kPanelOutputs;
+  }
+
+  int panels;
+  int words;  // In a line.
+};
+
+// Packs matrices one after another, so that small ones share huge pages.
+class MatrixPacker {
+ public:
+  explicit MatrixPacker(CpuDevice& device) : device_(device) {}
+
+  absl::StatusOr<Matrix> Pack(const MatrixSource& source);
+
+ private:
+  void PackPanel(const MatrixSource& source, int expert, int panel, Matrix& matrix) const;
+  // Zeroed.
+  absl::StatusOr<Buffer> Take(int64_t bytes);
+
+  CpuDevice& device_;
+  std::shared_ptr<std::byte> arena_;
+  std::span<std::byte> unused_;
+};
+
+// The weights of one output of an ordinary matrix, with -0 made 0.
+void UnpackLine(const Matrix& matrix, DType type, int line, float* out);
+
+}  // namespace longleaf

@@ -1,0 +1,158 @@
+// The two kinds of weights: how each stages a row of x, and sums a run of a panel's lines.
+#pragma once
+
+#include "kernels/cpu/vector/lanes.h"
+
+namespace longleaf {
+namespace {
+
+// Walks down some columns of a panel, and prefetches as it goes.
+template <int kPrefetches>
+struct PanelCursor {
+  const Word* line;
+  const char* ahead;
+  int step;  // Of `ahead`, for each line.
+
+  HWY_INLINE Words Lanes(int vector) const { return LoadWords(line + vector * kLanes); }
+  HWY_INLINE void Next() {
+    LONGLEAF_UNROLL
+    for (int i = 0; i < kPrefetches; ++i) __builtin_prefetch(ahead + 64 * i, 0, 2);
+    ahead += step;
+    line += kPanelOutputs;
+  }
+};
+
+template <class T>
+struct FloatWeights {
+  using Factor = FactorOf<T>;
+  static constexpr int kPerWord = kPerLane<T>;
+  static constexpr int kRows = kAccumulators / 2;
+  static constexpr bool kMustStage = !std::is_same_v<Factor, T>;
+
+  static int StagedBytes(int inputs) { return inputs * static_cast<int>(sizeof(Factor)); }
+
+  template <class Input>
+  static void Stage(const void* x, int inputs, std::byte* out) {
+    ConvertRow(static_cast<const Input*>(x), inputs, reinterpret_cast<Factor*>(out));
+  }
+
+  template <int kRows, int kVectors>
+  HWY_INLINE static void Sum(const std::byte* x, int64_t stride, int inputs, auto panel,
+                             float* sums) {
+    Accumulators<kRows, kVectors> block;
+    for (const std::byte* end = x + StagedBytes(inputs); x < end; x += StagedBytes(kPerWord)) {
+      block.template Add<T>(
+          [&](int row) { return reinterpret_cast<const Factor*>(x + row * stride); },
+          [&](int vector) { return panel.Lanes(vector); });
+      panel.Next();
+    }
+    block.Each([&](int row, int v) {
+      Store(block.sums[row][v], sums + row * kPanelOutputs + v * kLanes);
+    });
+  }
+};
+
+// x becomes integers too, with a scale for each group of inputs, so that an outlier blunts only its
+// neighbours. VNNI takes 8 bits of it. Elsewhere 16 bits multiply as fast, and need fewer scales.
+struct Int8Weights {
+#ifdef __AVX512VNNI__
+  using Code = int8_t;
+  static constexpr int kGroupInputs = 32;
+#else
+  using Code = int16_t;
+  static constexpr int kGroupInputs = 128;
+#endif
+  using Ints = hn::Vec<decltype(kInts)>;
+  static constexpr int kPerWord = 4;
+  static constexpr int kRows = kAccumulators / 2;
+  static constexpr bool kMustStage = true;
+
+  struct Group {
+    float scale;
+    int32_t start;  // Cancels the weights' kCodeBias.
+    Code codes[kGroupInputs];
+  };
+
+  static int StagedBytes(int inputs) {
+    return (inputs + kGroupInputs - 1) / kGroupInputs * static_cast<int>(sizeof(Group));
+  }
+
+  template <class Input>
+  static void Stage(const void* row, int inputs, std::byte* out) {
+    constexpr float kHighest = sizeof(Code) == 1 ? INT8_MAX : INT16_MAX;
+    const hn::Rebind<Code, FloatTag> codes;
+    const auto* x = static_cast<const Input*>(row);
+    for (auto* group = reinterpret_cast<Group*>(out); inputs > 0; ++group) {
+      const int count = Least(inputs, kGroupInputs);
+      const float peak = LargestMagnitude(x, count);
+      const Floats inverse = Splat(peak > 1e-30F ? kHighest / peak : 0);
+      Ints total = hn::Zero(kInts);
+      for (int i = 0; i < count; i += kLanes) {
+        Ints rounded = hn::NearestInt(Load(x + i) * inverse);
+        total += rounded;
+        // A word of weights splits into its even and its odd bytes.
+        if constexpr (sizeof(Code) == 2) {
+          alignas(16) constexpr int32_t kOrder[] = {0x03020100, 0x0B0A0908, 0x07060504, 0x0F0E0D0C};
+          rounded = hn::TableLookupBytes(rounded, hn::LoadDup128(kInts, kOrder));
+        }
+        hn::StoreU(hn::DemoteTo(codes, rounded), codes, group->codes + i);
+      }
+      group->scale = peak / kHighest;
+      group->start = -kCodeBias * hn::GetLane(hn::SumOfLanes(kInts, total));
+      x += count;
+      inputs -= count;
+    }
+  }
+
+  template <int kRows, int kVectors>
+  HWY_INLINE static void AddWord(Accumulators<kRows, kVectors, Ints>& block, auto codes_of,
+                                 const auto& panel) {
+#ifdef __AVX512VNNI__
+    block.Update([&](int row) { return SplatWord(codes_of(row)); },
+                 [&](int vector) { return panel.Lanes(vector); },
+                 [](Words x, Words weights, Ints sum) {
+                   return Ints{_mm512_dpbusd_epi32(sum.raw, weights.raw, x.raw)};
+                 });
+#else
+    const hn::Repartition<int16_t, FloatTag> shorts;
+    const hn::Repartition<uint16_t, FloatTag> pairs;
+    const auto add = [&](int first, auto bytes) {
+      block.Update(
+          [&](int row) { return hn::BitCast(shorts, SplatWord(codes_of(row) + first)); },
+          [&](int v) { return hn::BitCast(shorts, bytes(hn::BitCast(pairs, panel.Lanes(v)))); },
+          [](auto x, auto weights, Ints sum) {
+            Ints odd = hn::Zero(kInts);
+            const Ints even =
+                hn::ReorderWidenMulAccumulate(kInts, x, weights, hn::Zero(kInts), odd);
+            return sum + hn::RearrangeToOddPlusEven(even, odd);
+          });
+    };
+    add(0, [&](auto pair) { return pair & hn::Set(pairs, 0xFF); });
+    add(2, [](auto pair) { return hn::ShiftRight<8>(pair); });
+#endif
+  }
+
+  template <int kRows, int kVectors>
+  HWY_INLINE static void Sum(const std::byte* x, int64_t stride, int inputs, auto panel,
+                             float* sums) {
+    Accumulators<kRows, kVectors, Ints> block;
+    const auto group = [&](int row) { return reinterpret_cast<const Group*>(x + row * stride); };
+    const auto total = [&](int row, int v) { return sums + row * kPanelOutputs + v * kLanes; };
+    block.Each([&](int row, int v) { Store(hn::Zero(kFloats), total(row, v)); });
+    for (; inputs > 0; inputs -= kGroupInputs, x += sizeof(Group)) {
+      block.Each([&](int row, int v) { block.sums[row][v] = hn::Set(kInts, group(row)->start); });
+      const int count = Least(inputs, kGroupInputs);
+      _Pragma("GCC unroll 1") for (int64_t i = 0; i < count; i += kPerWord) {
+        AddWord(block, [&](int row) { return group(row)->codes + i; }, panel);
+        panel.Next();
+      }
+      block.Each([&](int row, int v) {
+        const Floats sum = hn::ConvertTo(kFloats, block.sums[row][v]);
+        Store(hn::MulAdd(sum, Splat(group(row)->scale), Load(total(row, v))), total(row, v));
+      });
+    }
+  }
+};
+
+}  // namespace
+}  // namespace longleaf

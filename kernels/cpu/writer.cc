@@ -1,0 +1,143 @@
+#include "kernels/cpu/writer.h"
+
+#include <cmath>
+
+namespace longleaf {
+
+void KvWriter::FindAngles(const Batch& batch) {
+  angles_.resize(AnglesOf(batch.row_count, 0));
+  kv_.device.ForRows(batch.row_count, [&](int row) {
+    for (int turning = 0; turning < Turn::Count(kv_.rule()); ++turning) {
+      FindAngles(turning, batch.rows[row].position, angles_.data() + AnglesOf(row, turning));
+    }
+  });
+}
+
+void KvWriter::FindAngles(int turning, int position, float* angles) const {
+  const std::vector<double>& frequencies = kv_.config.rotary.frequencies;
+  const Turn turn = Turn::Of(kv_.rule(), turning, position, kv_.config.rotary.gain);
+  for (size_t i = 0; i < frequencies.size(); ++i) {
+    const double angle = turn.position * frequencies[i];
+    angles[i] = static_cast<float>(turn.gain * std::cos(angle));
+    angles[frequencies.size() + i] = static_cast<float>(turn.gain * std::sin(angle));
+  }
+}
+
+void KvWriter::Write(const Batch& batch, const AttentionLayer& layer, Tensor qkv) const {
+  // Neighbouring keys share cache lines, so threads take whole strips of one head.
+  const int strips = CeilDiv(batch.row_count, kStripKeys);
+  const int shares = batch.row_count < 4 ? 1 : layer.heads;
+  kv_.device.pool.ParallelFor(strips * shares, [&](int task, int /*thread*/) {
+    const int first = task % strips * kStripKeys;
+    for (int head = task / strips; head < layer.heads; head += shares) {
+      for (int row = first; row < std::min(first + kStripKeys, batch.row_count); ++row) {
+        if (batch.rows[row].segment < 0) continue;
+        WriteHead(batch, layer, qkv.Row<float>(row), row, head);
+        if (kv_.rule().indexed()) WriteIndex(batch, layer, qkv.Row<float>(row), row, head);
+      }
+    }
+  });
+}
+
+const float* KvWriter::Normalised(const float* x, int size, const float* gain, float epsilon,
+                                  Vector& spare) const {
+  if (gain == nullptr) return x;
+  std::copy_n(x, size, spare.data());
+  kv_.device.kernels.norm(spare.data(), gain, epsilon, size);
+  return spare.data();
+}
+
+KvWriter::Vector KvWriter::Rotated(const float* x, int size, const float* angles) const {
+  Vector out;
+  kv_.device.kernels.rotate(x, angles, rotated() / 2, size, out.data());
+  return out;
+}
+
+void KvWriter::WriteHead(const Batch& batch, const AttentionLayer& layer, const float* qkv, int row,
+                         int head) const {
+  const int size = kv_.head_size();
+  const int group = kv_.group_heads();
+  const bool moves = kv_.rule().moves_far_keys();
+  const auto angles = [&](Turning turning) { return angles_.data() + AnglesOf(row, turning); };
+  Vector spare;
+  for (int h = 0; h < group; ++h) {
+    const float* query =
+        Normalised(qkv + (head * group + h) * size, size, layer.query_gain, layer.epsilon, spare);
+    const auto keep = [&](Turning turning, std::byte* queries) {
+      kv_.kernels.encode_query(Rotated(query, size, angles(turning)).data(), size,
+                               queries + h * kv_.query_bytes());
+    };
+    keep(kNearTurn, kv_.queries.At(kv_.Kept(layer, head), row));
+    if (moves) keep(kFarQueryTurn, kv_.far_queries.At(head, row));
+  }
+
+  const Segment& segment = batch.segments[batch.rows[row].segment];
+  const int slot = batch.rows[row].slot;
+  if (slot < segment.stored) return;
+  const Slice planes = kv_.SliceOf(batch, segment, slot, layer.first_slice + head);
+  const int offset = slot % kv_.rule().block;
+  const float* key = Normalised(qkv + (layer.heads * group + head) * size, size, layer.key_gain,
+                                layer.epsilon, spare);
+  kv_.WriteKey(planes.keys, offset,
+               Rotated(key, size, angles(moves ? kFarKeyTurn : kNearTurn)).data());
+  if (moves) WriteWindowKey(planes, offset, angles(kWindowKeyTurn));
+  kv_.WriteKey(planes.values, offset, qkv + (layer.heads * (group + 1) + head) * size);
+}
+
+void KvWriter::WriteIndex(const Batch& batch, const AttentionLayer& layer, const float* qkv,
+                          int row, int head) const {
+  const int size = kv_.rule().index_size;
+  const auto prepared = [&](int vector, const float* gain) {
+    const float* x = qkv + layer.heads * (kv_.group_heads() + 2) * kv_.head_size() + vector * size;
+    Vector spare;
+    return Rotated(Normalised(x, size, gain, layer.epsilon, spare), size,
+                   angles_.data() + AnglesOf(row, kNearTurn));
+  };
+  kv_.kernels.encode_query(prepared(head, layer.index_query_gain).data(), size,
+                           kv_.index_queries.At(head, row));
+
+  const Segment& segment = batch.segments[batch.rows[row].segment];
+  const int slot = batch.rows[row].slot;
+  if (head > 0 || slot < segment.stored) return;
+  StoredVector key;
+  kv_.device.kernels.narrow(prepared(layer.heads, layer.index_key_gain).data(), 1, size,
+                            key.data());
+  kv_.IndexKeys(layer.first_slice).Write(kv_.IndexPlace(batch, segment, slot), key.data());
+}
+
+void KvWriter::WriteWindowKey(const Slice& planes, int offset, const float* angles) const {
+  Vector key;
+  kv_.ReadKey(planes.keys, offset, key.data());
+  kv_.WriteKey(planes.window_keys, offset, Rotated(key.data(), kv_.head_size(), angles).data());
+}
+
+void KvWriter::RebuildWindowKeys(int place, int first_position) const {
+  if (!kv_.rule().moves_far_keys()) return;
+  kv_.device.ForRows(kv_.rule().block, [&](int offset) {
+    Vector angles;
+    FindAngles(kWindowKeyTurn, first_position + offset, angles.data());
+    for (int slice = 0; slice < kv_.config.shape.slices; ++slice) {
+      WriteWindowKey(kv_.pools.OnDevice(place, slice), offset, angles.data());
+    }
+  });
+}
+
+void KvWriter::MoveToPosition(const Batch& batch, const Row& row, int slice) const {
+  if (row.slot == row.position) return;
+  const Segment& segment = batch.segments[row.segment];
+  const Slice from = kv_.SliceOf(batch, segment, row.slot, slice);
+  const Slice to = kv_.SliceOf(batch, segment, row.position, slice);
+  const auto move = [&](Plane Slice::* plane) {
+    (from.*plane).CopyTo(row.slot % kv_.rule().block, to.*plane, row.position % kv_.rule().block);
+  };
+  move(&Slice::keys);
+  move(&Slice::values);
+  if (kv_.rule().moves_far_keys()) move(&Slice::window_keys);
+  if (kv_.rule().indexed() && kv_.OwnsSummary(slice)) {
+    const Plane keys = kv_.IndexKeys(slice);
+    keys.CopyTo(kv_.IndexPlace(batch, segment, row.slot), keys,
+                kv_.IndexPlace(batch, segment, row.position));
+  }
+}
+
+}  // namespace longleaf

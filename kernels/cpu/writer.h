@@ -1,0 +1,43 @@
+#pragma once
+
+#include <vector>
+
+#include "kernels/cpu/kv_state.h"
+
+namespace longleaf {
+
+// Normalises and rotates a step's vectors, and puts them where attention will find them.
+class KvWriter {
+ public:
+  explicit KvWriter(KvState& kv) : kv_(kv) {}
+
+  void FindAngles(const Batch& batch);
+  void Write(const Batch& batch, const AttentionLayer& layer, Tensor qkv) const;
+  // Moves what was written for a row from its slot to its position.
+  void MoveToPosition(const Batch& batch, const Row& row, int slice) const;
+  // Gives a page that has come to the device the keys that Write gave it for the window.
+  void RebuildWindowKeys(int place, int first_position) const;
+
+ private:
+  using Vector = std::array<float, kMaxHeadSize>;
+
+  int rotated() const { return 2 * static_cast<int>(kv_.config.rotary.frequencies.size()); }
+  int AnglesOf(int row, int turning) const {
+    return (row * Turn::Count(kv_.rule()) + turning) * rotated();
+  }
+  void FindAngles(int turning, int position, float* angles) const;
+  // `gain` may be null.
+  const float* Normalised(const float* x, int size, const float* gain, float epsilon,
+                          Vector& spare) const;
+  Vector Rotated(const float* x, int size, const float* angles) const;
+  void WriteHead(const Batch& batch, const AttentionLayer& layer, const float* qkv, int row,
+                 int head) const;
+  void WriteIndex(const Batch& batch, const AttentionLayer& layer, const float* qkv, int row,
+                  int head) const;
+  void WriteWindowKey(const Slice& planes, int offset, const float* angles) const;
+
+  KvState& kv_;
+  std::vector<float> angles_;  // By row and turning.
+};
+
+}  // namespace longleaf
