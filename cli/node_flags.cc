@@ -7,7 +7,6 @@ namespace longleaf::cli {
 namespace {
 
 constexpr int kMaxPort = 65535;
-constexpr int kMaxRanks = 256;
 
 Value DraftNodes(std::optional<int>& nodes) {
   const auto parse = [](std::string_view text) -> absl::StatusOr<std::optional<int>> {
@@ -50,6 +49,10 @@ std::vector<Flag> ComputeFlags(NodeOptions& options) {
        "The first GPU to use; each rank takes the next [0, or --rank modulo the GPUs]"},
       {"dtype", OneOf<DType>(worker.type, {{"bf16", DType::kBF16}, {"f32", DType::kF32}}),
        "f32 computes and stores KV in float32, on the CPU only"},
+      {"quantize", OneOf<bool>(worker.int8.weights, {{"none", false}, {"int8", true}}),
+       "int8 keeps the weights in 8 bits, which halves what a step reads"},
+      {"kv-dtype", OneOf<bool>(worker.int8.kv, {{"bf16", false}, {"int8", true}}),
+       "int8 keeps keys and values in 8 bits, in both tiers; otherwise they follow --dtype"},
       {"exact", Switch(worker.exact),
        "On CUDA, the same bits whatever the batch, ranks and drafts. The CPU always has this"},
       {"graphs", Switch(worker.graphs), "Replay steps as CUDA graphs"},

@@ -12,6 +12,8 @@
 
 namespace longleaf {
 
+inline constexpr int kMaxRanks = 256;
+
 enum class Device : uint8_t { kAuto, kCpu, kCuda };
 enum class DrafterKind : uint8_t { kNone, kSuffix, kModel };
 enum class Verification : uint8_t { kCoupled, kResidual };
@@ -36,11 +38,18 @@ struct DraftOptions {
   Verification verify = Verification::kCoupled;
 };
 
+// What is kept in 8 bits.
+struct Int8Options {
+  bool weights = false;
+  bool kv = false;
+};
+
 struct WorkerOptions {
   std::filesystem::path model;  // A folder.
   bool random_weights = false;
   std::string rope_scaling;  // JSON that replaces the checkpoint's.
   DType type = DType::kBF16;
+  Int8Options int8;
 
   Device device = Device::kAuto;
   int gpu = 0;  // The rank's own.

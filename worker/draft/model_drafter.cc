@@ -106,7 +106,8 @@ class ModelDrafter final : public Drafter {
       reading.start = size - room / 2;
       reading.computed = 0;
     }
-    draft.max_depth = std::min(draft.max_depth, setup_.max_context - room);
+    draft.max_depth = std::min(
+        {draft.max_depth, setup_.max_context - room, store_.MostLevels(size - reading.start)});
     return {draft, reading, draft.tokens.subspan(reading.start)};
   }
 

@@ -44,7 +44,7 @@ absl::Status Step::Speculate(Drafter& drafter, const StepCosts& costs, std::opti
     const Sampling& sampling = sequence.request.sampling;
     rows += item.chain_rows;
     const int levels =
-        std::min(sequence.limit - sequence.known(), store_.MostRows(sequence.computed));
+        std::min(sequence.limit - sequence.known(), store_.MostLevels(sequence.computed));
     if (sequence.gap() > 1 || levels < 2) continue;
     drafts.push_back({sequence.id, sequence.tokens(), FiltersOf(sampling), sampling.seed,
                       sampling.choice, levels - 1, item.tree});

@@ -49,10 +49,20 @@ int PageStore::MostRows(int committed) const {
     const int spare = (spec.device_pages - spec.SinkPages() - 1) * rule.block - rule.window;
     if (spare > 0) rows = std::min(rows, spare);
     // Summaries are made between steps, so a row must not need one from its own step.
-    if (rule.retrieves()) rows = std::min(rows, rule.window);
+    if (rule.summarizes()) rows = std::min(rows, rule.window);
     if (rule.SummaryLag() > 0) rows = std::min(rows, rule.block - committed % rule.block);
   }
   return rows;
+}
+
+int PageStore::MostLevels(int committed) const {
+  int levels = MostRows(committed);
+  for (const PagePool& pool : pools_) {
+    // A block with nodes in it differs from path to path, so it must stay in every node's window.
+    const AttentionRule& rule = pool.spec().rule;
+    if (rule.indexed()) levels = std::min(levels, rule.window - committed % rule.block);
+  }
+  return levels;
 }
 
 int PageStore::LongestSequence() const {

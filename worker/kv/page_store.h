@@ -47,8 +47,10 @@ class PageStore {
 
   // What the rules and the pools' sizes allow.
 
-  // Rows in one step of a sequence with `committed` tokens; also the levels of its tree.
+  // In one step of a sequence with `committed` tokens: the rows of a chain, and the levels of a
+  // tree.
   int MostRows(int committed) const;
+  int MostLevels(int committed) const;
   int LongestSequence() const;
   // The largest of the rules'. Above 0, the kernels keep a running importance.
   int SummaryLag() const;

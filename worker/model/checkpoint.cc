@@ -6,11 +6,13 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include <numeric>
 #include <set>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "base/json.h"
 #include "base/status.h"
 #include "kernels/numbers.h"
@@ -41,6 +43,18 @@ absl::StatusOr<std::set<std::string>> WeightFiles(const std::filesystem::path& f
   return names;
 }
 
+std::string UsualName(const std::string& name) {
+  return absl::StrReplaceAll(name, {{"language_model.model.", "model."},
+                                    {"model.language_model.", "model."},
+                                    {"language_model.lm_head", "lm_head"},
+                                    {"block_sparse_moe.e_score", "mlp.gate.e_score"},
+                                    {"block_sparse_moe.", "mlp."},
+                                    {"self_attn.index_", "self_attn.indexer."},
+                                    {"w1.weight", "gate_proj.weight"},
+                                    {"w2.weight", "down_proj.weight"},
+                                    {"w3.weight", "up_proj.weight"}});
+}
+
 }  // namespace
 
 absl::StatusOr<Checkpoint> Checkpoint::Open(const std::filesystem::path& folder) {
@@ -69,12 +83,28 @@ absl::Status Checkpoint::AddFile(const std::filesystem::path& path) {
       {{static_cast<std::byte*>(mapping), [size](std::byte* start) { munmap(start, size); }},
        size});
   ASSIGN_OR_RETURN(auto tensors, ParseSafetensors({files_.back().mapping.get(), size}));
-  tensors_.merge(tensors);
+  for (auto& [name, tensor] : tensors) tensors_.emplace(UsualName(name), std::move(tensor));
   return absl::OkStatus();
 }
 
 absl::StatusOr<Tensor> Checkpoint::Matrix(const std::string& name, int rows, int columns) {
   return files_.empty() ? MakeUp(name, rows, columns) : Find(name, {rows, columns});
+}
+
+absl::StatusOr<Tensor> Checkpoint::Stacked(const std::string& name, int index, int count, int rows,
+                                           int columns) {
+  ASSIGN_OR_RETURN(const Tensor all, Find(name, {count, rows, columns}));
+  return all.Rows({index * rows, (index + 1) * rows});
+}
+
+Tensor Checkpoint::Copy(Tensor tensor, int rows, int columns) {
+  std::vector<float>& numbers = copies_.emplace_back(int64_t{rows} * columns);
+  const Tensor copy{reinterpret_cast<std::byte*>(numbers.data()), DType::kF32, rows, columns,
+                    columns};
+  for (int row = 0; row < tensor.rows; ++row) {
+    Convert(tensor.Row(row), tensor.type, copy.Row(row), copy.type, tensor.columns);
+  }
+  return copy;
 }
 
 absl::StatusOr<std::vector<float>> Checkpoint::Vector(const std::string& name, int size) {
@@ -102,10 +132,11 @@ absl::StatusOr<Tensor> Checkpoint::Find(const std::string& name,
     return fault(" has the shape [", absl::StrJoin(stored.shape, ", "), "], not [",
                  absl::StrJoin(shape, ", "), "]; check that config.json is this model's");
   }
+  const int64_t rows =
+      std::accumulate(shape.begin(), shape.end() - 1, int64_t{1}, std::multiplies<>());
   const Tensor tensor{const_cast<std::byte*>(stored.bytes.data()), types.at(stored.type),
-                      shape.size() == 1 ? 1 : static_cast<int>(shape[0]),
-                      static_cast<int>(shape.back()), shape.back()};
-  if (std::ssize(stored.bytes) != tensor.rows * tensor.stride * SizeOf(tensor.type)) {
+                      static_cast<int>(rows), static_cast<int>(shape.back()), shape.back()};
+  if (rows > INT32_MAX || std::ssize(stored.bytes) != rows * tensor.stride * SizeOf(tensor.type)) {
     return fault(" does not have the bytes that its shape needs; download it again");
   }
   return tensor;
@@ -125,6 +156,7 @@ Tensor Checkpoint::MakeUp(const std::string& name, int rows, int columns) {
 
 void Checkpoint::Trim() {
   made_up_.clear();
+  copies_.clear();
   for (const File& file : files_) madvise(file.mapping.get(), file.size, MADV_DONTNEED);
 }
 

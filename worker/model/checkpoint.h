@@ -13,7 +13,8 @@
 
 namespace longleaf {
 
-// A model's weights on the host. Files are mapped, so a rank reads only the parts that it uses.
+// A model's weights on the host, under the names that transformers' text models give them. Files
+// are mapped, so a rank reads only the parts that it uses.
 class Checkpoint {
  public:
   // model.safetensors, or the files that model.safetensors.index.json names.
@@ -25,6 +26,11 @@ class Checkpoint {
   bool Has(const std::string& name) const { return tensors_.contains(name); }
   // Checks the shape against the config's. Valid until the next Trim.
   absl::StatusOr<Tensor> Matrix(const std::string& name, int rows, int columns);
+  // Matrix `index` of a tensor of `count`, which the files have.
+  absl::StatusOr<Tensor> Stacked(const std::string& name, int index, int count, int rows,
+                                 int columns);
+  // A float32 copy, which may be changed, with zeros up to `rows` and `columns`. Valid as long.
+  Tensor Copy(Tensor tensor, int rows, int columns);
   absl::StatusOr<std::vector<float>> Vector(const std::string& name, int size);
   // Gives back the memory behind what has been read, which the back end now has a copy of.
   void Trim();
@@ -46,6 +52,7 @@ class Checkpoint {
   std::vector<File> files_;
   std::map<std::string, StoredTensor> tensors_;
   std::vector<std::vector<uint16_t>> made_up_;
+  std::vector<std::vector<float>> copies_;
 };
 
 }  // namespace longleaf

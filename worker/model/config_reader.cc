@@ -40,4 +40,18 @@ std::string ConfigReader::Text(const char* key, const std::string& fallback) con
   return fallback;
 }
 
+void ConfigReader::Require(const char* key, const Json& value) const {
+  const Json* given = Find(key);
+  if (given == nullptr || *given == value) return;
+  Fail(key, " ", given->dump(-1, ' ', /*ensure_ascii=*/true), " is not supported, only ",
+       value.dump());
+}
+
+ConfigReader ConfigReader::Section(const char* key) const {
+  static const Json empty = Json::object();
+  const Json* section = Find(key);
+  if (section != nullptr && !section->is_object()) Fail(key, " must be an object");
+  return Within(section != nullptr && section->is_object() ? *section : empty);
+}
+
 }  // namespace longleaf

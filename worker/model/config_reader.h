@@ -22,11 +22,15 @@ class ConfigReader {
   double Positive(const char* key, std::optional<double> fallback = {}) const;
   bool Flag(const char* key, bool fallback) const;
   std::string Text(const char* key, const std::string& fallback) const;
+  // For a key of which only one value is supported. It may be absent.
+  void Require(const char* key, const Json& value) const;
 
   template <class... Pieces>
   void Fail(const Pieces&... pieces) const {
     status_.Update(InvalidArgument(pieces...));
   }
+  // Empty if absent.
+  ConfigReader Section(const char* key) const;
   ConfigReader Within(const Json& object) const { return {object, status_}; }
 
  private:

@@ -14,10 +14,12 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Create(ModelSpec spec, Weights wei
                                                      int logit_rows) {
   const int width = spec.width;
   const int attended = spec.kv_heads * spec.GroupWidth();
-  const int qkv = attended + 2 * spec.kv_heads * spec.head_size;
+  const int qkv = spec.QkvWidth({.indexed = true}, spec.kv_heads);
   const int hidden = spec.mlp_width;
   const int vocabulary = spec.vocabulary;
-  RETURN_IF_ERROR(backend.Reserve({rows, logit_rows, std::max({width, qkv, hidden}), vocabulary}));
+  RETURN_IF_ERROR(backend.Reserve(
+      {rows, logit_rows, std::max({width, qkv, hidden, spec.expert_width, spec.routing.routed}),
+       vocabulary, std::max(1, spec.routing.choices())}));
 
   std::unique_ptr<Model> model(new Model(std::move(spec), std::move(weights), backend));
   ASSIGN_OR_RETURN(model->residual_, model->Allocate(DType::kF32, rows, width));
@@ -28,7 +30,22 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Create(ModelSpec spec, Weights wei
   ASSIGN_OR_RETURN(model->hidden_, model->Allocate(type, rows, hidden));
   ASSIGN_OR_RETURN(model->picked_, model->Allocate(type, logit_rows, width));
   ASSIGN_OR_RETURN(model->logits_, model->Allocate(DType::kF32, logit_rows, vocabulary));
+  if (model->spec_.routing.routed > 0) RETURN_IF_ERROR(model->AllocateForExperts(type, rows));
   return model;
+}
+
+absl::Status Model::AllocateForExperts(DType type, int rows) {
+  const Routing& routing = spec_.routing;
+  const int choices = rows * routing.choices();
+  const int outputs = weights_.sums_over_ranks ? spec_.width : weights_.width[weights_.rank].size();
+  ASSIGN_OR_RETURN(router_logits_, Allocate(DType::kF32, rows, routing.routed));
+  ASSIGN_OR_RETURN(expert_hidden_, Allocate(type, choices, spec_.expert_width));
+  ASSIGN_OR_RETURN(expert_outputs_, Allocate(DType::kF32, choices, outputs));
+  ASSIGN_OR_RETURN(const Tensor lists,
+                   Allocate(DType::kF32, 4, std::max(choices, routing.experts() + 1)));
+  routes_ = {routing.choices(), lists.Row<int32_t>(0), lists.Row<float>(1), lists.Row<int32_t>(2),
+             lists.Row<int32_t>(3)};
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Tensor> Model::Allocate(DType type, int rows, int columns) {
@@ -44,8 +61,6 @@ void Model::Forward(const Pass& pass) {
   const Tensor residual = residual_.Rows(rows);
   const Tensor delta = delta_.Rows(rows);
   const Tensor x = normed_.Rows(rows);
-  const Tensor attended = attended_.Rows(rows);
-  const Tensor hidden = hidden_.Rows(rows);
   const Range vocabulary = weights_.vocabulary[weights_.rank];
 
   for (size_t pool = 0; pool < pass.pools.size(); ++pool) {
@@ -58,12 +73,9 @@ void Model::Forward(const Pass& pass) {
     const LayerWeights& layer = weights_.layers[index];
     backend_.AddAndNorm(residual, index > 0 ? delta : Tensor{}, Floats(layer.attention_gain),
                         spec_.epsilon, x);
-    if (layer.kv_heads > 0) Attend(pass, index, x, attended);
-    Project(pass.group, layer.attention_output, attended, delta);
-
+    Attend(pass, index, x, delta);
     backend_.AddAndNorm(residual, delta, Floats(layer.mlp_gain), spec_.epsilon, x);
-    backend_.MultiplyGated(x, layer.gate_and_up, hidden.Columns(layer.down.inputs[weights_.rank]));
-    Project(pass.group, layer.down, hidden, delta);
+    FeedForward(pass, layer, x, delta);
   }
 
   if (pass.pick_count == 0) return;
@@ -76,25 +88,55 @@ void Model::Forward(const Pass& pass) {
   pass.group.AllGather(logits, weights_.vocabulary);
 }
 
-void Model::Attend(const Pass& pass, int index, Tensor x, Tensor attended) {
+void Model::Attend(const Pass& pass, int index, Tensor x, Tensor delta) {
   const LayerWeights& layer = weights_.layers[index];
-  const auto [pool, first_slice] = pass.layers[index];
-  const AttentionLayer slices{first_slice, layer.kv_heads, Floats(layer.query_gain),
-                              Floats(layer.key_gain), spec_.epsilon};
-  const Tensor qkv = qkv_.Rows({0, x.rows}).Columns({0, layer.qkv.outputs});
-  backend_.Multiply(x, layer.qkv, qkv);
-  pass.pools[pool]->Write(pass.batches[pool], slices, qkv);
-  pass.pools[pool]->Attend(pass.batches[pool], slices,
-                           attended.Columns(layer.attention_output.inputs[weights_.rank]));
+  const Tensor attended = attended_.Rows({0, x.rows});
+  if (layer.kv_heads > 0) {
+    const auto [pool, first_slice] = pass.layers[index];
+    const AttentionLayer slices{.first_slice = first_slice,
+                                .heads = layer.kv_heads,
+                                .query_gain = Floats(layer.query_gain),
+                                .key_gain = Floats(layer.key_gain),
+                                .epsilon = spec_.epsilon,
+                                .index_query_gain = Floats(layer.index_query_gain),
+                                .index_key_gain = Floats(layer.index_key_gain)};
+    const Tensor qkv = qkv_.Rows({0, x.rows}).Columns({0, layer.qkv.outputs});
+    backend_.Multiply(x, layer.qkv, qkv);
+    pass.pools[pool]->Write(pass.batches[pool], slices, qkv);
+    pass.pools[pool]->Attend(pass.batches[pool], slices,
+                             attended.Columns(layer.attention_output.inputs[weights_.rank]));
+  }
+  Project(pass.group, layer.attention_output, attended, delta);
+}
+
+void Model::FeedForward(const Pass& pass, const LayerWeights& layer, Tensor x, Tensor delta) {
+  const Range mine = layer.down.inputs[weights_.rank];
+  const Tensor hidden = layer.down.routed ? expert_hidden_.Rows({0, x.rows * routes_.per_row})
+                                          : hidden_.Rows({0, x.rows});
+  if (layer.down.routed) {
+    const Tensor logits = router_logits_.Rows({0, x.rows});
+    backend_.Multiply(x, layer.router, logits);
+    backend_.Route(pass.batches[0].rows, logits, spec_.routing, Floats(layer.router_bias), routes_);
+    backend_.MultiplyRouted(x, layer.gate_and_up, routes_, hidden.Columns(mine));
+  } else {
+    backend_.Multiply(x, layer.gate_and_up, hidden.Columns(mine));
+  }
+  Project(pass.group, layer.down, hidden, delta);
 }
 
 void Model::Project(Collective& group, const Projection& projection, Tensor input, Tensor output) {
+  const auto multiply = [&](Tensor from, Tensor to) {
+    if (!projection.routed) return backend_.Multiply(from, projection.matrix, to);
+    const Tensor parts = expert_outputs_.Rows({0, from.rows});
+    backend_.MultiplyRouted(from, projection.matrix, routes_, parts);
+    backend_.SumRouted(parts, routes_, to);
+  };
   if (weights_.sums_over_ranks) {
-    backend_.Multiply(input.Columns(projection.inputs[weights_.rank]), projection.matrix, output);
+    multiply(input.Columns(projection.inputs[weights_.rank]), output);
     group.AllReduce(output);
   } else {
     group.AllGather(input, projection.inputs);
-    backend_.Multiply(input, projection.matrix, output.Columns(weights_.width[weights_.rank]));
+    multiply(input, output.Columns(weights_.width[weights_.rank]));
     group.AllGather(output, weights_.width);
   }
 }

@@ -43,7 +43,10 @@ class Model {
       : spec_(std::move(spec)), weights_(std::move(weights)), backend_(backend) {}
 
   absl::StatusOr<Tensor> Allocate(DType type, int rows, int columns);
-  void Attend(const Pass& pass, int index, Tensor x, Tensor attended);
+  absl::Status AllocateForExperts(DType type, int rows);
+  // Each leaves its block's output in `delta`.
+  void Attend(const Pass& pass, int index, Tensor x, Tensor delta);
+  void FeedForward(const Pass& pass, const LayerWeights& layer, Tensor x, Tensor delta);
   void Project(Collective& group, const Projection& projection, Tensor input, Tensor output);
 
   ModelSpec spec_;
@@ -58,6 +61,11 @@ class Model {
   Tensor hidden_;
   Tensor picked_;
   Tensor logits_;
+
+  Tensor router_logits_;
+  Routes routes_;
+  Tensor expert_hidden_;  // A row for each choice, here and below.
+  Tensor expert_outputs_;
 };
 
 }  // namespace longleaf

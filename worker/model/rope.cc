@@ -72,20 +72,30 @@ void Yarn(const ConfigReader& rope, double theta, ModelSpec& spec) {
 
 }  // namespace
 
-void ReadRope(const ConfigReader& config, const Json* replacement, ModelSpec& spec) {
-  const Json none = Json::object();
-  const Json* parameters = config.Find("rope_parameters");
-  const ConfigReader own = config.Within(parameters != nullptr ? *parameters : none);
+void ReadRope(const ConfigReader& config, const RopeDefaults& defaults, const Json* replacement,
+              ModelSpec& spec) {
+  const ConfigReader own = config.Section("rope_parameters");
   const Json* scaling = replacement != nullptr ? replacement : config.Find("rope_scaling");
   const ConfigReader rope = scaling != nullptr ? config.Within(*scaling) : own;
   if (scaling != nullptr && !scaling->is_object()) {
     return config.Fail(R"(rope scaling must be an object such as {"rope_type":"yarn","factor":4})");
   }
 
-  const double theta =
-      rope.Positive("rope_theta", own.Positive("rope_theta", config.Positive("rope_theta", 1e4)));
+  const auto setting = [&](const char* key, double fallback) {
+    return rope.Positive(key, own.Positive(key, config.Positive(key, fallback)));
+  };
+  const double theta = setting("rope_theta", defaults.theta);
   if (theta <= 1) return config.Fail("rope_theta must be above 1");
-  const int half = spec.head_size / 2;
+  const double share = defaults.may_be_partial ? setting("partial_rotary_factor", 1) : 1;
+  const int room = spec.index_rule.indexed() ? std::min(spec.head_size, spec.index_rule.index_size)
+                                             : spec.head_size;
+  const int rotated = static_cast<int>(spec.head_size * std::min(share, 2.0));
+  if (rotated < 2 || rotated % 2 != 0 || rotated > room) {
+    return config.Fail("partial_rotary_factor gives ", rotated,
+                       " rotated channels; that must be an even ", "number from 2 to ", room,
+                       ", within head_dim and any index_head_dim");
+  }
+  const int half = rotated / 2;
   for (int i = 0; i < half; ++i)
     spec.rotary.frequencies.push_back(std::pow(theta, -1.0 * i / half));
 

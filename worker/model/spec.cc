@@ -1,62 +1,14 @@
 #include "worker/model/spec.h"
 
-#include <array>
+#include <algorithm>
 
 #include "absl/strings/escaping.h"
-#include "absl/strings/str_join.h"
-#include "worker/model/config_reader.h"
-#include "worker/model/rope.h"
+#include "worker/model/families.h"
 
 namespace longleaf {
 namespace {
 
 constexpr int kMaxLayers = 1024;
-
-// Absent, the window has transformers' default; null turns it off.
-int SlidingWindow(const ConfigReader& config) {
-  return config.IsNull("sliding_window") ? 0 : config.Count("sliding_window", 4096);
-}
-
-void Llama(const ConfigReader& config, ModelSpec& spec) {
-  spec.qkv_bias = spec.output_bias = config.Flag("attention_bias", false);
-}
-
-void Mistral(const ConfigReader& config, ModelSpec& spec) {
-  for (LayerSpec& layer : spec.layers) layer.window = SlidingWindow(config);
-}
-
-void QwenWindows(const ConfigReader& config, ModelSpec& spec) {
-  if (!config.Flag("use_sliding_window", false)) return;
-  const Json* types = config.Find("layer_types");
-  if (types != nullptr && (!types->is_array() || types->size() != spec.layers.size())) {
-    return config.Fail("layer_types must have an entry for each of num_hidden_layers");
-  }
-  const Json* first = config.Find("max_window_layers");
-  for (size_t i = 0; i < spec.layers.size(); ++i) {
-    const bool slides = types != nullptr ? (*types)[i] == "sliding_attention"
-                                         : (first != nullptr ? *first : Json(28)) <= i;
-    spec.layers[i].window = slides ? SlidingWindow(config) : 0;
-  }
-}
-
-void Qwen2(const ConfigReader& config, ModelSpec& spec) {
-  spec.qkv_bias = true;
-  QwenWindows(config, spec);
-}
-
-void Qwen3(const ConfigReader& config, ModelSpec& spec) {
-  Llama(config, spec);
-  spec.head_norms = true;
-  spec.head_size = config.Count("head_dim", 128);
-  QwenWindows(config, spec);
-}
-
-struct Family {
-  const char* name;
-  void (*describe)(const ConfigReader&, ModelSpec&);
-};
-constexpr std::array<Family, 4> kFamilies = {
-    {{"llama", Llama}, {"mistral", Mistral}, {"qwen2", Qwen2}, {"qwen3", Qwen3}}};
 
 void ReadShape(const ConfigReader& config, ModelSpec& spec) {
   spec.vocabulary = config.Count("vocab_size");
@@ -75,29 +27,45 @@ void ReadShape(const ConfigReader& config, ModelSpec& spec) {
   }
 }
 
-void RefuseUnsupported(const ConfigReader& config, const ModelSpec& spec) {
-  if (const Json* quantization = config.Find("quantization_config")) {
-    const std::string method = config.Within(*quantization).Text("quant_method", "unknown");
-    config.Fail("the weights are quantised (", absl::CHexEscape(method),
+void RefuseQuantised(const ConfigReader& config) {
+  for (const char* key : {"quantization_config", "quantization"}) {
+    if (config.Find(key) == nullptr) continue;
+    const std::string method = config.Section(key).Text("quant_method", "by an unknown method");
+    config.Fail("the weights are quantised (", key, ": ", absl::CHexEscape(method),
                 "); use the model's bf16, f16 or f32 checkpoint");
   }
-  if (const std::string name = config.Text("hidden_act", "silu"); name != "silu") {
-    config.Fail("hidden_act '", absl::CHexEscape(name), "' is not supported, only silu");
-  }
-  if (config.Flag("mlp_bias", false)) config.Fail("mlp_bias is not supported");
+}
+
+void RefuseUnsupported(const ConfigReader& config, const ModelSpec& spec) {
+  config.Require("mlp_bias", false);
   if (spec.head_size != 64 && spec.head_size != 128) {
     config.Fail("heads of size ", spec.head_size, " are not supported, only 64 and 128");
   }
-  if (spec.width % 16 != 0 || spec.mlp_width % 16 != 0) {
-    config.Fail("hidden_size and intermediate_size must be multiples of 16");
+  for (const int width : {spec.width, spec.mlp_width, spec.expert_width, spec.shared_width}) {
+    if (width % 16 != 0)
+      config.Fail("hidden_size and each intermediate_size must be multiples of 16");
+  }
+  if (spec.routing.experts() > kMaxExperts || spec.routing.choices() > kMaxChoices) {
+    config.Fail("a layer may have ", kMaxExperts, " experts and a token ", kMaxChoices,
+                ", shared ones included; check num_experts_per_tok and shared_intermediate_size");
   }
 }
 
 }  // namespace
 
+int ModelSpec::QkvWidth(const LayerSpec& layer, int heads) const {
+  const int index = layer.indexed && heads > 0 ? (heads + 1) * index_rule.index_size : 0;
+  return heads * (GroupWidth() + 2 * head_size) + index;
+}
+
 int64_t ModelSpec::Parameters() const {
-  const int64_t layer_columns = int64_t{kv_heads} * 2 * (GroupWidth() + head_size) + 3 * mlp_width;
-  return width * (layer_columns * std::ssize(layers) + vocabulary * (tied_embeddings ? 1 : 2));
+  int64_t columns = int64_t{vocabulary} * (tied_embeddings ? 1 : 2);
+  for (const LayerSpec& layer : layers) {
+    const int64_t experts = routing.routed * (int64_t{3} * expert_width + 1) + 3 * shared_width;
+    columns += QkvWidth(layer, kv_heads) + kv_heads * GroupWidth();
+    columns += layer.routed ? experts : 3 * mlp_width;
+  }
+  return columns * width;
 }
 
 absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& folder,
@@ -105,26 +73,31 @@ absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& folder,
   const std::filesystem::path path = folder / "config.json";
   ASSIGN_OR_RETURN(const Json json, ReadJsonFile(path));
   absl::Status status;
-  const ConfigReader config(json, status);
-  ModelSpec spec{.family = config.Text("model_type", "")};
-  const auto* family = std::ranges::find(kFamilies, spec.family, &Family::name);
-  if (family == kFamilies.end()) {
-    const auto name = [](std::string* out, const Family& known) { out->append(known.name); };
+  const ConfigReader whole(json, status);
+  ModelSpec spec{.family = whole.Text("model_type", "")};
+  const Family* family = FindFamily(spec.family);
+  if (family == nullptr) {
     return InvalidArgument(path.string(), ": model_type '", absl::CHexEscape(spec.family),
-                           "' is not supported; use one of ", absl::StrJoin(kFamilies, ", ", name));
+                           "' is not supported; use one of ", ListFamilies());
   }
+  // A model that also sees images nests the part that we serve.
+  const ConfigReader config =
+      whole.Find("text_config") != nullptr ? whole.Section("text_config") : whole;
+  RefuseQuantised(whole);
+  RefuseQuantised(config);
   ReadShape(config, spec);
+  spec.tied_embeddings |= whole.Flag("tie_word_embeddings", false);
   family->describe(config, spec);
   RefuseUnsupported(config, spec);
   RETURN_IF_ERROR(Annotate(status, path.string()));
 
   if (rope_scaling.empty()) {
-    ReadRope(config, nullptr, spec);
+    ReadRope(config, family->rope, nullptr, spec);
     RETURN_IF_ERROR(Annotate(status, path.string()));
   } else {
     const absl::StatusOr<Json> scaling = ParseJson(rope_scaling);
     RETURN_IF_ERROR(Annotate(scaling.status(), "--rope-scaling"));
-    ReadRope(config, &*scaling, spec);
+    ReadRope(config, family->rope, &*scaling, spec);
     RETURN_IF_ERROR(Annotate(status, "--rope-scaling"));
   }
   return spec;

@@ -6,6 +6,7 @@
 #include "kernels/backend.h"
 #include "worker/model/checkpoint.h"
 #include "worker/model/spec.h"
+#include "worker/options.h"
 
 namespace longleaf {
 
@@ -13,6 +14,7 @@ namespace longleaf {
 struct Projection {
   Matrix matrix;
   std::vector<Range> inputs;  // By rank.
+  bool routed = false;
 };
 
 struct LayerWeights {
@@ -20,9 +22,14 @@ struct LayerWeights {
   Matrix qkv;
   Buffer query_gain;
   Buffer key_gain;
+  Buffer index_query_gain;
+  Buffer index_key_gain;
   int kv_heads = 0;
   Projection attention_output;
   Buffer mlp_gain;
+  Matrix router;  // Whole on every rank, and never int8.
+  Buffer router_bias;
+  // Each expert is sharded like an ordinary MLP, which keeps the ranks' loads equal.
   Matrix gate_and_up;
   Projection down;
 };
@@ -41,7 +48,13 @@ struct Weights {
   Matrix unembedding;  // Empty if tied.
 };
 
+struct Shard {
+  int rank = 0;
+  int ranks = 1;
+  Int8Options int8;
+};
+
 absl::StatusOr<Weights> LoadWeights(const ModelSpec& spec, Checkpoint& checkpoint, Backend& backend,
-                                    int rank, int ranks);
+                                    const Shard& shard);
 
 }  // namespace longleaf

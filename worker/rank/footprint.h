@@ -7,13 +7,13 @@ namespace longleaf {
 
 // On each rank.
 inline int64_t WeightBytes(const Setup& setup) {
-  return setup.spec.Parameters() * SizeOf(setup.type) / setup.ranks;
+  return setup.spec.Parameters() * (setup.int8.weights ? 1 : SizeOf(setup.type)) / setup.ranks;
 }
 
 // Adds one pool's pages, with the summaries and the cache of retrieved slices that go with them.
 inline void AddPoolBytes(const KvShape& shape, const KvCapacity& counts, KvBudget& bytes) {
   bytes.device += counts.device_pages * shape.DevicePageBytes() +
-                  counts.page_ids * shape.SummaryBytes() * shape.slices +
+                  counts.page_ids * shape.PageSummaryBytes() +
                   counts.cache_lines * shape.HostPageBytes();
   bytes.host += counts.host_pages * shape.HostPageBytes();
 }

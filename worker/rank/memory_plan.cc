@@ -11,13 +11,21 @@ constexpr int64_t kGiB = int64_t{1} << 30;
 constexpr int kMaxPages = 1 << 26;
 // The cache holds this many selections for each sequence, where there is room.
 constexpr int kCacheSelections = 4;
+// Of the full context, that a CPU has room for by default.
+constexpr int kCpuSequences = 4;
 
 // What one sequence takes from a pool.
 struct Appetite {
   KvShape shape;
   int64_t device = 0;
   int64_t host = 0;
+  int64_t summaries = 0;  // On the device too.
 };
+
+int NearPages(const Setup& setup, const AttentionRule& rule, int tokens) {
+  const int chunk = rule.indexed() ? setup.step_tokens : std::min(setup.step_tokens, rule.window);
+  return PoolSpec{rule}.DeviceDemand(tokens, chunk);
+}
 
 std::vector<Appetite> AppetitesOf(const Setup& setup, int tokens) {
   std::vector<Appetite> appetites(setup.rules.size());
@@ -25,14 +33,18 @@ std::vector<Appetite> AppetitesOf(const Setup& setup, int tokens) {
     const KvLayout layout = setup.LayoutOf(rank);
     for (size_t pool = 0; pool < appetites.size(); ++pool) {
       KvShape& shape = appetites[pool].shape;
+      const int layers = std::max(shape.layers, layout.shapes[pool].layers);
       if (layout.shapes[pool].slices >= shape.slices) shape = layout.shapes[pool];
+      shape.layers = layers;
     }
   }
-  for (auto& [shape, device, host] : appetites) {
+  for (auto& [shape, device, host, summaries] : appetites) {
     const PoolSpec spec{shape.rule};
-    const int chunk = std::min(setup.step_tokens, shape.rule.window);
-    const int near = spec.DeviceDemand(tokens, chunk);
-    device = near * shape.DevicePageBytes();
+    const int near = NearPages(setup, shape.rule, tokens);
+    // An index's window is so small that the cache needs a claim of its own.
+    const int cached = shape.rule.indexed() ? std::min(shape.rule.retrieve, spec.Pages(tokens)) : 0;
+    device = (near + cached) * shape.DevicePageBytes();
+    summaries = spec.Pages(tokens) * shape.PageSummaryBytes();
     host = (spec.slides() ? near : spec.Pages(tokens)) * shape.HostPageBytes();
   }
   return appetites;
@@ -41,7 +53,7 @@ std::vector<Appetite> AppetitesOf(const Setup& setup, int tokens) {
 KvBudget Total(const std::vector<Appetite>& appetites) {
   KvBudget total;
   for (const Appetite& appetite : appetites) {
-    total.device += appetite.device;
+    total.device += appetite.device + appetite.summaries;
     total.host += appetite.host;
   }
   return total;
@@ -64,9 +76,22 @@ int64_t ShareOf(int64_t bytes, int64_t part, int64_t whole) {
   return static_cast<int64_t>(static_cast<long double>(bytes) * part / whole);
 }
 
+// The device bytes that go with a host tier: windows for a few sequences, and what never leaves the
+// device for as many as the host holds.
+int64_t BesideHost(const std::vector<Appetite>& appetites, int64_t host) {
+  const int64_t one_host = Total(appetites).host;
+  int64_t bytes = 0;
+  for (const Appetite& appetite : appetites) {
+    const bool dense = appetite.shape.rule.window == 0;
+    bytes += dense ? ShareOf(std::max(host, one_host), appetite.device, one_host)
+                   : kCpuSequences * appetite.device + ShareOf(host, appetite.summaries, one_host);
+  }
+  return bytes;
+}
+
 // Divides one pool's bytes, and returns its cache lines.
-int PlanPool(const Appetite& appetite, KvBudget budget, int& max_running, PoolSpec& pool) {
-  const KvShape& shape = appetite.shape;
+int PlanPool(const Setup& setup, const KvShape& shape, KvBudget budget, int& max_running,
+             PoolSpec& pool) {
   pool = {.rule = shape.rule, .host_pages = PagesIn(budget.host, shape.HostPageBytes())};
   if (!shape.rule.retrieves()) {
     pool.device_pages = PagesIn(budget.device, shape.DevicePageBytes());
@@ -77,9 +102,9 @@ int PlanPool(const Appetite& appetite, KvBudget budget, int& max_running, PoolSp
     budget.device -= max_running * shape.StateBytes();
   }
   // One sequence's near pages come first; then the host pages' summaries; then the cache.
-  const int64_t summary = shape.slices * shape.SummaryBytes();
+  const int64_t summary = shape.PageSummaryBytes();
   const int64_t page = shape.DevicePageBytes() + summary;
-  const int64_t near = appetite.device / shape.DevicePageBytes();
+  const int64_t near = NearPages(setup, shape.rule, setup.max_context);
   const int64_t spare = std::max(budget.device - near * page, budget.device / 8);
   pool.host_pages = std::min(pool.host_pages, PagesIn(spare * 7 / 8, summary));
   budget.device -= pool.host_pages * summary;
@@ -96,7 +121,7 @@ KvBudget ChooseBudget(const Setup& setup, const WorkerOptions& options, bool on_
                       KvBudget free) {
   const std::vector<Appetite> appetites = AppetitesOf(setup, setup.max_context);
   const KvBudget one = Total(appetites);
-  const bool retrieves = options.attention.retrieval;
+  const bool retrieves = std::ranges::any_of(setup.rules, &AttentionRule::retrieves);
 
   // Without retrieval the host tier only extends the prefix cache, which on a CPU gains nothing.
   const int64_t host_wish = retrieves ? std::max(4 * kGiB, one.host * 5 / 4)
@@ -105,14 +130,11 @@ KvBudget ChooseBudget(const Setup& setup, const WorkerOptions& options, bool on_
   KvBudget budget{.host = options.host_kv.value_or(std::min(host_wish, free.host / 2))};
 
   // A GPU is ours alone, apart from room for graphs and libraries. A CPU's memory is shared.
-  int64_t device_wish = on_gpu ? free.device - std::min(free.device / 2, 2 * kGiB)
-                               : std::max(retrieves ? 0 : 4 * kGiB, 4 * one.device);
-  if (!on_gpu) {
-    for (const auto& [shape, device, host] : appetites) {
-      device_wish += ShareOf(budget.host, shape.SummaryBytes(), shape.SliceBytes());
-    }
-    device_wish = std::min(device_wish, free.device / 2);
-  }
+  const int64_t device_wish =
+      on_gpu
+          ? free.device - std::min(free.device / 2, 2 * kGiB)
+          : std::min(free.device / 2, retrieves ? BesideHost(appetites, budget.host)
+                                                : std::max(4 * kGiB, kCpuSequences * one.device));
   budget.device = options.device_kv.value_or(device_wish);
   return budget;
 }
@@ -124,17 +146,19 @@ absl::StatusOr<MemoryPlan> PlanMemory(const Setup& setup, KvBudget budget, int m
   const std::vector<Appetite> affordable = AppetitesWithin(setup, budget.device);
   for (size_t i = 0; i < appetites.size(); ++i) {
     const Appetite& appetite = appetites[i];
-    const KvBudget share{ShareOf(budget.device, affordable[i].device, Total(affordable).device),
+    const KvBudget share{ShareOf(budget.device, affordable[i].device + affordable[i].summaries,
+                                 Total(affordable).device),
                          ShareOf(budget.host, appetite.host, total.host)};
     PoolSpec& pool = plan.pools.emplace_back();
-    plan.cache_lines.push_back(PlanPool(appetite, share, plan.max_running, pool));
+    plan.cache_lines.push_back(PlanPool(setup, appetite.shape, share, plan.max_running, pool));
     // Retrieval begins only where a sequence outgrows its window.
     const bool retrieves = pool.rule.retrieves();
     if (pool.device_pages < (retrieves ? pool.DeviceDemand(setup.max_context, 1) : 1)) {
-      return InvalidArgument("--device-kv is ", budget.device, " bytes, too few for ",
-                             retrieves ? "the sinks and the --window; " : "one page; ",
-                             CeilDiv<int64_t>(total.device * 3 / 2, 1 << 20),
-                             "MiB would serve a sequence of the full context");
+      return InvalidArgument(
+          "--device-kv is ", budget.device, " bytes, too few for ",
+          pool.rule.summarizes() ? "the sinks and the --window; " : "a step's pages; ",
+          CeilDiv<int64_t>(total.device * 3 / 2, 1 << 20),
+          "MiB would serve a sequence of the full context");
     }
     // A sliding pool does not bound the ids, since most of a sequence's pages have no place in it.
     const int64_t places = pool.device_pages + pool.host_pages;

@@ -15,7 +15,7 @@ namespace longleaf {
 namespace {
 
 // Raised by any change to the bytes of a page, or to how the kernels round.
-constexpr int kKvRevision = 1;
+constexpr int kKvRevision = 2;
 // A draft model reads only the end of a sequence, so it sets no limit on the context.
 constexpr int kDraftContext = 2048;
 constexpr int kDraftSequences = 4;  // Of that length; with more, drafts are dropped.
@@ -24,6 +24,7 @@ WorkerOptions DraftModelOptions(const WorkerOptions& target) {
   return {.model = target.draft.model,
           .random_weights = target.random_weights,
           .type = target.type,
+          .int8 = target.int8,
           .step_tokens = kMaxLogitRows};
 }
 
@@ -78,7 +79,7 @@ absl::StatusOr<LoadedModel> Rank::LoadModel(const WorkerOptions& options, int ra
             " has ", free >> 20, " MiB free; raise --tp or use a smaller model"));
   }
   ASSIGN_OR_RETURN(Weights weights,
-                   LoadWeights(setup.spec, checkpoint, *backend_, rank, setup.ranks));
+                   LoadWeights(setup.spec, checkpoint, *backend_, {rank, setup.ranks, setup.int8}));
   loaded.fingerprint = checkpoint.Fingerprint();
   const int rows = backend_->PadRows(setup.step_tokens);
   ASSIGN_OR_RETURN(loaded.model,
@@ -130,7 +131,7 @@ absl::Status Rank::StartDrafting(Membership& membership) {
   KvBudget budget;
   for (const KvShape& shape : setup.LayoutOf(0).shapes) {
     const int pages = CeilDiv(setup.max_context + kMaxTreeNodes, shape.rule.block);
-    budget.device += kDraftSequences * pages * shape.DevicePageBytes();
+    budget.device += kDraftSequences * pages * (shape.DevicePageBytes() + shape.PageSummaryBytes());
   }
   ASSIGN_OR_RETURN(membership.draft_memory, PlanMemory(setup, budget, options_.max_running));
   ASSIGN_OR_RETURN(membership.draft_group, backend_->Connect({}));

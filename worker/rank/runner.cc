@@ -28,7 +28,8 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(const Setup& setup, const
                           .rotary = setup.spec.rotary,
                           .max_rows = backend.PadRows(setup.step_tokens),
                           .max_heads = CeilDiv(setup.spec.kv_heads, setup.ranks),
-                          .max_context = setup.max_context};
+                          .max_context = setup.max_context,
+                          .summary_of_slice = runner->layout_.summary_of_slice[pool]};
     ASSIGN_OR_RETURN(runner->pools_.emplace_back(), backend.CreateKv(config));
   }
   return runner;
@@ -55,7 +56,7 @@ absl::Status Runner::Maintain(const StepPlan& plan, int pool) {
   const PoolPlan& pages = plan.pools[pool];
   const KvShape& shape = layout_.shapes[pool];
   if (!plan.kept_rows.empty()) kv.Keep(batches_[pool], plan.kept_rows);
-  if (!plan.filled_pages.empty() && shape.rule.retrieves()) {
+  if (!plan.filled_pages.empty() && shape.rule.summarizes()) {
     kv.Summarize(batches_[pool], plan.filled_pages);
   }
   kv.Copy(pages.copies);

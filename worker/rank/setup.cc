@@ -12,10 +12,7 @@ namespace longleaf {
 namespace {
 
 constexpr int kMaxContext = 1 << 26;
-constexpr int kMaxBlock = 1024;
-constexpr int kMaxRetrieve = 4096;
 constexpr int kMaxStepTokens = 1 << 16;
-constexpr int kMaxRanks = 256;
 
 absl::Status CheckRange(const char* flag, int value, int least, int most) {
   if (value >= least && value <= most) return absl::OkStatus();
@@ -43,6 +40,18 @@ absl::StatusOr<AttentionRule> DenseRule(const AttentionOptions& options) {
   const AttentionRule rule{.block = options.block.value_or(64)};
   RETURN_IF_ERROR(CheckBlock(rule.block));
   return rule;
+}
+
+// Of the dense layers beside indexed ones, whose blocks are the pages.
+absl::StatusOr<AttentionRule> RuleBesideIndex(AttentionOptions options, int block) {
+  if (options.retrieval) {
+    return InvalidArgument("this model chooses its own blocks; leave out --attention retrieval");
+  }
+  if (options.block.value_or(block) != block) {
+    return InvalidArgument("--block is ", *options.block, ", but this model's index needs ", block);
+  }
+  options.block = block;
+  return DenseRule(options);
 }
 
 absl::Status SettleFarPositions(const AttentionOptions& options, int trained, int max_context,
@@ -87,12 +96,19 @@ absl::StatusOr<AttentionRule> RetrievalRule(const AttentionOptions& options, int
   return rule;
 }
 
+// Of the layers that have none of their own.
+absl::StatusOr<AttentionRule> FullRule(const AttentionOptions& options, const Setup& setup) {
+  const ModelSpec& spec = setup.spec;
+  if (spec.index_rule.indexed()) return RuleBesideIndex(options, spec.index_rule.block);
+  return options.retrieval ? RetrievalRule(options, spec.trained_context, setup.max_context)
+                           : DenseRule(options);
+}
+
 // A sliding-window layer keeps its own rule, under retrieval too.
 void AssignPools(const AttentionRule& full_rule, Setup& setup) {
   for (const LayerSpec& layer : setup.spec.layers) {
-    const AttentionRule rule = layer.window > 0
-                                   ? AttentionRule{.block = full_rule.block, .window = layer.window}
-                                   : full_rule;
+    AttentionRule rule = layer.indexed ? setup.spec.index_rule : full_rule;
+    if (layer.window > 0) rule = {.block = full_rule.block, .window = layer.window};
     const auto pool = std::ranges::find(setup.rules, rule) - setup.rules.begin();
     if (pool == std::ssize(setup.rules)) setup.rules.push_back(rule);
     setup.pool_of_layer.push_back(static_cast<int>(pool));
@@ -102,6 +118,7 @@ void AssignPools(const AttentionRule& full_rule, Setup& setup) {
 std::string NameOfSelector(const AttentionRule& rule) {
   if (rule.selector == Selector::kRepresentatives)
     return Cat(rule.representatives, " representatives");
+  if (rule.indexed()) return "the model's index";
   return rule.selector == Selector::kBounds ? "bounds" : "sketch";
 }
 
@@ -115,12 +132,18 @@ std::string NameOfFarPositions(const AttentionRule& rule) {
 KvLayout Setup::LayoutOf(int rank) const {
   KvLayout layout;
   for (const AttentionRule& rule : rules) {
-    layout.shapes.push_back({type, spec.head_size, spec.group_heads, 0, rule});
+    layout.shapes.push_back({type, spec.head_size, spec.group_heads, 0, rule, 0, int8.kv});
   }
+  layout.summary_of_slice.resize(rules.size());
   for (int layer = 0; layer < std::ssize(pool_of_layer); ++layer) {
-    int& slices = layout.shapes[pool_of_layer[layer]].slices;
-    layout.layers.push_back({pool_of_layer[layer], slices});
-    slices += KvHeadsOf(spec, layer, rank, ranks).size();
+    const int pool = pool_of_layer[layer];
+    KvShape& shape = layout.shapes[pool];
+    layout.layers.push_back({pool, shape.slices});
+    const int heads = KvHeadsOf(spec, layer, rank, ranks).size();
+    for (int head = 0; head < heads; ++head, ++shape.slices) {
+      layout.summary_of_slice[pool].push_back(shape.Summaries());
+    }
+    shape.layers += heads > 0 ? 1 : 0;
   }
   return layout;
 }
@@ -129,15 +152,18 @@ Settings Setup::Describe() const {
   // Rounded, since two maths libraries may differ in a double's last bit.
   std::vector<float> rope(spec.rotary.frequencies.begin(), spec.rotary.frequencies.end());
   rope.push_back(spec.rotary.gain);
+  const char* type_name = type == DType::kF32 ? "f32" : "bf16";
   Settings settings = {
       {"model", Cat(spec.family, " with ", spec.layers.size(), " layers and ", spec.Parameters(),
                     " parameters")},
       {"rope", Cat(absl::Hex(XXH3_64bits(rope.data(), rope.size() * sizeof(float))))},
-      {"dtype", type == DType::kF32 ? "f32" : "bf16"},
+      {"dtype", type_name},
+      {"quantize", int8.weights ? "int8" : "none"},
+      {"kv-dtype", int8.kv ? "int8" : type_name},
       {"attention", "dense"}};
   for (const AttentionRule& rule : rules) {
     if (!rule.retrieves()) continue;
-    settings["attention"] = "retrieval";
+    settings["attention"] = rule.indexed() ? "sparse" : "retrieval";
     settings["block"] = Cat(rule.block);
     settings["sinks"] = Cat(rule.sinks);
     settings["window"] = Cat(rule.window);
@@ -149,7 +175,7 @@ Settings Setup::Describe() const {
 }
 
 absl::StatusOr<Setup> SettleOptions(const WorkerOptions& options, bool on_gpu) {
-  Setup setup{.type = options.type, .ranks = options.ranks};
+  Setup setup{.type = options.type, .int8 = options.int8, .ranks = options.ranks};
   ASSIGN_OR_RETURN(setup.spec, ReadModelSpec(options.model, options.rope_scaling));
   const int trained = setup.spec.trained_context;
   setup.max_context = options.max_context.value_or(std::min(trained, kMaxContext));
@@ -160,20 +186,20 @@ absl::StatusOr<Setup> SettleOptions(const WorkerOptions& options, bool on_gpu) {
   RETURN_IF_ERROR(CheckRange("--max-running", options.max_running, 1, kMaxLogitRows));
   RETURN_IF_ERROR(CheckRange("--draft-nodes", options.draft.nodes.value_or(1), 1, kMaxTreeNodes));
 
-  ASSIGN_OR_RETURN(const AttentionRule rule,
-                   options.attention.retrieval
-                       ? RetrievalRule(options.attention, trained, setup.max_context)
-                       : DenseRule(options.attention));
+  ASSIGN_OR_RETURN(const AttentionRule rule, FullRule(options.attention, setup));
   AssignPools(rule, setup);
-  const bool has_full_layers = std::ranges::count(setup.rules, rule) > 0;
+  const bool has_full_layers = std::ranges::count(setup.spec.layers, 0, &LayerSpec::window) > 0;
   if (rule.retrieves() && !has_full_layers) {
     return InvalidArgument("every layer of this model sees only its last ", setup.rules[0].window,
                            " tokens, so there is nothing to retrieve; use --attention dense");
   }
   if (setup.max_context > trained && has_full_layers && !rule.moves_far_keys()) {
     return InvalidArgument("--max-context ", setup.max_context, " is past the ", trained,
-                           " tokens that the model was trained for; lower it, or use --attention "
-                           "retrieval with --far-positions scaled or fixed, or --rope-scaling");
+                           " tokens that the model was trained for; lower it, or use ",
+                           setup.spec.index_rule.indexed()
+                               ? ""
+                               : "--attention retrieval with --far-positions scaled or fixed, or ",
+                           "--rope-scaling");
   }
   return setup;
 }

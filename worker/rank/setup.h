@@ -21,13 +21,15 @@ using Settings = std::map<std::string, std::string>;
 
 // One rank's slices of the pools.
 struct KvLayout {
-  std::vector<KvShape> shapes;  // By pool.
+  std::vector<KvShape> shapes;                         // By pool.
+  std::vector<std::vector<int32_t>> summary_of_slice;  // Likewise.
   std::vector<LayerKv> layers;
 };
 
 struct Setup {
   ModelSpec spec;
   DType type = DType::kBF16;
+  Int8Options int8;
   int ranks = 1;
   int max_context = 0;
   int step_tokens = 0;

@@ -11,7 +11,6 @@
 namespace longleaf {
 namespace {
 
-constexpr int kMaxRanks = 1024;
 // For the last updates and statuses to reach their readers.
 constexpr std::chrono::milliseconds kShutdownGrace(500);
 

@@ -34,6 +34,7 @@ struct Setting {
   const char* name;
   std::string config;
   AttentionOptions attention = {.block = 16};
+  Int8Options int8;
 };
 
 AttentionOptions Retrieval(Selector selector, FarPositions positions) {
@@ -41,6 +42,11 @@ AttentionOptions Retrieval(Selector selector, FarPositions positions) {
 }
 
 const std::string kSliding = R"("use_sliding_window": true, "sliding_window": 21,)";
+
+const std::string kMiniMax = R"("model_type": "minimax_m3_vl_text", "intermediate_size": 48,
+    "dense_intermediate_size": 80, "shared_intermediate_size": 64, "num_local_experts": 5,
+    "num_experts_per_tok": 2, "partial_rotary_factor": 0.5, "index_n_heads": 3, "index_head_dim": 32,
+    "index_block_size": 16, "index_topk_blocks": 3,)";
 
 const std::vector<Setting> kSettings = {
     {"Dense", ""},
@@ -52,6 +58,19 @@ const std::vector<Setting> kSettings = {
     {"ScaledSketch", R"("max_position_embeddings": 128)",
      Retrieval(Selector::kSketch, FarPositions::kScaled)},
     {"Representatives", "", Retrieval(Selector::kRepresentatives, FarPositions::kFixed)},
+    {"Experts", R"("model_type": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 2,
+                   "moe_intermediate_size": 48)"},
+    {"PartlyIndexed", kMiniMax + R"("layer_types": ["indexed_attention", "full_attention"],
+                                    "mlp_layer_types": ["dense", "sparse"])"},
+    {"Int8ScaledSketch",
+     R"("model_type": "qwen2", "max_position_embeddings": 128)",
+     Retrieval(Selector::kSketch, FarPositions::kScaled),
+     {true, true}},
+    {"Int8Indexed",
+     kMiniMax + R"("layer_types": ["indexed_attention", "indexed_attention"],
+                                  "index_local_blocks": 2, "index_topk_blocks": 4)",
+     {},
+     {true, true}},
 };
 
 // Few distinct tokens, so that drafts are often right and often wrong.
@@ -81,8 +100,13 @@ class Equivalence : public ::testing::TestWithParam<Setting> {
     WorkerOptions options = TinyOptions(GetParam().config);
     options.device = kDevice;
     options.attention = GetParam().attention;
+    options.int8 = GetParam().int8;
     options.max_context = 320;
     return options;
+  }
+
+  static bool Retrieves() {
+    return std::ranges::any_of(SettleOptions(Options(), false)->rules, &AttentionRule::retrieves);
   }
 
   // One request at a time, from nothing.
@@ -130,9 +154,13 @@ class Equivalence : public ::testing::TestWithParam<Setting> {
   static void UseDraftModel(WorkerOptions& options, std::optional<int> nodes) {
     // The target's first layer and its embeddings, since random weights follow their names.
     const std::string& config = GetParam().config;
+    const std::string types =
+        config.starts_with(kMiniMax)
+            ? R"(, "layer_types": ["indexed_attention"], "mlp_layer_types": ["dense"])"
+            : "";
     options.draft = {DrafterKind::kModel,
                      TinyModel(config + (config.empty() ? "" : ",") +
-                               R"("num_hidden_layers": 1, "max_position_embeddings": 160)"),
+                               R"("num_hidden_layers": 1, "max_position_embeddings": 160)" + types),
                      nodes};
   }
 
@@ -176,7 +204,7 @@ TEST_P(Equivalence, PreemptionAndTierSizes) {
     };
     const EngineStats stats = Expect("tiers", squeeze, host > 0 ? 2 : 1);
     preemptions += stats.preemptions;
-    if (host > 9 * kTinyPageBytes && GetParam().attention.retrieval) {
+    if (host > 9 * kTinyPageBytes && Retrieves()) {
       EXPECT_GT(stats.fetch_misses, 0);
     }
   }
