@@ -4,24 +4,45 @@ import argparse
 import os
 from pathlib import Path
 
-from bench import drafts, long_contexts, quality, speed
-from bench.inputs import SMALL, Model
+from bench import dense, drafts, int8, long_contexts, openvino, plot, quality, quote, sparse, speed
+from bench.inputs import SMALL, K, Model
+from bench.shapes import SHAPES
 
 SUITES = {
     "speed": speed.run,
+    "dense": dense.run,
+    "quote": quote.run,
+    "quote-peer": quote.run_peer,
+    "int8": int8.run,
+    "sparse": sparse.run,
+    "experts": sparse.run_experts,
+    "openvino": openvino.run,
     "long": long_contexts.run,
     "million": long_contexts.run_million,
     "restore": long_contexts.run_restore,
     "quality": quality.run,
     "suffix": drafts.run_suffix,
     "draft-model": drafts.run_model,
+    "plot": plot.run,
 }
 
 parser = argparse.ArgumentParser("./dev bench", description=__doc__)
 parser.add_argument("suite", nargs="?", choices=SUITES, default="speed")
-parser.add_argument("--model", default=SMALL, help="a Llama-shaped bf16 checkpoint in one file")
+parser.add_argument(
+    "--model",
+    default=SMALL,
+    help=f"a Llama-shaped bf16 checkpoint in one file, or for random weights {', '.join(SHAPES)}",
+)
 parser.add_argument("--threads", type=int, default=min(2, os.cpu_count() or 1))
 parser.add_argument("--rounds", type=int, default=3, help="turns that each side takes")
-parser.add_argument("--plot", type=Path, help="where `quality` writes its plot")
+parser.add_argument(
+    "--length",
+    type=int,
+    choices=[K << shift for shift in range(2, 8)],
+    help="tokens of context for `dense`, `quote`, `int8` and `sparse`, in place of their own",
+)
+parser.add_argument("--plot", type=Path, help="where `quality` and `plot` write their plots")
 options = parser.parse_args()
+if min(options.threads, options.rounds) < 1:
+    parser.error("--threads and --rounds must be at least 1")
 SUITES[options.suite](Model(options.model), options)

@@ -7,7 +7,8 @@ from contextlib import ExitStack
 
 from bench.inputs import LARGE, SMALL, Model
 from bench.report import Figures
-from bench.server import Server, decode_rate
+from bench.server import Server
+from bench.streams import decode_rate
 
 FRESH = ["Write a story about a lighthouse keeper.", "Explain how vaccines work."]
 
@@ -63,7 +64,7 @@ def _step_seconds(server: Server, prompt: list[int], tokens: int) -> float:
 
 
 def run_suffix(model: Model, options: Namespace) -> None:
-    figures = Figures()
+    figures = Figures("suffix", model.name)
     with ExitStack() as stack:
         plain, auto, eight = (
             stack.enter_context(Server(model.folder, threads=options.threads, **flags))

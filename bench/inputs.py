@@ -9,16 +9,30 @@ from pydoc_data.topics import topics
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
+from bench import cache
+from bench.shapes import SHAPES, write_checkpoint
+
+K = 1024
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+QUESTION_OPENING, ANSWER_OPENING = "<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"
+
+
+def _find(name: str) -> Path:
+    if shape := SHAPES.get(name):
+        return cache.made_once(
+            cache.path_for(name, shape), lambda to: write_checkpoint(shape, _find(SMALL), to)
+        )
+    if Path(name).is_dir():
+        return Path(name).resolve()
+    files = ["config.json", "generation_config.json", "tokenizer*.json", "model*.safetensors*"]
+    return Path(snapshot_download(name, allow_patterns=files))
 
 
 class Model:
-    def __init__(self, name: str) -> None:
-        self.name = name
-        files = ["config.json", "generation_config.json", "tokenizer*.json", "model*.safetensors*"]
-        is_folder = Path(name).is_dir()
-        self.folder = Path(name if is_folder else snapshot_download(name, allow_patterns=files))
+    def __init__(self, source: str) -> None:
+        self.name = Path(source).name
+        self.folder = _find(source)
         self.config = json.loads((self.folder / "config.json").read_text())
         self.weight_bytes = sum(file.stat().st_size for file in self.folder.glob("*.safetensors"))
         self._tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
@@ -30,7 +44,17 @@ class Model:
         return str(self._tokenizer.decode(tokens))
 
     def chat(self, question: str) -> list[int]:
-        return self.encode(f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n")
+        return self.encode(QUESTION_OPENING + question + ANSWER_OPENING)
+
+    @property
+    def trained_length(self) -> int:
+        return int(self.config["max_position_embeddings"])
+
+    @property
+    def step_bytes(self) -> int:
+        """The weights that a step reads: all but an embedding that is not also the output layer."""
+        embedding = 2 * int(self.config["vocab_size"] * self.config["hidden_size"])
+        return self.weight_bytes - (0 if self.config.get("tie_word_embeddings") else embedding)
 
     @property
     def kv_bytes_per_token(self) -> int:

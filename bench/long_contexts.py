@@ -1,30 +1,27 @@
 """Retrieval attention as the context grows, beside llama.cpp's dense attention at 32k."""
 
-import json
 import os
 import random
 import tempfile
 import time
 from argparse import Namespace
+from contextlib import ExitStack
 from pathlib import Path
 
-from bench.inputs import Model
-from bench.peer import Peer
+from bench.inputs import K, Model
+from bench.peer import DEEP_STEPS, open_deep_peers
 from bench.report import Figures
-from bench.server import Server, decode_rate
-
-K = 1024
+from bench.server import Server
+from bench.shapes import random_server
+from bench.streams import decode_rate
 
 
 def _measure_peer(model: Model, options: Namespace, figures: Figures) -> None:
-    for flash in (True, False):
-        name = f"llama.cpp, flash attention {'on' if flash else 'off'}"
-        with Peer(model, options.threads, flash, context=33 * K) as peer:
-            peer.prefill_rate(model.text(512, 0))
-            peer.stretch(32 * K)
-            figures.add(f"prefill at 32k, tokens/s: {name}", peer.prefill_rate(model.text(512, 1)))
+    with ExitStack() as stack:
+        for name, peer in open_deep_peers(stack, model, options.threads, 32 * K).items():
+            figures.add_rate("prefill at 32k", name, peer.prefill_rate(model.text(512, 1)))
             for _ in range(options.rounds):
-                figures.add(f"decoding at 32k, tokens/s: {name}", peer.decode([[1]], 6)[0])
+                figures.add_rate("decoding at 32k", name, peer.decode_rate([[1]], DEEP_STEPS))
 
 
 def _measure_decoding(server: Server, prompt: list[int], seed: int, figures: Figures) -> None:
@@ -37,14 +34,14 @@ def _measure_decoding(server: Server, prompt: list[int], seed: int, figures: Fig
     after = [server.metric(name, label.get(name, "")) for name in names]
     hits, misses, fetched = (new - old for new, old in zip(after, before, strict=True))
     at = f"at {len(prompt) // K}k"
-    figures.add(f"decoding {at}, tokens/s: Longleaf", decode_rate([answer]))
+    figures.add_rate(f"decoding {at}", "Longleaf", decode_rate([answer]))
     figures.add(f"first token on a repeat {at}, seconds", answer.first_token_seconds)
     figures.add(f"hit rate {at}", hits / max(1, hits + misses))
     figures.add(f"fetched for each token {at}, KB", fetched / 128e3)
 
 
 def run(model: Model, options: Namespace) -> None:
-    figures = Figures()
+    figures = Figures("long", model.name)
     text = model.text(128 * K + 512, 0)
     flags = {"threads": options.threads, "attention": "retrieval", "max_context": 129 * K}
     with Server(model.folder, **flags) as server:
@@ -56,26 +53,26 @@ def run(model: Model, options: Namespace) -> None:
             figures.add(f"device KV {at}, MB", server.metric("kv_bytes", "device") / 1e6)
             figures.add(f"dense KV {at}, MB", length * model.kv_bytes_per_token / 1e6)
             seconds = server.complete(text[: length + 512], 1).first_token_seconds
-            figures.add(f"prefill {at}, tokens/s: Longleaf", 512 / seconds)
+            figures.add_rate(f"prefill {at}", "Longleaf", 512 / seconds)
             cold += seconds
+            figures.print()
         # By turns, so that the lengths meet the same moods of the machine.
         for seed in range(options.rounds):
             for length in (8 * K, 32 * K, 128 * K):
                 _measure_decoding(server, text[: length + 1], seed, figures)
+    figures.print()
     _measure_peer(model, options, figures)
 
-    for work in ("prefill at 32k", "decoding at 32k"):
-        ours = figures.median(f"{work}, tokens/s: Longleaf")
-        peer = figures.best_of(f"{work}, tokens/s: llama.cpp")
-        figures.add(f"{work}, times llama.cpp's better setting", ours / peer)
-    short, long = (figures.median(f"decoding at {n}k, tokens/s: Longleaf") for n in (8, 128))
+    figures.compare("prefill at 32k")
+    figures.compare("decoding at 32k")
+    short, long = (figures.rate(f"decoding at {n}k") for n in (8, 128))
     figures.add("decoding at 128k, share of that at 8k", long / short)
     figures.print()
 
 
 def run_restore(model: Model, options: Namespace) -> None:
     """A stored context of 32k tokens, on a new server whose files are not in the page cache."""
-    figures = Figures()
+    figures = Figures("restore", model.name)
     question = model.encode("In short,")
     with tempfile.TemporaryDirectory() as folder:
         document = Path(folder, "document.txt")
@@ -102,21 +99,18 @@ def run_million(_: Model, options: Namespace) -> None:
     """With no block to choose from, a step does all its other work, so the rest is selection."""
     config = {"model_type": "llama", "vocab_size": 256, "hidden_size": 128, "num_hidden_layers": 1}
     config |= {"intermediate_size": 384, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config |= {"max_position_embeddings": 8 * K}
     tokens = list(random.Random(0).randbytes(K * K))
     flags = {"threads": options.threads, "attention": "retrieval", "max_context": K * K + K}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(
-            json.dumps(config | {"max_position_embeddings": 8 * K})
-        )
-        for name, change in (("default", {}), ("window only", {"retrieve": 0, "window": K})):
-            with Server(Path(folder), random_weights=True, **flags, **change) as server:
-                seconds = 0.0
-                for length in range(256 * K, K * K + 1, 256 * K):
-                    seconds += server.complete(tokens[:length], 1).first_token_seconds
-                    device, host = (server.metric("kv_bytes", t) / 1e6 for t in ("device", "host"))
-                    resident = server.resident_bytes() / 1e6
-                    print(
-                        f"{name}, {length // K}k tokens: {seconds:.1f} s; {device:.0f} MB of KV on "
-                        f"the device and {host:.0f} on the host; {resident:.0f} MB resident",
-                        flush=True,
-                    )
+    for name, change in (("default", {}), ("window only", {"retrieve": 0, "window": K})):
+        with random_server(config, **flags, **change) as server:
+            seconds = 0.0
+            for length in range(256 * K, K * K + 1, 256 * K):
+                seconds += server.complete(tokens[:length], 1).first_token_seconds
+                device, host = (server.metric("kv_bytes", t) / 1e6 for t in ("device", "host"))
+                resident = server.resident_bytes() / 1e6
+                print(
+                    f"{name}, {length // K}k tokens: {seconds:.1f} s; {device:.0f} MB of KV on "
+                    f"the device and {host:.0f} on the host; {resident:.0f} MB resident",
+                    flush=True,
+                )

@@ -1,76 +1,41 @@
 """llama.cpp, called in-process: it pays for no server, which Longleaf does."""
 
 import ctypes
-import json
-import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-import gguf
 import llama_cpp as llama
 import numpy as np
 
-from bench.inputs import Model
+from bench.gguf_files import gguf_file
+from bench.inputs import K, Model
 
-_CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "longleaf", "gguf")
+DEEP_STEPS = 6  # Enough to time where a step takes a good part of a second.
 _STEP = 512
 _SILENCE = llama.llama_log_callback(lambda *_: None)
 
 
-def _write_gguf(model: Model, path: Path) -> None:
-    """The same bf16 weights, for a Llama-shaped checkpoint in one file."""
-    config = model.config
-    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(heads["q_proj"])
-    writer.add_head_count_kv(heads["k_proj"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    file = np.memmap(model.folder / "model.safetensors", mode="r")
-    start = 8 + int(file[:8].view(np.uint64)[0])
-    header = json.loads(file[8:start].tobytes())
-    header.pop("__metadata__", None)
-    for name, entry in header.items():
-        assert entry["dtype"] == "BF16", f"{name} is not bf16"
-        begin, end = entry["data_offsets"]
-        bits = file[start + begin : start + end].view(np.uint16).reshape(entry["shape"])
-        if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbouring channels.
-            bits = bits.reshape(count, 2, -1, bits.shape[1]).swapaxes(1, 2).reshape(bits.shape)
-        own_name = str(names.get_name(name, try_suffixes=(".weight",)))
-        if bits.ndim == 1:
-            writer.add_tensor(own_name, (bits.astype(np.uint32) << 16).view(np.float32))
-        else:
-            writer.add_tensor(own_name, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
 class Peer:
+    """`rope` sets fields of llama_context_params. All but decoding works on the first stream."""
+
     def __init__(
-        self, model: Model, threads: int, flash: bool, context: int = 1024, streams: int = 1
+        self,
+        model: Model,
+        threads: int,
+        flash: bool,
+        context: int = K,
+        streams: int = 1,
+        q8: bool = False,
+        rope: Mapping[str, float] | None = None,
     ) -> None:
-        path = _CACHE / f"{model.folder.resolve().name}.gguf"
-        if not path.exists():
-            _CACHE.mkdir(parents=True, exist_ok=True)
-            _write_gguf(model, path.with_suffix(".part"))
-            path.with_suffix(".part").rename(path)
         llama.llama_log_set(_SILENCE, None)
         llama.llama_backend_init()
         self._vocabulary = model.config["vocab_size"]
         self._model = llama.llama_model_load_from_file(
-            bytes(path), llama.llama_model_default_params()
+            bytes(gguf_file(model, q8)), llama.llama_model_default_params()
         )
         options = llama.llama_context_default_params()
         options.n_ctx = context * streams
@@ -78,6 +43,8 @@ class Peer:
         options.kv_unified = streams == 1  # For `stretch`; otherwise a cache for each is faster.
         options.n_threads = options.n_threads_batch = threads
         options.flash_attn_type = int(flash)
+        for name, value in (rope or {}).items():
+            setattr(options, name, value)
         self._context = llama.llama_init_from_model(self._model, options)
         self._memory = llama.llama_get_memory(self._context)
         self._batch = llama.llama_batch_init(_STEP, 0, 1)
@@ -91,24 +58,40 @@ class Peer:
         llama.llama_free(self._context)
         llama.llama_model_free(self._model)
 
-    def _step(self, chunks: dict[int, Sequence[int]]) -> dict[int, int]:
-        """Appends tokens to streams, and gives each one's likeliest next token."""
-        batch, row, last_rows = self._batch, 0, {}
+    @property
+    def length(self) -> int:
+        return self._lengths[0]
+
+    def _step(self, chunks: Mapping[int, Sequence[int]], outputs: int = 1) -> np.ndarray:
+        """Appends tokens to streams, and lends the logits of each one's last `outputs` tokens."""
+        batch, row = self._batch, 0
         for stream, tokens in chunks.items():
-            for token in tokens:
-                batch.token[row], batch.pos[row] = token, self._lengths[stream]
-                batch.n_seq_id[row], batch.seq_id[row][0], batch.logits[row] = 1, stream, False
-                self._lengths[stream] += 1
+            for index, token in enumerate(tokens):
+                batch.token[row], batch.pos[row] = token, self._lengths[stream] + index
+                batch.n_seq_id[row], batch.seq_id[row][0] = 1, stream
+                batch.logits[row] = index >= len(tokens) - outputs
                 row += 1
-            batch.logits[row - 1], last_rows[stream] = True, row - 1
+            self._lengths[stream] += len(tokens)
         batch.n_tokens = row
         if llama.llama_decode(self._context, batch) != 0:
             raise RuntimeError("llama_decode failed")
-        logits = {s: llama.llama_get_logits_ith(self._context, r) for s, r in last_rows.items()}
-        return {
-            stream: int(np.ctypeslib.as_array(pointer, (self._vocabulary,)).argmax())
-            for stream, pointer in logits.items()
-        }
+        shape = (len(chunks) * outputs, self._vocabulary)
+        return np.ctypeslib.as_array(llama.llama_get_logits(self._context), shape)
+
+    def logits(self, tokens: Sequence[int], outputs: int = 1) -> np.ndarray:
+        return self._step({0: tokens}, outputs).copy()
+
+    def read(self, tokens: Sequence[int]) -> None:
+        for first in range(0, len(tokens), _STEP):
+            self._step({0: tokens[first : first + _STEP]})
+
+    def read_at(self, position: int, tokens: Sequence[int]) -> None:
+        """Leaves a gap. A batch may not, so the first token is moved after it is read."""
+        gap = position - self.length
+        self.read(tokens[:1])
+        llama.llama_memory_seq_add(self._memory, 0, self.length - 1, -1, gap)
+        self._lengths[0] += gap
+        self.read(tokens[1:])
 
     def truncate(self, length: int) -> None:
         for stream in range(len(self._lengths)):
@@ -117,22 +100,31 @@ class Peer:
 
     def prefill_rate(self, tokens: Sequence[int]) -> float:
         start = time.perf_counter()
-        for first in range(0, len(tokens), _STEP):
-            self._step({0: tokens[first : first + _STEP]})
+        self.read(tokens)
         return len(tokens) / (time.perf_counter() - start)
 
-    def decode(self, prompts: Sequence[Sequence[int]], steps: int) -> tuple[float, list[int]]:
-        """Tokens a second over all the streams, and the first stream's tokens."""
-        latest = {stream: self._step({stream: each})[stream] for stream, each in enumerate(prompts)}
-        answer, start = [latest[0]], time.perf_counter()
+    def decode_rate(self, prompts: Sequence[Sequence[int]], steps: int) -> float:
+        """Greedy tokens a second over all the streams."""
+        latest = [int(self._step({s: each}).argmax()) for s, each in enumerate(prompts)]
+        start = time.perf_counter()
         for _ in range(steps):
-            latest = self._step({stream: [token] for stream, token in latest.items()})
-            answer.append(latest[0])
-        return steps * len(prompts) / (time.perf_counter() - start), answer
+            latest = self._step({s: [token] for s, token in enumerate(latest)}).argmax(1).tolist()
+        return steps * len(prompts) / (time.perf_counter() - start)
+
+    def save(self, path: Path) -> None:
+        no_tokens = (llama.llama_token * 0)()
+        if llama.llama_state_seq_save_file(self._context, bytes(path), 0, no_tokens, 0) == 0:
+            raise RuntimeError(f"the peer's cache could not be written to {path}")
+
+    def load(self, path: Path) -> None:
+        no_tokens, count = (llama.llama_token * 0)(), ctypes.byref(ctypes.c_size_t())
+        if llama.llama_state_seq_load_file(self._context, bytes(path), 0, no_tokens, 0, count) == 0:
+            raise RuntimeError(f"the peer's cache could not be read; delete {path}")
+        self._lengths[0] = llama.llama_memory_seq_pos_max(self._memory, 0) + 1
 
     def stretch(self, length: int) -> None:
         """Doubles the cache until it has `length` tokens. Its speed does not depend on which."""
-        while (filled := self._lengths[0]) < length:
+        while (filled := self.length) < length:
             size = llama.llama_state_seq_get_size(self._context, 0)
             state = (ctypes.c_uint8 * size)()
             llama.llama_state_seq_get_data(self._context, state, size, 0)
@@ -144,3 +136,29 @@ class Peer:
             self._lengths[0] *= 2
         self._step({0: [1]})  # Applies the shifts.
         self.truncate(length)
+
+
+def open_peers(
+    stack: ExitStack,
+    model: Model,
+    threads: int,
+    context: int = K,
+    streams: int = 1,
+    q8: bool = False,
+) -> dict[str, Peer]:
+    """One for each setting, since which is the faster depends on the work."""
+    return {
+        f"llama.cpp, flash attention {'on' if flash else 'off'}": stack.enter_context(
+            Peer(model, threads, flash, context, streams, q8)
+        )
+        for flash in (True, False)
+    }
+
+
+def open_deep_peers(stack: ExitStack, model: Model, threads: int, length: int) -> dict[str, Peer]:
+    """Their caches are filled by copying, so they are good for timing alone."""
+    peers = open_peers(stack, model, threads, length + K)
+    for peer in peers.values():
+        peer.read(model.text(64, 0))
+        peer.stretch(length)
+    return peers

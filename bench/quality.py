@@ -38,7 +38,7 @@ def _ask(server: Server, model: Model, length: int, seed: int) -> Marks:
 
 def _perplexity(server: Server, model: Model, length: int) -> float:
     """Over the later half, where the methods differ."""
-    return math.exp(-statistics.mean(server.score(model.text(length, FIRST_SEED))[length // 2 :]))
+    return server.perplexity(model.text(length, FIRST_SEED), length // 2 + 1)
 
 
 def _plot(results: dict[str, dict[int, Marks]], path: Path) -> None:
@@ -75,7 +75,7 @@ def _plot(results: dict[str, dict[int, Marks]], path: Path) -> None:
 
 
 def run(model: Model, options: Namespace) -> None:
-    trained = model.config["max_position_embeddings"]
+    trained = model.trained_length
     results: dict[str, dict[int, Marks]] = {}
     for times, documents in ((1, 4), (4, 2), (8, 2)):
         length = times * trained

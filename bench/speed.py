@@ -1,72 +1,136 @@
 """Short contexts beside llama.cpp, and against the machine's limits."""
 
+import functools
 import json
 import subprocess
 from argparse import Namespace
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
 from bench.inputs import Model
-from bench.peer import Peer
+from bench.peer import Peer, open_peers
 from bench.report import Figures
-from bench.server import BUILD, Server, decode_rate
+from bench.server import BUILD, Server
+from bench.streams import decode_rate
 
-PREFILL, ONE, MANY = "prefill of 512, tokens/s", "one stream, tokens/s", "16 streams, tokens/s"
+STREAMS = 16
+ONE, PREFILL, MANY = "one stream", "prefill of 512", f"{STREAMS} streams"
+BANDWIDTH, PEAK = "read bandwidth, GB/s", "arithmetic peak, GFLOP/s"
+
+Side = Server | Peer
+
+
+def short_prompts(model: Model, turn: int, streams: int) -> list[list[int]]:
+    return [model.text(16, STREAMS * turn + stream) for stream in range(streams)]
+
+
+def decoding_steps(model: Model, streams: int) -> int:
+    """Enough for a second or two."""
+    return max(16, min(128, int((40e9 if streams == 1 else 10e9) / model.step_bytes)))
+
+
+def _decode(model: Model, streams: int, side: Side, turn: int) -> float:
+    prompts, steps = short_prompts(model, turn, streams), decoding_steps(model, streams)
+    if isinstance(side, Peer):
+        side.truncate(0)
+        return side.decode_rate(prompts, steps)
+    return decode_rate(side.complete_all(prompts, steps + 1))
+
+
+def _prefill(model: Model, side: Side, turn: int) -> float:
+    prompt = [turn + 100, *model.text(511, turn)]  # Its first token keeps it out of any cache.
+    if isinstance(side, Peer):
+        side.truncate(0)
+        return side.prefill_rate(prompt)
+    return len(prompt) / side.complete(prompt, 1).first_token_seconds
 
 
 def _prefill_flops(model: Model, tokens: int) -> float:
     """For each token. Only the last one needs logits, and attention is causal."""
     config = model.config
-    weights = model.weight_bytes / 2 - config["vocab_size"] * config["hidden_size"]
+    weights = model.step_bytes / 2 - config["vocab_size"] * config["hidden_size"]
     return float(2 * weights + 2 * tokens * config["hidden_size"] * config["num_hidden_layers"])
 
 
-def run(model: Model, options: Namespace) -> None:
-    figures, threads = Figures(), options.threads
-    with ExitStack() as stack:
-        ours = stack.enter_context(Server(model.folder, threads=threads))
-        figures.add("ready, seconds", ours.ready_seconds)
-        ours.complete(model.text(512, 0), 8)
-        figures.add("resident after a prompt, MB", ours.resident_bytes() / 1e6)
-        figures.add("weights, MB", model.weight_bytes / 1e6)
-        figures.add("KV in use, MB", ours.metric("kv_bytes") / 1e6)
-        ranks = stack.enter_context(Server(model.folder, tp=threads, threads=1))
-        peers = {
-            f"llama.cpp, flash attention {'on' if flash else 'off'}": (
-                stack.enter_context(Peer(model, threads, flash)),
-                stack.enter_context(Peer(model, threads, flash, context=256, streams=16)),
-            )
-            for flash in (True, False)
-        }
-        for turn in range(options.rounds + 1):
-            kept = figures if turn > 0 else Figures()  # The first turn warms everything up.
-            limits = json.loads(
-                subprocess.check_output([BUILD / "bench/machine_limits", str(threads)])
-            )
-            kept.add("read bandwidth, GB/s", limits["bytes_per_second"] / 1e9)
-            kept.add("arithmetic peak, GFLOP/s", limits["flops"] / 1e9)
-            prompt = [turn + 100, *model.text(511, turn)]
-            shorts = [model.text(16, 16 * turn + stream) for stream in range(16)]
-            for name, server in (("Longleaf", ours), (f"{threads} ranks of one thread", ranks)):
-                kept.add(f"{PREFILL}: {name}", 512 / server.complete(prompt, 1).first_token_seconds)
-                answer = server.complete(shorts[0], 129)
-                kept.add(f"{ONE}: {name}", decode_rate([answer]))
-            kept.add(f"{MANY}: Longleaf", decode_rate(ours.complete_all(shorts, 64)))
-            for name, (single, batched) in peers.items():
-                single.truncate(0)
-                kept.add(f"{PREFILL}: {name}", single.prefill_rate(prompt))
-                single.truncate(0)
-                rate, tokens = single.decode(shorts[:1], 128)
-                kept.add(f"{ONE}: {name}", rate)
-                kept.add("the peer's first token is ours", tokens[0] == answer.tokens[0])
-                batched.truncate(0)
-                kept.add(f"{MANY}: {name}", batched.decode(shorts, 32)[0])
+class _Contest:
+    def __init__(self, model: Model, options: Namespace) -> None:
+        self._model, self._threads, self._rounds = model, options.threads, options.rounds
+        self._figures = Figures("speed", model.name)
 
-    rates = {work: figures.median(f"{work}: Longleaf") for work in (PREFILL, ONE, MANY)}
-    for work, rate in rates.items():
-        peer = figures.best_of(f"{work}: llama.cpp")
-        figures.add(f"{work.split(',')[0]}, times llama.cpp's better setting", rate / peer)
-    read = rates[ONE] * model.weight_bytes / 1e9
-    figures.add("one stream, share of bandwidth", read / figures.median("read bandwidth, GB/s"))
-    computed = rates[PREFILL] * _prefill_flops(model, 512) / 1e9
-    figures.add("prefill, share of peak", computed / figures.median("arithmetic peak, GFLOP/s"))
-    figures.print()
+    def _warm_up(self, sides: Mapping[str, Side]) -> None:
+        """Touches every weight, and shows that the sides run the same model."""
+        prompt = self._model.text(96, 0)
+        firsts = {
+            name: int(side.logits(prompt)[-1].argmax())
+            if isinstance(side, Peer)
+            else side.complete(prompt, 4).tokens[0]
+            for name, side in sides.items()
+        }
+        if len(set(firsts.values())) > 1:
+            print(f"The sides' first tokens differ, by a near tie or a fault: {firsts}")
+
+    def _take_turns(
+        self,
+        work: str,
+        sides: Mapping[str, Side],
+        measure: Callable[[Side, int], float],
+        limit: str | None = None,
+    ) -> None:
+        for turn in range(self._rounds):
+            if limit:
+                line = [str(BUILD / "bench/machine_limits"), str(self._threads)]
+                key = {BANDWIDTH: "bytes_per_second", PEAK: "flops"}[limit]
+                self._figures.add(limit, json.loads(subprocess.check_output(line))[key] / 1e9)
+            for name, side in sides.items():
+                self._figures.add_rate(work, name, measure(side, turn))
+        self._figures.compare(work)
+
+    def run_bf16(self) -> None:
+        model, threads, figures = self._model, self._threads, self._figures
+        with ExitStack() as stack:
+            ours = stack.enter_context(Server(model.folder, threads=threads))
+            figures.add("ready, seconds", ours.ready_seconds)
+            ours.complete(model.text(512, 0), 8)
+            figures.add("resident after a prompt, MB", ours.resident_bytes() / 1e6)
+            figures.add("weights, MB", model.weight_bytes / 1e6)
+            figures.add("KV in use, MB", ours.metric("kv_bytes") / 1e6)
+            figures.print()
+
+            ranks = f"{threads} ranks of one thread"
+            sides: dict[str, Side] = {"Longleaf": ours}
+            sides[ranks] = stack.enter_context(Server(model.folder, tp=threads, threads=1))
+            sides |= open_peers(stack, model, threads)
+            self._warm_up(sides)
+            for work, measure, limit, cost in (
+                (ONE, functools.partial(_decode, model, 1), BANDWIDTH, model.step_bytes),
+                (PREFILL, functools.partial(_prefill, model), PEAK, _prefill_flops(model, 512)),
+            ):
+                self._take_turns(work, sides, measure, limit)
+                rate = figures.rate(work)
+                share = rate * cost / 1e9 / figures.median(limit)
+                figures.add(f"{work}, share of the {limit.split(',')[0]}", share)
+                figures.add(f"{work}, {ranks} against one rank", figures.rate(work, ranks) / rate)
+                figures.print()
+
+            sides = {"Longleaf": ours, **open_peers(stack, model, threads, 256, streams=STREAMS)}
+            self._warm_up(sides)
+            self._take_turns(MANY, sides, functools.partial(_decode, model, STREAMS))
+            figures.print()
+
+    def run_int8(self) -> None:
+        model, threads = self._model, self._threads
+        with ExitStack() as stack:
+            ours = stack.enter_context(Server(model.folder, threads=threads, quantize="int8"))
+            sides: dict[str, Side] = {"Longleaf": ours}
+            sides |= open_peers(stack, model, threads, q8=True)
+            self._warm_up(sides)
+            self._take_turns(f"{ONE}, int8", sides, functools.partial(_decode, model, 1))
+            self._figures.print()
+            self._take_turns(f"{PREFILL}, int8", sides, functools.partial(_prefill, model))
+            self._figures.print()
+
+
+def run(model: Model, options: Namespace) -> None:
+    contest = _Contest(model, options)
+    contest.run_bf16()
+    contest.run_int8()
