@@ -225,7 +225,8 @@ TEST_P(ExpertsTest, ProductsMatchFloat64AndReadNoOtherExpert) {
       shape = {outputs, inputs, experts, shape.gating, shape.int8};
       x_by_choice = !x_by_choice;
       const int x_per_row = x_by_choice ? per_row : 1;
-      std::vector<float> x = RandomCodedRows(random_, rows * x_per_row, inputs);
+      std::vector<float> x = shape.int8 ? RandomCodedRows(random_, rows * x_per_row, inputs)
+                                        : RandomNumbers(random_, rows * x_per_row * inputs);
       x.resize((rows + padding) * x_per_row * inputs, NAN);
       const Choices choices = RandomChoices(rows, padding, per_row, experts);
       HostMatrix weights(random_, shape);

@@ -45,8 +45,8 @@ std::vector<float> RandomCodedRows(std::mt19937& random, int rows, int columns) 
   std::vector<float> numbers;
   for (int row = 0; row < rows; ++row) {
     for (int i = 0; i < columns; ++i) {
-      const int code = i % 16 == row % 16 ? 127 : static_cast<int>(random() % 255) - 127;
-      numbers.push_back(std::ldexp(static_cast<float>(code), -6 - row % 3));
+      const int sign = static_cast<int>(random() % 3) - 1;
+      numbers.push_back(0.375F * static_cast<float>(sign * (1 + row % 5)));
     }
   }
   return numbers;

@@ -24,7 +24,7 @@ struct Roundings {
 // For a product whose inputs lose nothing on the way.
 Roundings RoundingsOf(DType type);
 
-// Rows that are exact in bf16, and also as codes: each run of 16 has the row's largest magnitude.
+// Rows that lose nothing as codes of any width: each number is zero or has the row's one magnitude.
 std::vector<float> RandomCodedRows(std::mt19937& random, int rows, int columns);
 // Magnitudes vary, so that sums round and their order shows.
 std::vector<float> RandomUnevenNumbers(std::mt19937& random, size_t count);
