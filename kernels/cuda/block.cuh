@@ -113,7 +113,8 @@ __device__ inline void StoreOctet(__nv_bfloat16* to, const Octet& v) {
     const __nv_bfloat162_raw raw = __floats2bfloat162_rn(v[i], v[i + 1]);
     return uint32_t{raw.x} | uint32_t{raw.y} << 16;
   };
-  *reinterpret_cast<uint4*>(to) = {pair(0), pair(2), pair(4), pair(6)};
+  // The compiler may cut a plain store in two.
+  __stcg(reinterpret_cast<uint4*>(to), uint4{pair(0), pair(2), pair(4), pair(6)});
 }
 
 // The explicit roundings keep the compiler from fusing differently in each caller.

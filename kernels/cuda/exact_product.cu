@@ -14,7 +14,7 @@ using Bf16 = __nv_bfloat16;
 // share a multiprocessor. All but the wide one fit the 99 KiB that the smallest cards give a block.
 using Tile16 = Tile<Bf16, 64, 16, 4, 1, 64, 5>;
 using Tile32 = Tile<Bf16, 64, 32, 4, 1, 64, 4>;
-using Tile64 = Tile<Bf16, 128, 64, 4, 2, 64, 4>;
+using Tile64 = Tile<Bf16, 128, 64, 4, 1, 64, 4>;
 using Tile128 = Tile<Bf16, 128, 128, 2, 4, 64, 3>;
 using WideTile = Tile<Bf16, 256, 128, 4, 2, 32, 4>;
 // The first goes deeper, to keep as many bytes in flight. In the others a warp has 64 rows, over
@@ -70,6 +70,7 @@ __device__ Assignment FindRoutedRows(const Product& p, int tile) {
   const auto slots_of = [&](int e) { return Range{__ldg(p.starts + e), __ldg(p.starts + e + 1)}; };
   const auto tiles_of = [&](int e) { return CeilDiv(slots_of(e).size(), kRows); };
   int tiles = 0;
+#pragma unroll 4
   for (int e = first; e < last; ++e) tiles += tiles_of(e);
   tile -= WarpScan(tiles) - tiles;
   const unsigned owners = __ballot_sync(kWholeWarp, tile >= 0 && tile < tiles);

@@ -104,7 +104,7 @@ struct Feeds {
 // bit turns the 128 that is taken away into 256, so the difference is exact.
 __device__ inline uint32_t WidenCodes(uint32_t codes) {
   const auto from_128 = [&](uint32_t mask) {
-    const uint32_t bits = (codes & mask) | 0x43004300;
+    const uint32_t bits = MaskAndSet(codes, mask, 0x43004300);
     return *reinterpret_cast<const __nv_bfloat162*>(&bits);
   };
   const __nv_bfloat162 pair = __hsub2(from_128(0x007F007F), from_128(0x00800080));
@@ -187,8 +187,8 @@ template <class T>
 __device__ void SumParts(Feeds<T> feeds, int inputs, int part_inputs, Totals<T>& totals) {
   constexpr int kSlices = T::kDepth / 16;
   typename T::Stage* stages = Smem<typename T::Shared>().stages;
-  const auto fetch = [&](int step) {
-    if (const int left = inputs - step * T::kDepth; left > 0) {
+  const auto fetch = [&](unsigned step) {
+    if (const int left = inputs - static_cast<int>(step) * T::kDepth; left > 0) {
       feeds.weights.Copy(stages[step % T::kStages].weights, left);
       feeds.x.Copy(stages[step % T::kStages].x, left);
     }
@@ -200,10 +200,11 @@ __device__ void SumParts(Feeds<T> feeds, int inputs, int part_inputs, Totals<T>&
   Operands<T> operands[2];
   operands[0].Load(stages[0], 0);
 
-  const int steps = CeilDiv(inputs, T::kDepth);
-  for (int step = 0; step < steps;) {
+  const unsigned steps = CeilDiv(inputs, T::kDepth);
+  const unsigned part_steps = part_inputs / T::kDepth;
+  for (unsigned step = 0; step < steps;) {
     float sums[T::kFragments][4] = {};
-    for (const int end = min(steps, step + part_inputs / T::kDepth); step < end; ++step) {
+    for (const unsigned end = min(steps, step + part_steps); step < end; ++step) {
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
         const bool last = slice == kSlices - 1;

@@ -77,6 +77,15 @@ __device__ __forceinline__ float Exp2(float x) {
   return power;
 }
 
+// (bits & mask) | set. Left to itself, the compiler spends an instruction on each constant.
+__device__ __forceinline__ uint32_t MaskAndSet(uint32_t bits, uint32_t mask, uint32_t set) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, (0xF0 & 0xCC) | 0xAA;"
+      : "=r"(result)
+      : "r"(bits), "r"(mask), "r"(set));
+  return result;
+}
+
 // Starts to copy 16 aligned bytes. If not `valid`, it reads nothing and writes zeros.
 __device__ __forceinline__ void CopyAsync16(void* shared, const void* global, bool valid = true) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"

@@ -37,9 +37,14 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   });
 }
 
+// A thread keeps its first octet and those gains in registers. Up to 8,192 columns it has no other,
+// and so waits for memory only once.
 __global__ void __launch_bounds__(kMaxBlockThreads)
     AddAndNormKernel(Tensor residual, Tensor delta, const float* gain, float epsilon, Tensor x) {
   float* row = residual.Row<float>(blockIdx.x);
+  const int first = static_cast<int>(threadIdx.x) * Octet::kSize;
+  Octet first_values = {};
+  const Octet first_gains = first < residual.columns ? LoadOctet(gain + first) : Octet();
   float squares = 0;
   ForEachOctet(residual.columns, [&](int column) {
     Octet v = LoadOctet(row + column);
@@ -49,12 +54,13 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
       StoreOctet(row + column, v);
     }
     for (const float value : v.values) squares = fmaf(value, value, squares);
+    if (column == first) first_values = v;
   });
   squares = BlockReduce(squares, Plus(), 0.0F, Smem<ReduceScratch>());
   const float scale = rsqrtf(squares / static_cast<float>(residual.columns) + epsilon);
   ForEachOctet(residual.columns, [&](int column) {
-    Octet v = LoadOctet(row + column);
-    const Octet gains = LoadOctet(gain + column);
+    Octet v = column == first ? first_values : LoadOctet(row + column);
+    const Octet gains = column == first ? first_gains : LoadOctet(gain + column);
     for (int i = 0; i < Octet::kSize; ++i) v[i] = v[i] * scale * gains[i];
     StoreOctet(x.Row<Bf16>(blockIdx.x) + column, v);
   });

@@ -44,6 +44,10 @@ void LoadMatricesTransposed(uint32_t (&r)[kCount], const void* row) {
 
 inline float Exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 
+inline uint32_t MaskAndSet(uint32_t bits, uint32_t mask, uint32_t set) {
+  return (bits & mask) | set;
+}
+
 inline void CopyAsync16(void* shared, const void* global, bool valid = true) {
   if (valid && global == nullptr) emulator::FailInKernel("cp.async from a null pointer");
   emulator::StartCopy(shared, valid ? global : nullptr);
