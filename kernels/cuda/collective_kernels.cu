@@ -9,14 +9,14 @@ constexpr int kBlockBytes = 4 * kThreads * sizeof(uint4);
 
 __device__ void Start(GpuStopwatch* stopwatch) { stopwatch->started = Nanoseconds(); }
 
-__device__ void Stop(GpuStopwatch* stopwatch) {
+__device__ void Stop(GpuStopwatch* stopwatch, int weight = 1) {
   // The clock can be set back.
   const uint64_t now = Nanoseconds();
-  if (now > stopwatch->started) stopwatch->nanoseconds += now - stopwatch->started;
+  if (now > stopwatch->started) stopwatch->nanoseconds += (now - stopwatch->started) * weight;
 }
 
 __global__ void StartKernel(GpuStopwatch* stopwatch) { Start(stopwatch); }
-__global__ void StopKernel(GpuStopwatch* stopwatch) { Stop(stopwatch); }
+__global__ void StopKernel(GpuStopwatch* stopwatch, int weight) { Stop(stopwatch, weight); }
 
 __device__ bool IsFirstThread() {
   return (blockIdx.x | blockIdx.y | blockIdx.z | threadIdx.x) == 0;
@@ -84,8 +84,9 @@ void QueueStart(CudaDevice& device, GpuStopwatch* stopwatch) {
   device.Check(Launch(StartKernel, {.stream = device.stream()}, stopwatch), "reading the clock");
 }
 
-void QueueStop(CudaDevice& device, GpuStopwatch* stopwatch) {
-  device.Check(Launch(StopKernel, {.stream = device.stream()}, stopwatch), "reading the clock");
+void QueueStop(CudaDevice& device, GpuStopwatch* stopwatch, int weight) {
+  device.Check(Launch(StopKernel, {.stream = device.stream()}, stopwatch, weight),
+               "reading the clock");
 }
 
 void QueueEndOfBroadcast(CudaDevice& device, void* data, size_t bytes, const int* aborted,

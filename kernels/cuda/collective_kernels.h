@@ -16,7 +16,8 @@ struct GpuStopwatch {
 };
 
 void QueueStart(CudaDevice& device, GpuStopwatch* stopwatch);
-void QueueStop(CudaDevice& device, GpuStopwatch* stopwatch);
+// The time counts `weight` times over.
+void QueueStop(CudaDevice& device, GpuStopwatch* stopwatch, int weight);
 
 // An aborted broadcast delivers anything, and the kernels queued behind it still run. So this stops
 // the stopwatch and, if the host has set `aborted` in pinned memory, fills `data` with 0xFF.

@@ -19,6 +19,9 @@
 namespace longleaf {
 namespace {
 
+// So few rows wait only for the weights, and the exact product saves the gate's own kernel.
+constexpr int kMaxFusedRows = 16;
+
 DeviceInfo Describe(const CudaDevice& device, bool exact) {
   return {.name = Cat(device.name(), " (GPU ", device.ordinal(), ")"),
           .kernel_path = Cat("cuda-sm", device.capability(), exact ? "-exact" : "-cublaslt"),
@@ -134,6 +137,7 @@ class CudaBackend final : public Backend {
   bool MultiplyByLibrary(Tensor x, const Matrix& weights, Tensor out) {
     if (!library_product_ || weights.int8 || weights.inputs == 0) return false;
     if (!weights.gating) return library_product_->Queue(x, weights, out);
+    if (x.rows <= kMaxFusedRows) return false;
     LONGLEAF_CHECK(x.rows <= limits_.rows && weights.outputs <= limits_.width);
     const int columns = CountLines(weights);
     const Tensor pairs{pairs_.get(), DType::kBF16, x.rows, columns, columns};

@@ -14,6 +14,18 @@ namespace {
 // Larger tensors travel in pieces of whole rows. This is fixed so that all ranks cut them alike.
 constexpr int64_t kScratchBytes = 64 << 20;
 
+// Odd, so that it takes a layer's two or four collectives in turn.
+constexpr int kTimedEvery = 7;
+
+// Whether the tensor is already what NCCL gathers: equal shares, one after the other.
+bool LiesInSlots(Tensor whole, std::span<const Range> owned) {
+  const int share = owned[0].size();
+  for (int rank = 0; rank < std::ssize(owned); ++rank) {
+    if (owned[rank] != Range{rank * share, (rank + 1) * share}) return false;
+  }
+  return whole.rows == 1 && share > 0;
+}
+
 class CudaCollective final : public Collective, private CudaDevice::Watch {
  public:
   CudaCollective(CudaDevice& device, GraphCache& graphs, const GroupOptions& options)
@@ -55,6 +67,10 @@ class CudaCollective final : public Collective, private CudaDevice::Watch {
   void AllGather(Tensor whole, std::span<const Range> owned) override {
     if (!Begin()) return;
     LONGLEAF_CHECK(std::ssize(owned) == size_);
+    if (LiesInSlots(whole, owned)) {
+      const size_t bytes = static_cast<size_t>(owned[0].size()) * SizeOf(whole.type);
+      return TimeSome([&] { communicator_.AllGather(whole.data, bytes); });
+    }
     GatherSlots gather{.slots = scratch_.get(), .rank = rank_, .ranks = size_};
     std::copy(owned.begin(), owned.end(), gather.owned);
     for (const Range range : owned) {
@@ -69,19 +85,7 @@ class CudaCollective final : public Collective, private CudaDevice::Watch {
   }
 
   void AllReduce(Tensor values) override {
-    if (!Begin()) return;
-    QueueStart(device_, stopwatch());
-    ForEachPiece(values, int64_t{values.columns} * SizeOf(values.type), [&](Tensor piece) {
-      const size_t count = static_cast<size_t>(piece.rows) * piece.columns;
-      if (piece.stride == piece.columns || piece.rows == 1) {
-        return communicator_.AllReduce(piece.Row<float>(0), count);
-      }
-      const Tensor packed{scratch_.get(), piece.type, piece.rows, piece.columns, piece.columns};
-      Copy(piece, packed);
-      communicator_.AllReduce(packed.Row<float>(0), count);
-      Copy(packed, piece);
-    });
-    QueueStop(device_, stopwatch());
+    if (Begin()) TimeSome([&] { Sum(values); });
   }
 
   absl::Status status() override { return communicator_.failure(); }
@@ -97,6 +101,7 @@ class CudaCollective final : public Collective, private CudaDevice::Watch {
 
  private:
   void BeforeWait() override {
+    bare_ops_ = 0;
     if (status().ok()) device_.Download(&reading_, stopwatch(), sizeof reading_);
   }
 
@@ -127,6 +132,29 @@ class CudaCollective final : public Collective, private CudaDevice::Watch {
     if (size_ == 1) return false;
     graphs_.NoteCollective(communicator_);
     return status().ok();
+  }
+
+  // For ops with no kernels of ours around them, where the stopwatch costs two launches. A timed op
+  // stands for those that are nearest to it.
+  void TimeSome(absl::FunctionRef<void()> op) {
+    const int index = bare_ops_++;
+    if (index % kTimedEvery != 0) return op();
+    QueueStart(device_, stopwatch());
+    op();
+    QueueStop(device_, stopwatch(), index == 0 ? kTimedEvery / 2 + 1 : kTimedEvery);
+  }
+
+  void Sum(Tensor values) {
+    ForEachPiece(values, int64_t{values.columns} * SizeOf(values.type), [&](Tensor piece) {
+      const size_t count = static_cast<size_t>(piece.rows) * piece.columns;
+      if (piece.stride == piece.columns || piece.rows == 1) {
+        return communicator_.AllReduce(piece.Row<float>(0), count);
+      }
+      const Tensor packed{scratch_.get(), piece.type, piece.rows, piece.columns, piece.columns};
+      Copy(piece, packed);
+      communicator_.AllReduce(packed.Row<float>(0), count);
+      Copy(packed, piece);
+    });
   }
 
   void ForEachPiece(Tensor whole, int64_t row_bytes, absl::FunctionRef<void(Tensor)> send) {
@@ -161,6 +189,7 @@ class CudaCollective final : public Collective, private CudaDevice::Watch {
   Buffer stopwatch_;
   Buffer aborted_;
   GpuStopwatch reading_;
+  int bare_ops_ = 0;  // Calls of TimeSome in this step.
   Communicator communicator_;
 };
 

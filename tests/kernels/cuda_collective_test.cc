@@ -117,6 +117,27 @@ TEST_P(NcclTest, GathersUnevenEmptyAndShuffledRanges) {
   });
 }
 
+TEST_P(NcclTest, GathersEqualSharesOfOneRowInPlace) {
+  constexpr int kShare = 24;
+  RunGroup([&](int rank, Bench& bench) {
+    std::vector<Range> owned;
+    std::vector<float> expected;
+    for (int r = 0; r < size_; ++r) {
+      owned.push_back({r * kShare, (r + 1) * kShare});
+      expected.insert(expected.end(), kShare, static_cast<float>(r));
+    }
+    expected.push_back(static_cast<float>(rank));
+    for (const DType type : {DType::kF32, DType::kBF16}) {
+      const int width = size_ * kShare + 1;
+      const Tensor wide = bench.NewTensor(type, 1, width, std::vector(width, expected.back()));
+      const double before = bench.group().seconds();
+      bench.group().AllGather(wide.Columns({0, width - 1}), owned);
+      EXPECT_EQ(bench.Read(wide), expected);
+      EXPECT_GT(bench.group().seconds(), before);
+    }
+  });
+}
+
 TEST_P(NcclTest, SumsDenseAndStridedTensorsToTheSameBits) {
   constexpr int kRows = 3;
   constexpr int kColumns = 40;
