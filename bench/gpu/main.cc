@@ -1,6 +1,7 @@
-// Times each CUDA kernel in Llama 3.1 8B's shapes, beside the card's measured limits.
+// Times each CUDA kernel in real models' shapes, beside the card's measured limits.
 #include <fstream>
 #include <iostream>
+#include <set>
 
 #include "base/status.h"
 #include "bench/gpu/attention.h"
@@ -22,6 +23,9 @@ constexpr Sizes kMiniature = {.width = 64,
                               .head_size = 64,
                               .vocabulary = 256,
                               .retrieval = {.block = 32, .window = 64, .sinks = 32, .retrieve = 2},
+                              .routing = {.routed = 4, .active = 2},
+                              .routed_width = 32,
+                              .expert_width = 128,
                               .batch = 2,
                               .step_rows = 72,
                               .context = 256,
@@ -32,41 +36,100 @@ constexpr Sizes kMiniature = {.width = 64,
 
 WorkLimits LimitsFor(const Sizes& sizes) {
   return {sizes.step_rows, sizes.batch, std::max(sizes.mlp_width, sizes.qkv_width()),
-          sizes.vocabulary};
+          sizes.vocabulary, sizes.routing.choices()};
+}
+
+// Of one expert.
+int64_t CountWeights(const MatrixShape& shape) {
+  return int64_t{shape.gating ? 2 : 1} * shape.outputs * shape.inputs;
+}
+
+int64_t WeightBytes(const MatrixShape& shape) { return CountWeights(shape) * (shape.int8 ? 1 : 2); }
+
+Work WorkOf(const MatrixShape& shape, int rows, int experts = 1) {
+  return {static_cast<double>(WeightBytes(shape) * experts),
+          static_cast<double>(2 * CountWeights(shape) * rows)};
+}
+
+Tensor NewOutput(Rig& rig, const MatrixShape& shape, int rows) {
+  return rig.NewTensor(shape.gating ? DType::kBF16 : DType::kF32, rows, shape.outputs);
 }
 
 struct Product {
   const char* name;
-  int outputs;
-  int inputs;
-  bool gated = false;
+  MatrixShape shape;
   bool prefills = true;
 };
 
-void TimeProducts(const Sizes& sizes, const Report& report, bool exact) {
-  report.Heading(exact ? "Products with --exact" : "Products by cuBLASLt");
-  for (const Product& product : {Product{"qkv", sizes.qkv_width(), sizes.width},
-                                 {"attention output", sizes.width, sizes.attended_width()},
-                                 {"gate and up", sizes.mlp_width, sizes.width, true},
-                                 {"down", sizes.width, sizes.mlp_width},
-                                 {"logits", sizes.vocabulary, sizes.width, false, false}}) {
+void TimeProducts(const Sizes& sizes, const Report& report, const char* title, bool exact,
+                  bool int8) {
+  report.Heading(title);
+  for (Product product : {Product{"qkv", {sizes.qkv_width(), sizes.width}},
+                          {"attention output", {sizes.width, sizes.attended_width()}},
+                          {"gate and up", {sizes.mlp_width, sizes.width, 1, Gating()}},
+                          {"down", {sizes.width, sizes.mlp_width}},
+                          {"logits", {sizes.vocabulary, sizes.width}, false}}) {
+    MatrixShape& shape = product.shape;
+    shape.int8 = int8;
     Rig rig(sizes, exact, LimitsFor(sizes));
-    const int64_t count = int64_t{product.gated ? 2 : 1} * product.outputs * product.inputs;
-    std::vector<Matrix> copies(sizes.Copies(2 * count));
-    for (Matrix& copy : copies)
-      copy = rig.NewMatrix(product.outputs, product.inputs, product.gated);
+    std::vector<Matrix> copies(sizes.Copies(WeightBytes(shape)));
+    for (Matrix& copy : copies) copy = rig.NewMatrix(shape);
     std::vector<int> row_counts = {1, sizes.batch};
     if (product.prefills) row_counts.push_back(sizes.step_rows);
 
     for (const int rows : row_counts) {
-      const Tensor x = rig.NewTensor(DType::kBF16, rows, product.inputs);
-      const Tensor out =
-          rig.NewTensor(product.gated ? DType::kBF16 : DType::kF32, rows, product.outputs);
+      const Tensor x = rig.NewTensor(DType::kBF16, rows, shape.inputs);
+      const Tensor out = NewOutput(rig, shape, rows);
       const double seconds = rig.Time(static_cast<int>(copies.size()), [&](int copy) {
         rig.backend().Multiply(x, copies[copy], out);
       });
-      report.Add(Cat(product.name, ", rows: ", rows), seconds, {2.0 * count, 2.0 * count * rows});
+      report.Add(Cat(product.name, ", rows: ", rows), seconds, WorkOf(shape, rows));
     }
+  }
+}
+
+// Copies differ in their routes. The experts that few rows choose may still fit in the card's
+// cache.
+void TimeExperts(const Sizes& sizes, const Report& report, int ranks, bool int8) {
+  report.Heading(Cat(int8 ? "Int8 experts" : "Experts", ", one rank's share of ", ranks));
+  Rig rig(sizes, /*exact=*/true, LimitsFor(sizes));
+  Backend& backend = rig.backend();
+  const Routing& routing = sizes.routing;
+  const int width = sizes.routed_width;
+  const int share = sizes.expert_width / ranks;
+  const Matrix gate_and_up = rig.NewMatrix({share, width, routing.experts(), Gating(), int8});
+  const Matrix down = rig.NewMatrix({width, share, routing.experts(), std::nullopt, int8});
+  for (const int rows : {1, sizes.batch, sizes.step_rows}) {
+    const int choices = rows * routing.choices();
+    const int copies = sizes.Copies(choices * WeightBytes(down));
+    const Row* step = rig.NewArray(std::vector<Row>(rows, {.segment = 0}));
+    const Tensor logits = rig.NewTensor(DType::kF32, copies * rows, routing.routed);
+    const std::vector<int32_t> zeros(std::max(choices, routing.experts() + 1));
+    std::vector<Routes> routes(copies);
+    for (Routes& copy : routes) {
+      copy = {routing.choices(), rig.NewArray(zeros), rig.NewArray(std::vector<float>(choices)),
+              rig.NewArray(zeros), rig.NewArray(zeros)};
+    }
+    const auto time = [&](const char* name, const Work& work, absl::FunctionRef<void(int)> op) {
+      report.Add(Cat(name, ", rows: ", rows), rig.Time(copies, op), work);
+    };
+    time("route", {4.0 * rows * routing.routed}, [&](int copy) {
+      const Tensor own = logits.Rows({copy * rows, (copy + 1) * rows});
+      backend.Route(step, own, routing, nullptr, routes[copy]);
+    });
+
+    const std::vector<int32_t> chosen = rig.Read(routes[0].experts, choices);
+    const int experts = static_cast<int>(std::set(chosen.begin(), chosen.end()).size());
+    const Tensor x = rig.NewTensor(DType::kBF16, rows, width);
+    const Tensor hidden = NewOutput(rig, gate_and_up, choices);
+    const Tensor parts = NewOutput(rig, down, choices);
+    const Tensor out = NewOutput(rig, down, rows);
+    time("gate and up", WorkOf(gate_and_up, choices, experts),
+         [&](int copy) { backend.MultiplyRouted(x, gate_and_up, routes[copy], hidden); });
+    time("down", WorkOf(down, choices, experts),
+         [&](int copy) { backend.MultiplyRouted(hidden, down, routes[copy], parts); });
+    time("sum", {4.0 * (choices + rows) * width},
+         [&](int copy) { backend.SumRouted(parts, routes[copy], out); });
   }
 }
 
@@ -74,7 +137,7 @@ void TimeRowOps(const Sizes& sizes, const Report& report) {
   report.Heading("Row ops");
   Rig rig(sizes, /*exact=*/true, LimitsFor(sizes));
   Backend& backend = rig.backend();
-  const Matrix table = rig.NewMatrix(sizes.step_rows, sizes.width, /*gated=*/false);
+  const Matrix table = rig.NewMatrix({sizes.step_rows, sizes.width});
   const float* gain = rig.NewArray(std::vector(sizes.width, 1.0F));
   for (const int rows : {1, sizes.step_rows}) {
     std::vector<Row> tokens(rows);
@@ -145,7 +208,12 @@ int Main(const std::vector<std::string>& arguments) {
   }
   const Report report(sizes);
   TimeAttention(sizes, report, cases);
-  for (const bool exact : {false, true}) TimeProducts(sizes, report, exact);
+  TimeProducts(sizes, report, "Products without --exact", /*exact=*/false, /*int8=*/false);
+  TimeProducts(sizes, report, "Products with --exact", /*exact=*/true, /*int8=*/false);
+  TimeProducts(sizes, report, "Products with int8 weights", /*exact=*/true, /*int8=*/true);
+  for (const bool int8 : {false, true}) {
+    for (const int ranks : {1, 8}) TimeExperts(sizes, report, ranks, int8);
+  }
   TimeRowOps(sizes, report);
   TimeSampling(sizes, report);
   return 0;

@@ -74,7 +74,7 @@ double MeasurePeak(const Sizes& sizes) {
   Rig rig(sizes, /*exact=*/false, {side, 1, side, 1});
   const Tensor x = rig.NewTensor(DType::kBF16, side, side);
   const Tensor out = rig.NewTensor(DType::kF32, side, side);
-  const Matrix weights = rig.NewMatrix(side, side, /*gated=*/false);
+  const Matrix weights = rig.NewMatrix({side, side});
   return 2.0 * side * side * side /
          rig.TimeLaunches([&] { rig.backend().Multiply(x, weights, out); });
 }
@@ -117,12 +117,12 @@ Tensor Rig::NewTensor(DType type, int rows, int columns) {
   return {data, type, rows, columns, columns};
 }
 
-Matrix Rig::NewMatrix(int outputs, int inputs, bool gated) {
+Matrix Rig::NewMatrix(const MatrixShape& shape) {
   // Each row starts one number further into the noise.
-  const Tensor rows{Noise(DType::kBF16), DType::kBF16, outputs, inputs, 1};
-  MatrixSource source{.experts = {std::vector(gated ? 2 : 1, rows)}};
-  if (gated) source.gating.emplace();
-  return Must(backend_->LoadMatrix(source));
+  const Tensor rows{Noise(DType::kBF16), DType::kBF16, shape.outputs, shape.inputs, 1};
+  const std::vector parts(shape.gating ? 2 : 1, rows);
+  return Must(backend_->LoadMatrix(
+      {std::vector(shape.experts, parts), /*bias=*/{}, shape.gating, shape.int8}));
 }
 
 double Rig::Time(int copies, absl::FunctionRef<void(int copy)> op) {

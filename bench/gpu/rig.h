@@ -20,6 +20,11 @@ struct Sizes {
   int vocabulary = 128256;
   AttentionRule retrieval = {.block = 64, .window = 3072, .sinks = 64, .retrieve = 78};
 
+  // A layer of Qwen3-30B-A3B.
+  Routing routing = {.routed = 128, .active = 8, .normalises = true};
+  int routed_width = 2048;
+  int expert_width = 768;
+
   int batch = 64;
   int step_rows = 4096;
   int context = 8192;
@@ -51,12 +56,19 @@ class Rig {
 
   // Numbers are normally distributed: tensor cores run faster on zeros, which draw less power.
   Tensor NewTensor(DType type, int rows, int columns);
-  Matrix NewMatrix(int outputs, int inputs, bool gated);
+  Matrix NewMatrix(const MatrixShape& shape);
   template <class T>
   T* NewArray(const std::vector<T>& values) {
     T* array = reinterpret_cast<T*>(NewBytes(values.size() * sizeof(T)));
     backend_->Upload(array, values.data(), values.size() * sizeof(T));
     return array;
+  }
+  template <class T>
+  std::vector<T> Read(const T* array, size_t count) {
+    std::vector<T> values(count);
+    backend_->Download(values.data(), array, count * sizeof(T));
+    Must(backend_->Finish(*group_));
+    return values;
   }
 
   // Seconds for each call of `op`, which is told which of the `copies` of its data to use. Calls
