@@ -41,6 +41,14 @@ bool Fits(const void* pointer, size_t bytes) {
   return pointer != nullptr && (!OwnerOf(pointer) || Reachable(CurrentDevice(), pointer, bytes));
 }
 
+void Count(const Copy& copy) {
+  Counters& counters = Global().counters[CurrentDevice()];
+  const auto bytes = static_cast<int64_t>(copy.width * copy.height);
+  ++counters.copies;
+  if (Direction(copy) == cudaMemcpyHostToDevice) counters.bytes_to_device += bytes;
+  if (Direction(copy) == cudaMemcpyDeviceToHost) counters.bytes_to_host += bytes;
+}
+
 cudaError_t EnqueueCopy(const Copy& copy, cudaMemcpyKind kind, cudaStream_t handle) {
   if (copy.width == 0 || copy.height == 0) return cudaSuccess;
   if (copy.width > copy.source_pitch || copy.width > copy.target_pitch) {
@@ -58,6 +66,7 @@ cudaError_t EnqueueCopy(const Copy& copy, cudaMemcpyKind kind, cudaStream_t hand
     return Invalidate(*stream->capture, cudaErrorStreamCaptureUnsupported,
                       "a captured copy needs pinned host memory");
   }
+  Count(copy);
   if (OwnerOf(copy.source)) return Enqueue(handle, copy);
   // A pageable source is staged before the call returns.
   auto staged = std::make_shared<std::vector<char>>(copy.width * copy.height);
@@ -110,6 +119,7 @@ cudaError_t cudaMemsetAsync(void* target, int value, size_t bytes, cudaStream_t 
     if (!Reachable(CurrentDevice(), target, bytes)) {
       return Refuse(cudaErrorInvalidValue, "a fill leaves its allocation, or the current device");
     }
+    ++Global().counters[CurrentDevice()].copies;
     return Enqueue(stream, [=] { std::memset(target, value, bytes); });
   });
 }

@@ -355,6 +355,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
                           workspace,
                           workspace_bytes};
   if (const cublasStatus_t error = CheckOperands(product, operands, algorithm)) return error;
+  ++Global().counters[CurrentDevice()].library_products;
   const cudaError_t error = Enqueue(stream, [=] {
     Multiply(product, operands);
     if (algorithm.workspace_bytes > 0) std::memset(workspace, kPoison, algorithm.workspace_bytes);

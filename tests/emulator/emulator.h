@@ -31,11 +31,16 @@ class ScopedSettings {
   Settings previous_;
 };
 
-// One device's totals since the process started. Launches count the host's calls, so a captured
+// One device's totals since the process started. These count the host's calls, so a captured
 // kernel counts once however often its graph runs.
 struct Counters {
   int64_t kernel_launches = 0;
+  int64_t library_products = 0;
+  int64_t collectives = 0;
   int64_t graph_launches = 0;
+  int64_t copies = 0;  // And fills.
+  int64_t bytes_to_device = 0;
+  int64_t bytes_to_host = 0;
   int64_t allocations = 0;       // Device, pinned and registered memory.
   int64_t synchronisations = 0;  // Calls that block the host; polls do not count.
   int64_t allocated_bytes = 0;   // Device memory held now.

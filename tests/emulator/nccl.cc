@@ -140,6 +140,7 @@ void Receive(Rank& rank, const Call& call, int64_t position) {
 // Two tasks, so that each touches its own device alone. An abort lets both finish, and
 // leaves rubbish where the result would have gone.
 cudaError_t EnqueueCollective(const RankPtr& rank, const Call& call) {
+  ++Global().counters[rank->device].collectives;
   const cudaError_t error = EnqueueIssue(call.stream, [rank, call, token = rank->graph_token] {
     const int64_t position = rank->sends_issued++;
     return Task{.run =

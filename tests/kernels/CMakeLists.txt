@@ -27,6 +27,7 @@ if(TARGET cuda_emulator)
   target_sources(ops_test PRIVATE cuda_emulated_test.cc)
   target_link_libraries(ops_test PRIVATE longleaf_cuda_emulated)
   target_compile_definitions(ops_test PRIVATE LONGLEAF_EMULATED)
+  longleaf_test(cuda_step_test SOURCES cuda_step_test.cc DEPS test_group longleaf_cuda_emulated)
 endif()
 
 if(LONGLEAF_CUDA)
