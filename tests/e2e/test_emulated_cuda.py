@@ -2,12 +2,30 @@
 
 import numpy as np
 import pytest
-from support.checkpoints import FAMILIES, TOKEN_BYTES
+from support.checkpoints import CHOOSING_FAMILIES, SMOOTH_FAMILIES
 from support.paths import EMULATED_BINARY
 from support.processes import run
-from support.reference import BF16_MEAN, BF16_WORST, Reference, RetrievalReference, scored_answer
+from support.reference import (
+    BF16_MEAN,
+    BF16_WORST,
+    INT8_MEDIAN,
+    Reference,
+    RetrievalReference,
+    check_bf16,
+    scored_answer,
+)
 from support.stubs import pb
-from support.workload import ATTENTION, BLOCK, PLAIN, RETRIEVAL, all_at_once, one_by_one, workload
+from support.workload import (
+    BLOCK,
+    CASES,
+    INT8,
+    PLAIN,
+    RETRIEVAL,
+    all_at_once,
+    one_by_one,
+    page_bytes,
+    workload,
+)
 
 pytestmark = pytest.mark.skipif(
     not EMULATED_BINARY.exists(),
@@ -31,7 +49,7 @@ def serve(launch, folder, schedule=0, **flags):
 @pytest.mark.parametrize("exact", [False, True], ids=["cublaslt", "exact"])
 @pytest.mark.parametrize("graphs", [True, False], ids=["graphs", "eager"])
 @pytest.mark.parametrize("ranks", [1, 2, 4])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SMOOTH_FAMILIES)
 def test_family(launch, tiny, family, ranks, graphs, exact):
     folder = tiny(family, head_dim=128 if family == "qwen3" else 64)
     server = serve(
@@ -39,9 +57,21 @@ def test_family(launch, tiny, family, ranks, graphs, exact):
     )
     (group,) = server.stub.GetCluster(pb.GetClusterRequest()).groups
     assert (group.kernel_path[:4], group.ranks, group.exact) == ("cuda", ranks, exact)
-    errors = Reference(folder).errors(scored_answer(server, length=40, max_tokens=6))
-    assert errors.max() < BF16_WORST
-    assert errors.mean() < BF16_MEAN
+    check_bf16(Reference(folder).errors(scored_answer(server, length=40, max_tokens=6)), family)
+
+
+@pytest.mark.parametrize("flags", [{"tp": 2}, {"tp": 4, "exact": True, "graphs": False}], ids=str)
+@pytest.mark.parametrize("family", CHOOSING_FAMILIES)
+def test_experts_and_the_index(launch, tiny, family, flags):
+    server = serve(launch, tiny(family), schedule=flags["tp"] // 2, **flags)
+    answer = scored_answer(server, length=150 if family == "minimax-m3" else 60, max_tokens=6)
+    check_bf16(Reference(tiny(family)).errors(answer), family)
+
+
+@pytest.mark.parametrize(("family", "length"), [("qwen2", 40), ("minimax-m3", 150)])
+def test_int8(launch, tiny, family, length):
+    answer = scored_answer(serve(launch, tiny(family), tp=2, **INT8), length, max_tokens=6)
+    assert np.median(Reference(tiny(family)).errors(answer)) < INT8_MEDIAN
 
 
 @pytest.mark.parametrize("far_positions", ["true", "fixed"])
@@ -62,16 +92,28 @@ def test_retrieval(launch, tiny, selector, far_positions):
     assert typical_error(Reference(model)) > BF16_WORST
 
 
-@pytest.mark.parametrize("attention", ["dense", "sliding", "representatives", "bounds"])
+@pytest.mark.parametrize(
+    "attention",
+    [
+        "dense",
+        "sliding",
+        "representatives",
+        "bounds",
+        "index",
+        "int8-weights",
+        "int8-sketch",
+        "int8-index",
+    ],
+)
 def test_exact_gives_the_same_bits(launch, tiny, attention):
-    family, flags = ATTENTION[attention]
+    family, flags = CASES[attention]
     model, requests = tiny(family), workload(max_tokens=10)[2:5]
 
     def start(**more):
         return serve(launch, model, exact=True, **(PLAIN | flags | more))
 
     expected = one_by_one(start(graphs=False), requests)
-    pool = 14 * BLOCK * TOKEN_BYTES * 2 // 3
+    pool = (20 if family == "minimax-m3" else 14) * page_bytes(flags) * 2 // 3
     draft = model if attention == "bounds" else "suffix"
     busy = start(tp=2, schedule=2, prefix_cache=True, draft=draft, draft_nodes=4, device_kv=pool)
     assert all_at_once(busy, requests) == expected

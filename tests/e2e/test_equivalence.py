@@ -1,20 +1,33 @@
 """The same tokens and log-probabilities, bit for bit, however the binary is told to run."""
 
 import pytest
-from support.checkpoints import TOKEN_BYTES, random_ids
-from support.workload import ATTENTION, BLOCK, PLAIN, all_at_once, bits, one_by_one, workload
+from support.checkpoints import random_ids
+from support.workload import (
+    ATTENTION,
+    CASES,
+    PLAIN,
+    all_at_once,
+    bits,
+    one_by_one,
+    page_bytes,
+    workload,
+)
 
-PAGE_BYTES = BLOCK * TOKEN_BYTES
 REQUESTS = workload()
+
+# The variants take only the tests that change most at once.
+with_variants = pytest.mark.parametrize("case", CASES, indirect=True, scope="module")
 
 
 class Case:
     """One kind of attention, with the answers of one rank that serves one request at a time."""
 
-    def __init__(self, launch, model, flags):
+    def __init__(self, launch, model, flags, indexed):
         self.model = model
         self.flags = PLAIN | flags
         self.retrieves = "selector" in flags
+        self.fetches = self.retrieves or indexed
+        self.page_bytes = page_bytes(flags)
         self.plain = self.serve(launch)
         self.expected = one_by_one(self.plain, REQUESTS)
 
@@ -29,10 +42,11 @@ class Case:
 
 @pytest.fixture(scope="module", params=ATTENTION)
 def case(request, launch_shared, tiny):
-    family, flags = ATTENTION[request.param]
-    return Case(launch_shared, tiny(family), flags)
+    family, flags = CASES[request.param]
+    return Case(launch_shared, tiny(family), flags, indexed=family == "minimax-m3")
 
 
+@with_variants
 def test_batch_mates(case):
     case.check(case.plain)
 
@@ -42,7 +56,6 @@ def test_batch_mates(case):
     [
         {"tp": 2},
         {"tp": 3},
-        {"tp": 4},
         {"threads": 3},
         {"step_tokens": 1},
         {"step_tokens": 37, "max_running": 3},
@@ -54,6 +67,11 @@ def test_ranks_threads_and_steps(launch, case, flags):
     case.check(case.serve(launch, **flags))
 
 
+@with_variants
+def test_more_ranks_than_kv_heads(launch, case):
+    case.check(case.serve(launch, tp=4))
+
+
 @pytest.mark.parametrize("shared_memory", [True, False], ids=["shared-memory", "gloo"])
 def test_a_process_for_each_rank(launch, case, shared_memory):
     leader, *_ = launch.group(case.model, tp=2, shared_memory=shared_memory, **case.flags)
@@ -62,7 +80,8 @@ def test_a_process_for_each_rank(launch, case, shared_memory):
 
 
 def test_preemption(launch, case):
-    pools = {"device_kv": 24 * PAGE_BYTES, "host_kv": 12 * PAGE_BYTES if case.retrieves else 0}
+    host_pages = 12 if case.retrieves else 24 if case.fetches else 0
+    pools = {"device_kv": 24 * case.page_bytes, "host_kv": host_pages * case.page_bytes}
     server = case.serve(launch, step_tokens=32, **pools)
     # In some orders of arrival the requests happen to fit beside each other.
     assert any(case.check(server).metric("num_preemptions_total") > 0 for _ in range(30))
@@ -87,6 +106,7 @@ def test_generated_tokens_are_cached_and_salts_keep_clients_apart(launch, case):
     assert bits(hit) == bits(salted) == bits(case.plain.generate(longer, **fields))
 
 
+@with_variants
 def test_forks_equal_their_tokens_read_afresh(launch, case):
     server = case.serve(launch, prefix_cache=True)
     prompt = random_ids(203)
@@ -102,8 +122,9 @@ def test_forks_equal_their_tokens_read_afresh(launch, case):
         assert bits(scored)[0][len(prompt) :] == forked
 
 
+@with_variants
 def test_a_small_device_tier(launch, case):
-    pools = {"device_kv": 24 * PAGE_BYTES, "host_kv": 256 * PAGE_BYTES}
+    pools = {"device_kv": 24 * case.page_bytes, "host_kv": 256 * case.page_bytes}
     server = case.serve(launch, prefix_cache=True, step_tokens=32, **pools)
     case.check(case.check(server))
     assert server.metric("kv_moved_bytes_total", tier="host") > 0
@@ -123,6 +144,7 @@ def test_drafts(launch, tiny, case, drafter, nodes):
         assert 0 < accepted < server.metric("spec_decode_num_draft_tokens_total")
 
 
+@with_variants
 @pytest.mark.parametrize("drafter", ["suffix", "itself"])
 def test_everything_at_once_in_a_tiny_device_pool(launch, case, drafter):
     pages = 12 if case.retrieves else 24  # With retrieval, fewer than the longest sequence has.
@@ -133,11 +155,11 @@ def test_everything_at_once_in_a_tiny_device_pool(launch, case, drafter):
         prefix_cache=True,
         draft=case.model if drafter == "itself" else drafter,
         draft_nodes=8,
-        device_kv=pages * PAGE_BYTES * 2 // 3,  # A rank has at most two of the three KV heads.
-        host_kv=64 * PAGE_BYTES,
+        device_kv=pages * case.page_bytes * 2 // 3,  # A rank has at most two of the three KV heads.
+        host_kv=64 * case.page_bytes,
     )
     case.check(case.check(server))
     assert server.metric("spec_decode_num_accepted_tokens_total") > 0
     assert server.metric("kv_moved_bytes_total", tier="host") > 0
-    if case.retrieves:
+    if case.fetches:
         assert server.metric("kv_fetch_misses_total") > 0

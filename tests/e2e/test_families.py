@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from support.checkpoints import FAMILIES, edit_json, random_model, save
 from support.processes import run
-from support.reference import BF16_MEAN, BF16_WORST, F32_TOLERANCE, Reference, scored_answer
+from support.reference import BF16_WORST, F32_TOLERANCE, Reference, check_bf16, scored_answer
 from support.workload import bits
 
 ROPES = {
@@ -34,7 +34,9 @@ def check(launch, folder, judge=None, length=150, **flags):
 @pytest.mark.parametrize("head_size", [64, 128])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family(launch, tiny, family, head_size):
-    check(launch, tiny(family, head_dim=head_size))
+    # M3's rotated channels must fit its index heads.
+    index = {"index_head_dim": head_size // 2} if family == "minimax-m3" else {}
+    check(launch, tiny(family, head_dim=head_size, **index))
 
 
 def test_the_judge_notices_a_window_that_is_one_token_off(launch, tiny):
@@ -108,8 +110,8 @@ def test_cpu_kernel_path(launch, tiny, path):
     offered = re.search(r"--cpu-kernels PATH\s+One of ([^\[]*)", run("serve", "--help").stdout)[1]
     if path not in re.split(r"[,\s]+", offered) and path != "portable":
         pytest.skip(f"DID NOT RUN: this CPU has only {offered}")
-    for folder in [*map(tiny, FAMILIES), tiny("qwen3", head_dim=128)]:
+    for family, head_size in [*((family, 64) for family in FAMILIES), ("qwen3", 128)]:
+        folder = tiny(family, head_dim=head_size)
         errors = Reference(folder).errors(scored_answer(launch.serve(folder, cpu_kernels=path)))
-        assert errors.max() < BF16_WORST
-        assert errors.mean() < BF16_MEAN
+        check_bf16(errors, family)
     check(launch, tiny("qwen3"), cpu_kernels=path)

@@ -1,11 +1,14 @@
 """SmolLM2-135M-Instruct, against transformers."""
 
+import math
+
 import pytest
 import torch
 from huggingface_hub import snapshot_download
 from support.processes import run
 from support.reference import F32_TOLERANCE, Reference
 from support.stubs import STOP, join
+from support.workload import INT8, INT8_KV, INT8_WEIGHTS
 from transformers import AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -16,6 +19,21 @@ TEXTS = [
     "مرحبا ١٢٣ שלום नमस्ते 👩‍👩‍👧 🙂🙂🙂",
     "def f(x):\r\n\treturn {{ x }}\u00a0 # 100%  \n\n",
 ]
+PROSE = (
+    "The longleaf pine spends its first years looking like a clump of grass. While other seedlings "
+    "race for the light, it grows a deep root and keeps its bud close to the ground, inside a tuft "
+    "of long green needles. When a fire passes through the forest, the needles burn and the bud "
+    "survives. Then the young tree shoots up, often by more than a metre in a year, until its top "
+    "is above the reach of the flames. Forests of these pines once covered much of the coastal "
+    "plain from Virginia to Texas. They were cut for ships, houses and railways, and their resin "
+    "was made into tar and turpentine. Where people put out every fire, oaks and shrubs moved in "
+    "and shaded the ground, and the pines did not come back. Today foresters set small fires on "
+    "purpose, every two or three years, when the weather is cool and the wind is steady. Within a "
+    "few weeks the grass is green again, and by summer the open woods are full of flowers. "
+    "Tortoises dig their burrows in the sand, and hundreds of other animals take shelter in them. "
+    "A rare woodpecker nests only in the oldest living trees, and may need several years to finish "
+    "a single hole. It takes a long time to grow such a forest, but the work has begun."
+)
 
 
 def user(text):
@@ -88,6 +106,18 @@ def test_a_turn_ends_where_transformers_ends_it(server, tokenizer, reference):
 def test_a_long_run_of_one_character(server, tokenizer, character):
     text = character * 131_072
     assert server.post("/tokenize", prompt=text).json()["tokens"] == tokenizer.encode(text)
+
+
+def test_int8_keeps_the_perplexity(launch, folder):
+    def perplexity(**flags):
+        server = launch.serve(folder, **flags)
+        scored = server.generate(PROSE, max_tokens=0, prompt_logprobs=True).prompt_logprobs[1:]
+        server.kill()
+        return math.exp(-sum(token.logprob for token in scored) / len(scored))
+
+    bf16 = perplexity()
+    for flags in (INT8_WEIGHTS, INT8_KV, INT8):
+        assert perplexity(**flags) == pytest.approx(bf16, rel=0.01), flags
 
 
 def test_run_answers_offline_in_bf16(folder):

@@ -9,7 +9,7 @@ import pytest
 from support.checkpoints import random_ids
 from support.processes import run
 from support.stubs import pb
-from support.workload import ATTENTION, PLAIN, bits
+from support.workload import CASES, INT8_KV, INT8_WEIGHTS, PLAIN, bits
 
 DOCUMENT = random_ids(300)
 QUESTION = random_ids(9, seed=1)
@@ -32,9 +32,9 @@ def check(server, plain, name, tokens):
     return answer.usage.cached_tokens
 
 
-@pytest.fixture(params=ATTENTION)
+@pytest.fixture(params=CASES)
 def serve(request, launch, tiny):
-    family, flags = ATTENTION[request.param]
+    family, flags = CASES[request.param]
     return lambda **more: launch.serve(tiny(family), **flags, **more)
 
 
@@ -90,6 +90,19 @@ def test_saved_kv_that_cannot_be_used_is_recomputed(launch, tiny, tmp_path, faul
     model = tiny(seed=1) if fault == "other weights" else tiny()
     reader = launch.serve(model, context_dir=tmp_path)
     check(reader, launch.serve(model, **PLAIN), "a", DOCUMENT)
+    assert '"level":"warning"' in reader.log
+
+
+@pytest.mark.parametrize(
+    ("written", "read"), [({}, INT8_WEIGHTS), ({}, INT8_KV), (INT8_KV, {})], ids=str
+)
+def test_saved_kv_of_another_precision_is_not_used(launch, tiny, tmp_path, written, read):
+    writer = launch.serve(tiny(), context_dir=tmp_path, **written)
+    call(writer, "Create", name="a", tokens={"ids": DOCUMENT})
+    call(writer, "Save", name="a")
+    writer.kill()
+    reader = launch.serve(tiny(), context_dir=tmp_path, **read)
+    assert check(reader, launch.serve(tiny(), **PLAIN, **read), "a", DOCUMENT) == 0
     assert '"level":"warning"' in reader.log
 
 

@@ -26,7 +26,7 @@ SHAPE = {
 # Of one token's bf16 KV in that shape, over all ranks.
 TOKEN_BYTES = 2 * 2 * SHAPE["num_hidden_layers"] * SHAPE["num_key_value_heads"] * SHAPE["head_dim"]
 
-FAMILIES = {
+SMOOTH_FAMILIES = {
     "llama": {"model_type": "llama"},
     "mistral": {"model_type": "mistral", "sliding_window": 24},
     "qwen2": {"model_type": "qwen2"},
@@ -38,6 +38,36 @@ FAMILIES = {
     },
     "qwen3": {"model_type": "qwen3"},
 }
+# These choose experts or blocks, so a rounding that tips a near tie changes a row outright.
+CHOOSING_FAMILIES = {
+    "qwen3-moe": {
+        "model_type": "qwen3_moe",
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 48,
+        "norm_topk_prob": True,
+    },
+    "minimax-m3": {
+        "model_type": "minimax_m3_vl_text",
+        "num_hidden_layers": 3,
+        "layer_types": ["full_attention", "indexed_attention", "indexed_attention"],
+        "mlp_layer_types": ["dense", "dense", "sparse"],
+        "partial_rotary_factor": 0.5,
+        "index_n_heads": 3,
+        "index_head_dim": 32,
+        "index_block_size": 16,
+        "index_topk_blocks": 3,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 48,
+        "shared_intermediate_size": 48,
+        "dense_intermediate_size": 176,
+        "routed_scaling_factor": 1.5,
+        "swiglu_alpha": 1.4,
+        "swiglu_limit": 1.25,  # Clamps a fifth of the up projections.
+    },
+}
+FAMILIES = SMOOTH_FAMILIES | CHOOSING_FAMILIES
 
 
 def random_model(family="llama", seed=0, **config):
@@ -47,14 +77,18 @@ def random_model(family="llama", seed=0, **config):
     model = AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
     gains = {"q_proj": 1.4, "k_proj": 1.4, "embed_tokens": 2, "lm_head": 2}
+    unit_gain = 0 if family == "minimax-m3" else 1  # Its norms multiply by 1 + weight.
     for name, weight in model.requires_grad_(False).named_parameters():
         if name.endswith("bias"):
             weight.normal_(0, 0.5, generator=generator)
         elif "norm" in name:
-            weight.uniform_(0.5, 1.5, generator=generator)
+            weight.uniform_(unit_gain - 0.5, unit_gain + 0.5, generator=generator)
         else:
-            deviation = gains.get(name.split(".")[-2], 1) / weight.shape[1] ** 0.5
+            deviation = gains.get(name.split(".")[-2], 1) / weight.shape[-1] ** 0.5
             weight.normal_(0, deviation, generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.15, generator=generator)
     return model
 
 

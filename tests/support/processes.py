@@ -46,15 +46,19 @@ def environment(extra=None):
     return kept | {name: str(value) for name, value in (extra or {}).items()}
 
 
-def command_line(*words, binary=BINARY, **flags):
-    line = ["setpriv", "--pdeathsig", "KILL", binary, *words]
+def arguments(**flags):
+    line = []
     for name, value in flags.items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
             line.append(f"--{flag}" if value else f"--no-{flag}")
         elif value is not None:
-            line += [f"--{flag}", value]
-    return [str(word) for word in line]
+            line += [f"--{flag}", str(value)]
+    return line
+
+
+def command_line(*words, binary=BINARY, **flags):
+    return ["setpriv", "--pdeathsig", "KILL", *map(str, [binary, *words]), *arguments(**flags)]
 
 
 def run(*words, stdin="", env=None, **flags):

@@ -5,17 +5,18 @@ import torch
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from support import retrieval
-from support.checkpoints import random_ids
+from support.checkpoints import CHOOSING_FAMILIES, random_ids
 
 F32_TOLERANCE = 1e-3
 # In log-probability, against float32, where the logits have a deviation of 2.
 BF16_WORST, BF16_MEAN = 0.15, 0.02
+INT8_MEDIAN = 0.1  # With int8 weights, tiny models measure 0.03 to 0.06.
 
 
 class Reference:
-    def __init__(self, folder):
+    def __init__(self, folder, **config):
         self.model = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, attn_implementation="eager"
+            folder, dtype=torch.float32, attn_implementation="eager", **config
         ).requires_grad_(False)
 
     def logits(self, ids):
@@ -60,6 +61,16 @@ def _attend_by_retrieval(layer, query, key, value, *_, **__):
 
 
 AttentionInterface.register("retrieval", _attend_by_retrieval)
+
+
+def check_bf16(errors, family):
+    """A tipped choice spoils a few rows, so families that choose are judged by the rest."""
+    if family in CHOOSING_FAMILIES:
+        assert np.median(errors) < BF16_MEAN
+        assert np.quantile(errors, 0.85) < BF16_WORST
+    else:
+        assert errors.max() < BF16_WORST
+        assert errors.mean() < BF16_MEAN
 
 
 def scored_answer(server, length=150, max_tokens=20, below=256):

@@ -1,11 +1,13 @@
 """A mix of requests whose answers must not change by a bit, however they are served."""
 
-from support.checkpoints import random_ids
+from support.checkpoints import TOKEN_BYTES, random_ids
 from support.processes import PATIENCE
 from support.stubs import request
 
 BLOCK = 16
 RETRIEVAL = {"attention": "retrieval", "block": BLOCK, "sinks": 16, "window": 32, "retrieve": 2}
+INT8_WEIGHTS, INT8_KV = {"quantize": "int8"}, {"kv_dtype": "int8"}
+INT8 = INT8_WEIGHTS | INT8_KV
 
 # The family and the flags of each kind of attention.
 ATTENTION = {
@@ -17,13 +19,28 @@ ATTENTION = {
     ),
     "bounds": ("qwen2", RETRIEVAL | {"selector": "bounds", "far_positions": "true"}),
     "sketch": ("llama", RETRIEVAL | {"selector": "sketch", "far_scale": 3}),
+    "index": ("minimax-m3", {}),
 }
+# The same, with other products and other bytes in a page.
+VARIANTS = {
+    "experts": ("qwen3-moe", {"block": BLOCK}),
+    "int8-weights": ("qwen3-moe", {"block": BLOCK} | INT8_WEIGHTS),
+    "int8-kv": ("qwen2-sliding", {"block": BLOCK} | INT8_KV),
+    "int8-sketch": ("qwen2", ATTENTION["sketch"][1] | INT8),
+    "int8-index": ("minimax-m3", INT8),
+}
+CASES = ATTENTION | VARIANTS
 
 # Nothing is shared or drafted.
 PLAIN = {"draft": "none", "prefix_cache": False}
 
 # Two likely tokens make a random model repeat itself, so that suffix drafts are accepted.
 REPETITIVE = {ord("a"): 30, ord("b"): 30}
+
+
+def page_bytes(flags):
+    """Of a page in the usual shape, over all ranks. In int8, 64 numbers take 66 bytes."""
+    return BLOCK * TOKEN_BYTES * (66 if "kv_dtype" in flags else 128) // 128
 
 
 def workload(max_tokens=64):
