@@ -9,9 +9,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from support.checkpoints import FAMILIES, random_ids, random_model, save
+from support.checkpoints import CHOOSING_FAMILIES, FAMILIES, random_ids, random_model, save
 from support.paths import BUILD, ROOT
-from support.reference import BF16_MEAN, BF16_WORST, Reference
+from support.processes import arguments
+from support.reference import BF16_MEAN, BF16_WORST, INT8_MEDIAN, Reference, RetrievalReference
+from support.workload import BLOCK, INT8, INT8_KV, INT8_WEIGHTS, RETRIEVAL
 from transformers.utils import logging
 
 MAX_BYTES = 50 << 20
@@ -56,6 +58,32 @@ MINIATURE_LLAMA = LLAMA_8B | {
     "num_key_value_heads": 1,
     "vocab_size": 256,
 }
+LLAMA_70B = LLAMA_8B | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
+# By folder: the real shape, and its miniature.
+SHAPES = {
+    "llama": (LLAMA_8B, MINIATURE_LLAMA),
+    "llama-70b": (
+        LLAMA_70B,
+        MINIATURE_LLAMA | {"num_key_value_heads": 2, "max_position_embeddings": 512},
+    ),
+}
+
+BOUNDS = RETRIEVAL | {"selector": "bounds", "far_positions": "fixed"}
+# The family, the flags and, where blocks are fetched, a --device-kv too small for the prompt.
+FEATURES = {
+    "retrieval": ("llama", BOUNDS, "320KiB"),
+    "index": ("minimax-m3", {}, "480KiB"),
+    "int8-experts": ("qwen3-moe", {"block": BLOCK} | INT8_WEIGHTS, ""),
+    "int8-retrieval": ("qwen2", BOUNDS | INT8_KV, "160KiB"),
+    "int8-index": ("minimax-m3", INT8, "260KiB"),
+}
+# Where a tipped choice spoils a few rows outright. The stage `features` judges the other rows.
+CHOOSING_WORST, CHOOSING_MEAN = 10.0, 0.15
 
 
 def output_of(*command):
@@ -81,14 +109,30 @@ def record(folder, family, head_size, length):
     save(random_model(family, head_dim=head_size), folder)
     tokens = random_ids(length)
     logprobs = Reference(folder).logits(tokens[:-1]).log_softmax(-1)
+    chooses = family in CHOOSING_FAMILIES
     recording = {
         "tokens": tokens,
         "own": logprobs[range(length - 1), tokens[1:]].tolist(),
         "best": logprobs.max(-1).values.tolist(),
-        "worst_error": BF16_WORST,
-        "mean_error": BF16_MEAN,
+        "worst_error": CHOOSING_WORST if chooses else BF16_WORST,
+        "mean_error": CHOOSING_MEAN if chooses else BF16_MEAN,
     }
     (folder / "recording.json").write_text(json.dumps(recording))
+
+
+def record_feature(path, checkpoint, flags, small_tier, length=240):
+    """Writes a case for run.sh's check_feature, which reads words more easily than JSON."""
+    if "selector" in flags:
+        rule = {name: flags[name] for name in BOUNDS if name != "attention"}
+        judge = RetrievalReference(checkpoint, **rule)
+    else:
+        judge = Reference(checkpoint)
+    tokens = random_ids(length)
+    logprobs = judge.logits(tokens[:-1]).log_softmax(-1)[range(length - 1), tokens[1:]].tolist()
+    limit = INT8_MEDIAN if flags.keys() & INT8.keys() else 2 * BF16_MEAN
+    lists = [",".join(map(str, numbers)) for numbers in (tokens, logprobs)]
+    lines = [[checkpoint.name], arguments(**flags), [*lists, str(limit), small_tier]]
+    path.write_text("".join(" ".join(words) + "\n" for words in lines))
 
 
 def describe_source():
@@ -105,20 +149,24 @@ def main():
     logging.disable_progress_bar()
     folder = BUILD / ("gpu-bundle-emulated" if emulated else "gpu-bundle")
     shutil.rmtree(folder, ignore_errors=True)
-    (folder / "llama").mkdir(parents=True)
+    (folder / "features").mkdir(parents=True)
 
     # Unpacked, gRPC and the other libraries alone would take most of the limit.
     with tempfile.TemporaryDirectory() as programs:
         gather_programs(Path(programs), emulated)
         output_of("tar", "-czf", folder / "programs.tar.gz", "-C", programs, ".")
-    for name in ("tests/gpu/run.sh", "bench/gpu/torch_attention.py", "LICENSE"):
+    for name in [*ROOT.glob("tests/gpu/*.sh"), "bench/gpu/torch_attention.py", "LICENSE"]:
         shutil.copy(ROOT / name, folder)
     (folder / "VERSION").write_text(f"Longleaf's GPU bundle, from {describe_source()}\n")
-    (folder / "llama/config.json").write_text(json.dumps(MINIATURE_LLAMA if emulated else LLAMA_8B))
+    for name, shapes in SHAPES.items():
+        (folder / name).mkdir()
+        (folder / name / "config.json").write_text(json.dumps(shapes[emulated]))
     for family in FAMILIES:
         head_size = 128 if family == "qwen3" else 64
         # 300 tokens pass the end of attention's first split.
         record(folder / "checkpoints" / family, family, head_size, 30 if emulated else 300)
+    for name, (family, *settings) in FEATURES.items():
+        record_feature(folder / "features" / name, folder / "checkpoints" / family, *settings)
     if emulated:
         (folder / "EMULATED").touch()
 

@@ -4,7 +4,7 @@ set -uo pipefail
 
 usage() {
   cat <<'END'
-usage: run.sh [--results DIR] [STAGE...]
+usage: run.sh [--results DIR] [--acceptance | STAGE...]
 
 Checks and times Longleaf on this host's GPUs, in under 8 minutes and with no network. Stages that
 are named run alone, in full and with no time limit. Logs go to DIR [./longleaf-results].
@@ -13,6 +13,7 @@ The programs are unpacked under $TMPDIR, which must allow them to run.
   ops        Every op against float64
   models     Tiny models of every family against transformers
   matrix     Batches, step sizes, tiers and drafts change no bit
+  features   Served with retrieval, an index, experts and int8: accuracy, tiers and trees
   sanitizer  compute-sanitizer's memcheck and racecheck
   kernels    Each kernel against the card's measured limits
   pytorch    Attention beside PyTorch's; needs the results of `kernels`. $PYTHON [python3] runs it
@@ -20,6 +21,12 @@ The programs are unpacked under $TMPDIR, which must allow them to run.
   nccl       Collectives, aborts and deadlines
   ranks      Several ranks against one, as threads
   processes  Two ranks against one, as processes
+
+--acceptance runs two other stages, in at most an hour. They need 8 GPUs of 40 GB or more, and
+256 GiB of host memory.
+
+  long       Llama 3.1 70B's shape reads 500,000 tokens, and decodes 1 and 8 streams from them
+  failover   One of its ranks is killed; the group forms again and gives the same answer
 
 Exit status: 0 if all that could run passed, 1 if not, 77 if there is no GPU to use.
 END
@@ -32,7 +39,7 @@ skipped=77
 
 # Stages on one line run together, and must end that many seconds after the start.
 schedule=(
-  "100 ops models matrix sanitizer"
+  "100 ops models matrix features sanitizer"
   "150 kernels"
   "185 pytorch"
   "300 llama"
@@ -40,6 +47,7 @@ schedule=(
   "435 ranks"
   "470 processes"
 )
+acceptance_schedule=("2100 long" "3600 failover")
 
 if [[ -e $here/EMULATED ]]; then
   export LONGLEAF_EMULATOR_MEMORY_MIB=16384
@@ -55,6 +63,11 @@ else
   streams=64 answer_tokens=256 long_prompt=4096
   process_device=cuda
 fi
+
+# shellcheck source=tests/gpu/client.sh
+source "$here/client.sh" || exit 1
+# shellcheck source=tests/gpu/acceptance.sh
+source "$here/acceptance.sh" || exit 1
 
 # ---- Running the bundle's programs ----
 
@@ -81,6 +94,11 @@ skip() {
   exit $skipped
 }
 
+fail() {
+  echo "FAILED: $*" >&2
+  return 1
+}
+
 # gtest PROGRAM FILTER [TOOL...]: a filter that matches nothing fails.
 gtest() {
   local command=("${loader[@]}" "$programs/bin/$1" "--gtest_filter=$2")
@@ -91,15 +109,19 @@ gtest() {
   "${environment[@]}" LONGLEAF_RECORDED="$here/checkpoints" "${@:3}" "${command[@]}"
 }
 
-# start NAME ARGS...: starts `longleaf ARGS`, and sets `address` once it listens.
+declare -A log_of # By process id, for the servers that should be running.
+
+# start NAME ARGS...: starts `longleaf ARGS`, and sets `address` and `http_port` once it listens.
 start() {
   log=$results/$1.server.log
   : >"$log"
   "${environment[@]}" "${loader[@]}" "$programs/bin/longleaf" "${@:2}" \
     --host 127.0.0.1 --grpc-port 0 --http-port 0 --log-format json &>"$log" &
   server=$!
+  log_of[$server]=$log
   await listening || return
   address=127.0.0.1:$(grep -m1 -o '"grpc_port": *[0-9]*' "$log" | tr -dc 0-9)
+  http_port=$(grep -m1 -o '"http_port": *[0-9]*' "$log" | tr -dc 0-9)
 }
 
 # await MESSAGE: until the server started last has logged it.
@@ -117,6 +139,7 @@ stop_children() {
   local pid
   for pid in $(jobs -p); do kill "$pid" 2>/dev/null; done
   wait
+  log_of=()
 }
 
 need_two_gpus() { ((gpus >= 2)) || skip "it needs two GPUs, and this host has one"; }
@@ -126,6 +149,50 @@ need_two_gpus() { ((gpus >= 2)) || skip "it needs two GPUs, and this host has on
 stage_ops() { gtest gpu_ops_test '-*Nccl*'; }
 stage_models() { gtest gpu_engine_test 'Recorded.EveryFamily*'; }
 stage_matrix() { gtest gpu_engine_test 'Equivalence.*-*Ranks*'; }
+
+# median_error A B: between two comma-separated lists, over the second half of A.
+median_error() {
+  awk -v a="$1" -v b="$2" 'BEGIN {
+    count = split(a, x, ","); split(b, y, ",")
+    for (i = int(count / 2); i <= count; ++i) printf "%.6f\n", sqrt((x[i] - y[i]) ^ 2)
+  }' | sort -n | awk '{ error[NR] = $1 } END { print error[int(NR / 2) + 1] }'
+}
+
+# check_feature FILE: see record_feature in bundle.py. A plain server must be near transformers, and
+# one with draft trees and a small device tier must give the plain one's bits.
+check_feature() {
+  local name=${1##*/} family flags small tokens recorded limit plain error
+  { read -r family && read -ra flags && read -r tokens recorded limit small; } <"$1" ||
+    return
+  local serve=(serve --model "$here/checkpoints/$family" --device cuda --exact --step-tokens 32
+    --max-running 4 --host-kv 4MiB "${flags[@]}")
+  # Two likely tokens make the answer repeat itself, so that drafts are accepted.
+  local fields='"seed": 1, "max_tokens": 48, "logit_bias": {"97": 30, "98": 30}'
+
+  start "$name" "${serve[@]}" --device-kv 4MiB --draft none --no-prefix-cache && await ready &&
+    plain=$(completion "$http_port" "$tokens" "$fields, \"echo\": true") || return
+  error=$(median_error "$recorded" "${plain#*$'\n'}")
+  echo "$name: a median error of $error"
+  holds "$error < $limit" || fail "$name is not within $limit of transformers" || return
+
+  start "$name-busy" "${serve[@]}" --draft suffix --draft-nodes 8 --device-kv "${small:-4MiB}" &&
+    await ready || return
+  [[ $(completion "$http_port" "$tokens" "$fields, \"echo\": true") == "$plain" ]] ||
+    fail "$name changes with drafts or tiers" || return
+  counts_more "$http_port" spec_decode_num_accepted_tokens_total 0 ||
+    fail "$name accepted no draft" || return
+  [[ -z $small ]] || counts_more "$http_port" kv_fetch_misses_total 0 ||
+    fail "$name fetched nothing from the host"
+}
+
+stage_features() {
+  local file status=0
+  for file in "$here"/features/*; do
+    check_feature "$file" || status=1
+    stop_children
+  done
+  return $status
+}
 
 stage_sanitizer() {
   local tool status=0
@@ -252,7 +319,7 @@ judge() {
     124 | 137) verdict="OUT OF TIME; run it alone: run.sh $1" failed=1 ;;
     *) verdict="FAILED; see $log" failed=1 ;;
   esac
-  if [[ $1 =~ kernels|pytorch|llama ]]; then
+  if [[ $1 =~ kernels|pytorch|llama|long|failover ]]; then
     cat "$log"
   elif (($2 != 0)); then
     tail -n 20 "$log"
@@ -262,6 +329,10 @@ judge() {
 
 main() {
   local stage line words limit failed=0
+  if [[ $* == --acceptance ]]; then
+    schedule=("${acceptance_schedule[@]}")
+    shift
+  fi
   for stage; do
     if ! declare -F "stage_$stage" >/dev/null; then
       usage >&2
