@@ -32,7 +32,7 @@ def _scalings(model: Model, length: int) -> dict[str, Rope]:
         "YaRN": scale | {"rope_scaling_type": llama.LLAMA_ROPE_SCALING_TYPE_YARN},
     } | {
         f"base times {times:g}": {"rope_freq_base": model.config["rope_theta"] * times}
-        for times in (2 * factor, 4 * factor)
+        for times in (2 * factor, 4 * factor, 8 * factor)
     }
 
 

@@ -21,7 +21,7 @@ def _busy_seconds() -> float:
     return (user + nice + system) / os.sysconf("SC_CLK_TCK")
 
 
-def _warn_unless_idle() -> None:
+def warn_unless_idle() -> None:
     """A peer whose threads spin for one another loses far more to a busy machine than we do."""
     pause = 0.3
     before = _busy_seconds()
@@ -53,10 +53,10 @@ class Figures:
         return max(self.median(name) for name in self._values if name.startswith(prefix))
 
     def compare(self, work: str, peer: str = "llama.cpp") -> None:
-        """To be called while the sides are still up, so that one that spins is noticed."""
-        _warn_unless_idle()
+        """With the peer's fastest setting. Call it while the sides are up, in case one spins."""
+        warn_unless_idle()
         ratio = self.rate(work) / self.rate(work, peer)
-        self.add(f"{work}, times {peer} at its best", ratio)
+        self.add(f"{work}, times {peer}", ratio)
         if peer == "llama.cpp":
             self._ratios[work] = ratio
 

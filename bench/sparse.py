@@ -7,12 +7,12 @@ from contextlib import ExitStack
 from typing import Any
 
 from bench.inputs import K, Model
-from bench.report import Figures
+from bench.report import Figures, warn_unless_idle
 from bench.server import Server
 from bench.shapes import random_server
 from bench.streams import decode_rate
 
-# The real model's KV heads, indexer and routing. Every layer is sparse, so all the KV is theirs.
+# The real model's KV heads, indexer and routing. Its one layer is sparse.
 _MINIMAX: dict[str, Any] = {
     "model_type": "minimax_m3_vl_text",
     "vocab_size": 1024,
@@ -20,9 +20,9 @@ _MINIMAX: dict[str, Any] = {
     "eos_token_id": 1,
     "max_position_embeddings": 512 * K,
     "hidden_size": 384,
-    "num_hidden_layers": 2,
-    "layer_types": ["indexed_attention"] * 2,
-    "mlp_layer_types": ["sparse"] * 2,
+    "num_hidden_layers": 1,
+    "layer_types": ["indexed_attention"],
+    "mlp_layer_types": ["sparse"],
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "head_dim": 64,
@@ -71,6 +71,7 @@ def _race(
             answer = server.complete(prompt, steps + 1, temperature=1, seed=turn)
             figures.add_rate(work, name, decode_rate([answer]))
     some, every = (figures.rate(work, name) for name in servers)
+    warn_unless_idle()
     figures.add(f"{work}, speed-up", some / every)
 
 
@@ -78,12 +79,12 @@ def run(_: Model, options: Namespace) -> None:
     figures, length = Figures("sparse", "minimax-m3"), options.length or 64 * K
     config, longest = _MINIMAX, length + K
     prompt = random.Random(0).choices(range(config["vocab_size"]), k=length + 1)
-    token_bytes = (
-        4 * config["head_dim"] * config["num_key_value_heads"] * len(config["layer_types"])
-    )
+    dense = length * 4 * config["head_dim"] * config["num_key_value_heads"]
     flags = {"threads": options.threads, "max_context": longest}
     with ExitStack() as stack:
-        sparse = stack.enter_context(random_server(config, **flags))
+        # A device pool keeps pages while it has room, so the speed is measured under a limit.
+        limit = max(dense * 3 // 10, 8 << 20)
+        sparse = stack.enter_context(random_server(config, device_kv=limit, **flags))
         # With room for all its KV on the device, so that it pays for no fetching.
         every_block = config | {"index_topk_blocks": longest // config["index_block_size"]}
         full = stack.enter_context(random_server(every_block, device_kv="2GiB", **flags))
@@ -93,7 +94,8 @@ def run(_: Model, options: Namespace) -> None:
             figures.add(f"first token from cold, seconds: {name}", seconds)
             figures.print()
         _race(figures, f"decoding at {length // K}k", servers, prompt, 256, options.rounds)
-        device, dense = sparse.metric("kv_bytes", "device"), length * token_bytes
+        device = sparse.metric("kv_bytes", "device")
+    figures.add("--device-kv, MB", limit / 1e6)
     figures.add("device KV with index keys, MB", device / 1e6)
     figures.add("dense K and V, MB", dense / 1e6)
     figures.add("device KV, share of the dense size", device / dense)
