@@ -22,6 +22,7 @@ void Multiplier::Multiply(Tensor x, const Matrix& matrix, const Routes* routes, 
   const PanelLayout layout(matrix, device_.type);
   Product whole{.rows = routes != nullptr ? routes->starts[matrix.experts] : x.rows,
                 .inputs = matrix.inputs,
+                .stream_words = layout.stream_words,
                 .bias = At<float>(matrix.bias, 0),
                 .gating = matrix.gating ? &*matrix.gating : nullptr,
                 .out = out};
@@ -43,8 +44,8 @@ void Multiplier::Multiply(Tensor x, const Matrix& matrix, const Routes* routes, 
     Product product = whole;
     product.x += rows.begin * whole.x_stride;
     product.rows = rows.size();
-    product.panels = At<Word>(matrix.weights, layout.FirstWord(layout.FirstLine(expert)));
-    product.scales = At<float>(matrix.scales, layout.FirstLine(expert));
+    product.panels = At<Word>(matrix.weights, layout.Place(layout.FirstOutput(expert), 0));
+    product.scales = At<float>(matrix.scales, layout.FirstOutput(expert));
     if (routes != nullptr) {
       product.out_rows = routes->grouped + rows.begin;
     } else {

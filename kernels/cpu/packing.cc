@@ -19,8 +19,8 @@ constexpr Word kCodeBiases = Word{kCodeBias} * 0x01010101;
 absl::StatusOr<Matrix> MatrixPacker::Pack(const MatrixSource& source) {
   Matrix matrix{source.Shape()};
   const PanelLayout layout(matrix, device_.type);
-  const int64_t lines = layout.FirstLine(matrix.experts);
-  ASSIGN_OR_RETURN(matrix.weights, Take(lines * layout.words * sizeof(Word)));
+  const int64_t lines = layout.FirstOutput(matrix.experts);
+  ASSIGN_OR_RETURN(matrix.weights, Take(kStreams * layout.stream_words * sizeof(Word)));
   if (matrix.int8) {
     ASSIGN_OR_RETURN(matrix.scales, Take(lines * sizeof(float)));
   }
@@ -46,7 +46,7 @@ void MatrixPacker::PackPanel(const MatrixSource& source, int expert, int panel,
   for (int own = panel * kPanelOutputs; own < (panel + 1) * kPanelOutputs; ++own) {
     const Tensor row = source.Line(expert, own, kPanelOutputs / 2);
     if (row.rows == 0) continue;
-    const int64_t line = layout.FirstLine(expert) + own;
+    const int64_t line = layout.FirstOutput(expert) + own;
     if (matrix.int8) {
       reinterpret_cast<float*>(matrix.scales.get())[line] =
           QuantizeLine(row, std::span(reinterpret_cast<int8_t*>(words.data()), matrix.inputs));
@@ -54,8 +54,11 @@ void MatrixPacker::PackPanel(const MatrixSource& source, int expert, int panel,
     } else {
       Convert(row.data, row.type, words.data(), device_.type, matrix.inputs);
     }
-    Word* to = reinterpret_cast<Word*>(matrix.weights.get()) + layout.FirstWord(line);
-    for (int word = 0; word < layout.words; ++word) to[word * kPanelOutputs] = words[word];
+    for (int stream = 0; stream < kStreams; ++stream) {
+      Word* to = reinterpret_cast<Word*>(matrix.weights.get()) + layout.Place(line, stream);
+      for (size_t word = stream; word < words.size(); word += kStreams, to += kPanelOutputs)
+        *to = words[word];
+    }
   }
 }
 
@@ -73,9 +76,11 @@ absl::StatusOr<Buffer> MatrixPacker::Take(int64_t bytes) {
 
 void UnpackLine(const Matrix& matrix, DType type, int line, float* out) {
   const PanelLayout layout(matrix, type);
-  const Word* from = reinterpret_cast<const Word*>(matrix.weights.get()) + layout.FirstWord(line);
   const int per_word = matrix.inputs / layout.words;
-  for (float* to = out; to < out + matrix.inputs; to += per_word, from += kPanelOutputs) {
+  for (int word = 0; word < layout.words; ++word) {
+    const Word* from =
+        reinterpret_cast<const Word*>(matrix.weights.get()) + layout.Place(line, word);
+    float* to = out + word * per_word;
     if (matrix.int8) {
       const float scale = reinterpret_cast<const float*>(matrix.scales.get())[line];
       const auto codes = std::bit_cast<std::array<int8_t, sizeof(Word)>>(*from ^ kCodeBiases);

@@ -13,16 +13,21 @@ namespace longleaf {
 struct PanelLayout {
   PanelLayout(const MatrixShape& shape, DType type)
       : panels(CeilDiv(shape.outputs, shape.gating ? kPanelOutputs / 2 : kPanelOutputs)),
-        words(shape.inputs * (shape.int8 ? 1 : SizeOf(type)) / static_cast<int>(sizeof(Word))) {}
+        words(shape.inputs * (shape.int8 ? 1 : SizeOf(type)) / static_cast<int>(sizeof(Word))),
+        // A quarter of a page over, so that the streams fall in different sets.
+        stream_words(RoundUp<int64_t>(FirstOutput(shape.experts) * (words / kStreams), 1024) +
+                     256) {}
 
-  int64_t FirstLine(int expert) const { return int64_t{expert} * panels * kPanelOutputs; }
-  // A line's later words are kPanelOutputs apart.
-  int64_t FirstWord(int64_t line) const {
-    return line / kPanelOutputs * words * kPanelOutputs + line % kPanelOutputs;
+  int64_t FirstOutput(int expert) const { return int64_t{expert} * panels * kPanelOutputs; }
+  // Where a word of an output's weights is.
+  int64_t Place(int64_t output, int word) const {
+    const int64_t line = output / kPanelOutputs * (words / kStreams) + word / kStreams;
+    return word % kStreams * stream_words + line * kPanelOutputs + output % kPanelOutputs;
   }
 
   int panels;
-  int words;  // In a line.
+  int words;  // For each output.
+  int64_t stream_words;
 };
 
 // Packs matrices one after another, so that small ones share huge pages.

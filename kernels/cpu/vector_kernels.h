@@ -17,6 +17,9 @@ using Word = uint32_t;
 
 // A panel of weights is [word][kPanelOutputs]. A gated one has 16 gates and then their 16 ups.
 inline constexpr int kPanelOutputs = 32;
+// A panel's lines are dealt in turn to so many distant streams, in each of which the panels follow
+// one another. A core reads several streams up to half again as fast as one.
+inline constexpr int kStreams = 4;
 // Added to the codes of weights, because VNNI wants one side of a product unsigned.
 inline constexpr int kCodeBias = 128;
 
@@ -25,7 +28,8 @@ struct Product {
   int64_t x_stride = 0;          // In bytes.
   int rows = 0;
   int inputs = 0;
-  const Word* panels = nullptr;
+  const Word* panels = nullptr;   // In the first stream.
+  int64_t stream_words = 0;       // From one stream to the next.
   const float* scales = nullptr;  // Only with int8: one for each lane of the panels.
   const float* bias = nullptr;    // Null, or padded to whole panels.
   const Gating* gating = nullptr;

@@ -39,12 +39,14 @@ void Encode(const float* x, int count, void* out) {
 // strips from `ahead`, which may be null.
 template <class S, class F, int kRows>
 HWY_INLINE void ScoreStrips(const Scoring& scoring, const std::byte* const* ahead) {
+  const auto strip = [&](const std::byte* const* strips, int s) {
+    return strips[Least(s, scoring.strip_count - 1)];
+  };
   const S* keys[kScoreStrips];
   const S* upcoming[kScoreStrips];
   for (int s = 0; s < kScoreStrips; ++s) {
-    const int strip = Least(s, scoring.strip_count - 1);
-    keys[s] = reinterpret_cast<const S*>(scoring.strips[strip]);
-    upcoming[s] = ahead != nullptr ? reinterpret_cast<const S*>(ahead[strip]) : keys[s];
+    keys[s] = reinterpret_cast<const S*>(strip(scoring.strips, s));
+    upcoming[s] = ahead != nullptr ? reinterpret_cast<const S*>(strip(ahead, s)) : nullptr;
   }
   const F* probes[kRows];
   for (int row = 0; row < kRows; ++row)
@@ -54,19 +56,18 @@ HWY_INLINE void ScoreStrips(const Scoring& scoring, const std::byte* const* ahea
   const int channels = scoring.channels;
   for (int64_t c = 0; c < channels; c += kPerLane<S>) {
     if (ahead != nullptr) {
-      for (const S* strip : upcoming) __builtin_prefetch(strip + c * kStripKeys, 0, 2);
+      for (const S* other : upcoming) __builtin_prefetch(other + c * kStripKeys, 0, 2);
     }
-    block.template Add<S>([&](int row) { return probes[row] + c; },
-                          [&](int v) {
-                            return LoadLanes(keys[v / kStripVectors] + c * kStripKeys +
-                                             v % kStripVectors * kLanes * kPerLane<S>);
-                          });
+    block.template Add<S>(
+        [&](int row) { return probes[row] + c; },
+        [&](int v) { return LoadLanes(keys[v / kStripVectors], v % kStripVectors); });
+    for (const S*& key : keys) key += kStripKeys * kPerLane<S>;
   }
   block.Each([&](int row, int v) {
     Floats scale = Splat(scoring.scale);
     if constexpr (kScaled<S>) {
-      const auto* strip = reinterpret_cast<const std::byte*>(keys[v / kStripVectors]);
-      scale *= Load(ScalesOf(strip, channels) + v % kStripVectors * kLanes);
+      scale *= Load(ScalesOf(strip(scoring.strips, v / kStripVectors), channels) +
+                    v % kStripVectors * kLanes);
     }
     Store(block.sums[row][v] * scale, scoring.out + row * scoring.stride + v * kLanes);
   });
@@ -82,7 +83,7 @@ HWY_INLINE Scoring From(Scoring scoring, int probe, int strip) {
 }
 
 template <class S, class F>
-void Score(const Scoring& scoring) {
+LONGLEAF_KERNEL void Score(const Scoring& scoring) {
   constexpr int kAhead = 4;  // Strips.
   for (int s = 0; s < scoring.strip_count; s += kScoreStrips) {
     const bool more = s + kAhead + kScoreStrips <= scoring.strip_count;
@@ -133,9 +134,9 @@ HWY_INLINE void SumValues(const Tile& tile, const Tile* next, Range strips,
             __builtin_prefetch(upcoming + key * head_size + column * kPerLane<S>, 0, 2);
           }
         }
-        block.template Add<S>(
-            [&](int row) { return weights[row] + s * kStripKeys + key; },
-            [&](int v) { return LoadLanes(values + key * head_size + v * kLanes * kPerLane<S>); });
+        block.template Add<S>([&](int row) { return weights[row] + s * kStripKeys + key; },
+                              [&](int v) { return LoadLanes(values, v); });
+        values += head_size * kPerLane<S>;
       }
     }
     block.Each([&](int row, int v) { Store(block.sums[row][v], out[row] + channel + v * kLanes); });
@@ -165,8 +166,8 @@ HWY_INLINE void Merge(float* state, const float* other, int head_size) {
 
 // `cold`: the tile may still be in memory, so its values are fetched while its keys are scored.
 template <class S, class F, int kRows>
-HWY_NOINLINE void FoldRows(const Tile& tile, bool cold, const Tile* next, const Query* queries,
-                           int head_size) {
+LONGLEAF_KERNEL void FoldRows(const Tile& tile, bool cold, const Tile* next, const Query* queries,
+                              int head_size) {
   const std::byte* vectors[kRows];
   Range strips{kTileStrips, 0};
   for (int row = 0; row < kRows; ++row) {

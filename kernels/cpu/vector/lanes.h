@@ -9,6 +9,8 @@
 #include "kernels/cpu/vector_kernels.h"
 #include "kernels/numbers.h"
 
+// For an inner loop's function. Its lambdas must vanish early, or its sums end up in memory.
+#define LONGLEAF_KERNEL HWY_NOINLINE HWY_FLATTEN
 #define LONGLEAF_UNROLL _Pragma("GCC unroll 16")
 
 namespace longleaf {
@@ -61,8 +63,44 @@ HWY_INLINE Floats Load(const int8_t* from) {
   const hn::Rebind<int8_t, FloatTag> codes;
   return hn::ConvertTo(kFloats, hn::PromoteTo(kInts, hn::LoadU(codes, from)));
 }
-HWY_INLINE Words LoadLanes(const void* from) { return LoadWords(from); }
-HWY_INLINE Words LoadLanes(const int8_t* from) { return hn::BitCast(kWords, Load(from)); }
+
+// Vector `index` of the weights, keys or values at `from`. Where there are only 16 registers, the
+// sums need them, so the compiler is kept from holding on to what it could load again.
+template <class T>
+HWY_INLINE Words LoadLanes(const T*& from, int index) {
+  if constexpr (std::is_same_v<T, int8_t>) return hn::BitCast(kWords, Load(from + index * kLanes));
+  if constexpr (kLanes < 16) {
+    const T* same = from;
+    asm volatile("" : "+r"(same));
+    from = same;
+  }
+  return LoadWords(reinterpret_cast<const Word*>(from) + index * kLanes);
+}
+
+// Likewise for a constant.
+template <Word kMask>
+HWY_INLINE Words Masked(Words words) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  static constexpr __v8su kMasks = __v8su{} + kMask;
+  auto raw = words.raw;
+  asm("vpand %1, %0, %0" : "+x"(raw) : "m"(kMasks));
+  return Words{raw};
+#else
+  return words & hn::Set(kWords, kMask);
+#endif
+}
+
+// In place, since the compiler's other forms of the instruction need a register more.
+HWY_INLINE Floats AddProduct(Floats a, Floats b, Floats sum) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  auto raw = sum.raw;
+  asm("vfmadd231ps %2, %1, %0" : "+x"(raw) : "x"(a.raw), "x"(b.raw));
+  return Floats{raw};
+#else
+  return hn::MulAdd(a, b, sum);
+#endif
+}
+
 HWY_INLINE float Total(Floats v) { return hn::GetLane(hn::SumOfLanes(kFloats, v)); }
 HWY_INLINE float Highest(Floats v) { return hn::GetLane(hn::MaxOfLanes(kFloats, v)); }
 
@@ -90,24 +128,31 @@ struct Accumulators {
     Each([&](int row, int vector) { sums[row][vector] = hn::Zero(hn::DFromV<Sums>()); });
   }
 
+  HWY_INLINE void Set(int row, int vector, Sums sum) {
+#if defined(__x86_64__) && !defined(__AVX512F__)
+    // Left to reorder the updates, the compiler runs out of registers.
+    auto raw = sum.raw;
+    asm volatile("" : "+x"(raw));
+    sum.raw = raw;
+#endif
+    sums[row][vector] = sum;
+  }
+
   // sums[row][v] = add(broadcast(row), lanes_of(v), sums[row][v]), keeping the fewer operands.
   HWY_INLINE void Update(auto broadcast, auto lanes_of, auto add) {
     if constexpr (kVectors <= kRows || kLanes == 16) {
       decltype(lanes_of(0)) lanes[kVectors];
       LONGLEAF_UNROLL
       for (int v = 0; v < kVectors; ++v) lanes[v] = lanes_of(v);
-      Each([&](int row, int v) { sums[row][v] = add(broadcast(row), lanes[v], sums[row][v]); });
+      Each([&](int row, int v) { Set(row, v, add(broadcast(row), lanes[v], sums[row][v])); });
     } else {
       LONGLEAF_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const auto lanes = lanes_of(v);
         LONGLEAF_UNROLL
-        for (int row = 0; row < kRows; ++row)
-          sums[row][v] = add(broadcast(row), lanes, sums[row][v]);
+        for (int row = 0; row < kRows; ++row) Set(row, v, add(broadcast(row), lanes, sums[row][v]));
       }
     }
-    // Loading an operand again is cheaper than keeping it, which would spill a sum.
-    if constexpr (kLanes < 16 && kRows * kVectors > 8) asm volatile("" ::: "memory");
   }
 
   // Adds the products of one lane's numbers of T. `factors_of(row)` points at as many factors.
@@ -117,13 +162,13 @@ struct Accumulators {
       const auto add = [&](int index, auto widen) {
         Update([&](int row) { return Splat(factors_of(row)[index]); },
                [&](int v) { return AsFloats(widen(lanes_of(v))); },
-               [](Floats a, Floats b, Floats sum) { return hn::MulAdd(a, b, sum); });
+               [](Floats a, Floats b, Floats sum) { return AddProduct(a, b, sum); });
       };
       if constexpr (kPerLane<T> == 1) {
         add(0, [](Words number) { return number; });
       } else {
         add(0, [](Words pair) { return hn::ShiftLeft<16>(pair); });
-        add(1, [](Words pair) { return pair & hn::Set(kWords, 0xFFFF0000); });
+        add(1, [](Words pair) { return Masked<0xFFFF0000>(pair); });
       }
     } else {
 #ifdef __AVX512BF16__

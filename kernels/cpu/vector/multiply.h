@@ -6,17 +6,17 @@
 namespace longleaf {
 namespace {
 
-constexpr int kPanelLineBytes = kPanelOutputs * sizeof(Word);
-// Far enough ahead to cover the memory's latency, and near enough to stay in the cache.
-constexpr int kStreamAheadBytes = 4096;
+// Over all streams, far enough ahead to cover the memory's latency and near enough to stay in the
+// first cache.
+constexpr int kAheadWords = 768;
 
 // Few rows leave registers for more of a panel's columns.
 constexpr int SweepVectors(int rows) { return Least(kPanelOutputs / kLanes, rows <= 2 ? 4 : 2); }
 
 // Goes once down some of a panel's columns, for some rows.
 template <class Weights, int kRows, int kPrefetches>
-HWY_NOINLINE void Sweep(const Product& product, int first_row, PanelCursor<kPrefetches> panel,
-                        float* sums) {
+LONGLEAF_KERNEL void Sweep(const Product& product, int first_row, PanelCursor<kPrefetches> panel,
+                           float* sums) {
   Weights::template Sum<kRows, SweepVectors(kRows)>(product.x + first_row * product.x_stride,
                                                     product.x_stride, product.inputs, panel, sums);
 }
@@ -52,7 +52,7 @@ HWY_INLINE void StorePanelRow(const Product& product, int panel, int row, float*
   const int columns = Least(width, product.out.columns - panel * width);
   std::byte* out = product.out.data + (row * product.out.stride + int64_t{panel} * width) * size;
 
-  alignas(64) std::byte spare[kPanelLineBytes];
+  alignas(64) std::byte spare[kPanelOutputs * sizeof(float)];
   void* whole = columns == width ? out : spare;
   if (gated) {
     StoreGated(sums, *product.gating, static_cast<T*>(whole));
@@ -65,28 +65,29 @@ HWY_INLINE void StorePanelRow(const Product& product, int panel, int row, float*
 
 template <class T, class Weights>
 void Multiply(const Product& product, Range panels) {
-  const int words = product.inputs / Weights::kPerWord;
+  const int rounds = product.inputs / Weights::kPerWord / kStreams;
   const int passes = (product.rows + Weights::kRows - 1) / Weights::kRows;
   const int columns = SweepVectors(product.rows / passes) * kLanes;
   const int sweeps = passes * (kPanelOutputs / columns);
-  const int step = (kPanelLineBytes + sweeps - 1) / sweeps;
+  const int step = (kPanelOutputs + sweeps - 1) / sweeps;
   alignas(64) float sums[Weights::kRows][kPanelOutputs];
 
   for (int p = panels.begin; p < panels.end; ++p) {
-    const Word* panel = product.panels + int64_t{p} * words * kPanelOutputs;
+    const Word* panel = product.panels + int64_t{p} * rounds * kPanelOutputs;
     // A single sweep streams. Of several, each fetches its share of the next panel.
-    const char* ahead = reinterpret_cast<const char*>(panel) +
-                        (sweeps == 1 ? kStreamAheadBytes : words * kPanelLineBytes);
+    const Word* ahead = panel + (sweeps == 1 ? kAheadWords / kStreams : rounds * kPanelOutputs);
     for (int pass = 0; pass < passes; ++pass) {
       const int first = product.rows * pass / passes;
       const int count = product.rows * (pass + 1) / passes - first;
-      for (int column = 0; column < kPanelOutputs; column += columns, ahead += words * step) {
+      for (int column = 0; column < kPanelOutputs; column += columns, ahead += rounds * step) {
         WithConstant<Weights::kRows>(count, [&](auto rows) {
           if (sweeps > 1) {
-            Sweep<Weights, rows, 1>(product, first, {panel + column, ahead, step},
+            Sweep<Weights, rows, 1>(product, first,
+                                    {panel + column, ahead, product.stream_words, step},
                                     sums[0] + column);
           } else if constexpr (SweepVectors(rows) * kLanes == kPanelOutputs) {
-            Sweep<Weights, rows, 2>(product, first, {panel, ahead, step}, sums[0]);
+            Sweep<Weights, rows, 2>(product, first, {panel, ahead, product.stream_words, step},
+                                    sums[0]);
           }
         });
       }

@@ -27,9 +27,9 @@ HWY_INLINE Words Decode(Words codes, int index) {
 
 // `sketches` points at the first lane within a strip, and `ahead` at the strip to prefetch.
 template <class T, class F, int kProbes>
-HWY_NOINLINE void ScoreSketchLanes(const std::byte* const* probes, const Word* sketches,
-                                   const Word* ahead, SketchLayout layout, int block, float* out,
-                                   int64_t stride) {
+LONGLEAF_KERNEL void ScoreSketchLanes(const std::byte* const* probes, const Word* sketches,
+                                      const Word* ahead, SketchLayout layout, int block, float* out,
+                                      int64_t stride) {
   // Float factors meet one decoded number at a time.
   constexpr int kDecodedWords = SketchLayout::kWordCodes / kPerLane<F>;
   const auto factors = [&](int probe) { return reinterpret_cast<const F*>(probes[probe]); };

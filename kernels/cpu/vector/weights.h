@@ -10,15 +10,21 @@ namespace {
 template <int kPrefetches>
 struct PanelCursor {
   const Word* line;
-  const char* ahead;
-  int step;  // Of `ahead`, for each line.
+  const Word* ahead;
+  int64_t stream_words;
+  int64_t step;  // Of `ahead`, in each round.
 
-  HWY_INLINE Words Lanes(int vector) const { return LoadWords(line + vector * kLanes); }
-  HWY_INLINE void Next() {
+  // Calls `add(index, lanes_of)` for the next line of each stream.
+  HWY_INLINE void Round(auto add) {
     LONGLEAF_UNROLL
-    for (int i = 0; i < kPrefetches; ++i) __builtin_prefetch(ahead + 64 * i, 0, 2);
-    ahead += step;
-    line += kPanelOutputs;
+    for (int stream = 0; stream < kStreams; ++stream, line += stream_words, ahead += stream_words) {
+      LONGLEAF_UNROLL
+      for (int i = 0; i < kPrefetches; ++i)
+        __builtin_prefetch(ahead + 16 * i, 0, kPrefetches > 1 ? 3 : 2);
+      add(stream, [&](int vector) { return LoadLanes(line, vector); });
+    }
+    line += kPanelOutputs - kStreams * stream_words;
+    ahead += step - kStreams * stream_words;
   }
 };
 
@@ -40,11 +46,15 @@ struct FloatWeights {
   HWY_INLINE static void Sum(const std::byte* x, int64_t stride, int inputs, auto panel,
                              float* sums) {
     Accumulators<kRows, kVectors> block;
-    for (const std::byte* end = x + StagedBytes(inputs); x < end; x += StagedBytes(kPerWord)) {
-      block.template Add<T>(
-          [&](int row) { return reinterpret_cast<const Factor*>(x + row * stride); },
-          [&](int vector) { return panel.Lanes(vector); });
-      panel.Next();
+    for (const std::byte* end = x + StagedBytes(inputs); x < end;
+         x += StagedBytes(kStreams * kPerWord)) {
+      panel.Round([&](int word, auto lanes_of) {
+        block.template Add<T>(
+            [&](int row) {
+              return reinterpret_cast<const Factor*>(x + row * stride) + word * kPerWord;
+            },
+            lanes_of);
+      });
     }
     block.Each([&](int row, int v) {
       Store(block.sums[row][v], sums + row * kPanelOutputs + v * kLanes);
@@ -106,10 +116,9 @@ struct Int8Weights {
 
   template <int kRows, int kVectors>
   HWY_INLINE static void AddWord(Accumulators<kRows, kVectors, Ints>& block, auto codes_of,
-                                 const auto& panel) {
+                                 auto lanes_of) {
 #ifdef __AVX512VNNI__
-    block.Update([&](int row) { return SplatWord(codes_of(row)); },
-                 [&](int vector) { return panel.Lanes(vector); },
+    block.Update([&](int row) { return SplatWord(codes_of(row)); }, lanes_of,
                  [](Words x, Words weights, Ints sum) {
                    return Ints{_mm512_dpbusd_epi32(sum.raw, weights.raw, x.raw)};
                  });
@@ -117,18 +126,17 @@ struct Int8Weights {
     const hn::Repartition<int16_t, FloatTag> shorts;
     const hn::Repartition<uint16_t, FloatTag> pairs;
     const auto add = [&](int first, auto bytes) {
-      block.Update(
-          [&](int row) { return hn::BitCast(shorts, SplatWord(codes_of(row) + first)); },
-          [&](int v) { return hn::BitCast(shorts, bytes(hn::BitCast(pairs, panel.Lanes(v)))); },
-          [](auto x, auto weights, Ints sum) {
-            Ints odd = hn::Zero(kInts);
-            const Ints even =
-                hn::ReorderWidenMulAccumulate(kInts, x, weights, hn::Zero(kInts), odd);
-            return sum + hn::RearrangeToOddPlusEven(even, odd);
-          });
+      block.Update([&](int row) { return hn::BitCast(shorts, SplatWord(codes_of(row) + first)); },
+                   [&](int v) { return hn::BitCast(shorts, bytes(lanes_of(v))); },
+                   [](auto x, auto weights, Ints sum) {
+                     Ints odd = hn::Zero(kInts);
+                     const Ints even =
+                         hn::ReorderWidenMulAccumulate(kInts, x, weights, hn::Zero(kInts), odd);
+                     return sum + hn::RearrangeToOddPlusEven(even, odd);
+                   });
     };
-    add(0, [&](auto pair) { return pair & hn::Set(pairs, 0xFF); });
-    add(2, [](auto pair) { return hn::ShiftRight<8>(pair); });
+    add(0, [](Words word) { return Masked<0x00FF00FF>(word); });
+    add(2, [&](Words word) { return hn::ShiftRight<8>(hn::BitCast(pairs, word)); });
 #endif
   }
 
@@ -142,9 +150,11 @@ struct Int8Weights {
     for (; inputs > 0; inputs -= kGroupInputs, x += sizeof(Group)) {
       block.Each([&](int row, int v) { block.sums[row][v] = hn::Set(kInts, group(row)->start); });
       const int count = Least(inputs, kGroupInputs);
-      _Pragma("GCC unroll 1") for (int64_t i = 0; i < count; i += kPerWord) {
-        AddWord(block, [&](int row) { return group(row)->codes + i; }, panel);
-        panel.Next();
+      _Pragma("GCC unroll 1") for (int64_t i = 0; i < count; i += kStreams * kPerWord) {
+        panel.Round([&](int word, auto lanes_of) {
+          AddWord(
+              block, [&](int row) { return group(row)->codes + i + word * kPerWord; }, lanes_of);
+        });
       }
       block.Each([&](int row, int v) {
         const Floats sum = hn::ConvertTo(kFloats, block.sums[row][v]);
