@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "base/status.h"
 
@@ -17,6 +18,7 @@ struct Scenario {
   int length = 0;  // Of each, in whole pages.
   bool host_tier = false;
   int cache_lines = 0;
+  bool int8 = false;
 };
 
 // A store of several layers, which holds sequences of one length, and a step on their last tokens.
@@ -30,7 +32,9 @@ class FilledStore {
         max_rows_(std::max(sizes.step_rows, sizes.context)),
         layers_(sizes.Copies(Bytes(rule_.retrieves() ? RetrievedKeys() : scenario.length))),
         rig_(sizes, /*exact=*/true, {1, 1, 1, 1}),
-        qkv_(rig_.NewTensor(DType::kF32, max_rows_, sizes.qkv_width())),
+        qkv_(rig_.NewTensor(DType::kF32, max_rows_,
+                            sizes.qkv_width() + (sizes.kv_heads + 1) * rule_.index_size)),
+        gain_(rig_.NewArray(std::vector<float>(sizes.head_size, 1))),
         out_(rig_.NewTensor(DType::kBF16, max_rows_, sizes.attended_width())),
         rows_(rig_.NewArray(std::vector<Row>(max_rows_))),
         segments_(rig_.NewArray(std::vector<Segment>(max_rows_))) {
@@ -49,17 +53,22 @@ class FilledStore {
     for (int i = 0; i < sizes.head_size; i += 2) {
       config.rotary.frequencies.push_back(std::pow(5e5, -1.0 * i / sizes.head_size));
     }
+    for (int slice = 0; slice < config.shape.slices; ++slice) {
+      config.summary_of_slice.push_back(rule_.indexed() ? slice / sizes.kv_heads : slice);
+    }
     kv_ = Must(rig_.backend().CreateKv(config));
     for (int sequence = 0; sequence < scenario.sequences; ++sequence) Fill(sequence);
   }
 
   int layers() const { return layers_; }
   KvShape shape() const {
-    return {DType::kBF16, sizes_.head_size, sizes_.group_heads, layers_ * sizes_.kv_heads, rule_};
+    return {DType::kBF16, sizes_.head_size, sizes_.group_heads, layers_ * sizes_.kv_heads,
+            rule_,        layers_,          scenario_.int8};
   }
   // Of that many keys and values of every sequence, in one layer.
   int64_t Bytes(int keys) const {
-    return int64_t{4} * scenario_.sequences * keys * sizes_.kv_heads * sizes_.head_size;
+    const KvShape head = {.head_size = sizes_.head_size, .rule = rule_, .int8 = scenario_.int8};
+    return head.SliceBytes() / rule_.block * scenario_.sequences * keys * sizes_.kv_heads;
   }
   int RetrievedKeys() const { return rule_.sinks + rule_.window + rule_.retrieve * rule_.block; }
 
@@ -107,16 +116,21 @@ class FilledStore {
   }
 
  private:
-  AttentionLayer Layer(int index) const { return {index * sizes_.kv_heads, sizes_.kv_heads}; }
+  AttentionLayer Layer(int index) const {
+    AttentionLayer layer = {index * sizes_.kv_heads, sizes_.kv_heads};
+    if (rule_.indexed()) layer.index_query_gain = layer.index_key_gain = gain_;
+    return layer;
+  }
   void Write(int layer) { kv_->Write(batch_, Layer(layer), qkv_.Rows({0, batch_.row_count})); }
 
   void Fill(int sequence) {
     const int chunk = rule_.selector == Selector::kRepresentatives ? rule_.block
-                      : rule_.retrieves()                          ? rule_.window
+                      : rule_.summarizes()                         ? rule_.window
                                                                    : max_rows_;
     for (int first = 0; first < scenario_.length; first += chunk) {
       const int end = std::min(first + chunk, scenario_.length);
       Begin({sequence, sequence + 1}, {first, end}, /*tree=*/false);
+      if (!rule_.summarizes()) continue;
       std::vector<FilledPage> filled;
       for (int at = first; at < end; at += rule_.block) filled.push_back({0, at / rule_.block});
       kv_->Summarize(batch_, filled);
@@ -156,6 +170,7 @@ class FilledStore {
   const int layers_;
   Rig rig_;
   const Tensor qkv_;
+  const float* const gain_;  // Of the index's norms.
   const Tensor out_;
   Row* const rows_;
   Segment* const segments_;
@@ -178,6 +193,22 @@ class AttentionBench {
     Decode(sizes_.batch, sizes_.context, "target on an H100: 80% of bandwidth");
     Prefill(sizes_.context / 4);
     Prefill(sizes_.context, "target on an H100: 330 TFLOP/s");
+  }
+
+  void Int8() const {
+    report_.Heading("Dense attention with int8 keys and values, one layer");
+    for (const auto& [sequences, keys] :
+         {std::pair(1, sizes_.long_context), std::pair(sizes_.batch, sizes_.context)}) {
+      FilledStore store(sizes_, {.sequences = sequences, .length = keys, .int8 = true});
+      store.Step(1);
+      report_.Add(Cat("decode ", sequences, " x ", keys, " keys"), store.TimeAttend(),
+                  {1.0 * store.Bytes(keys)});
+    }
+    const int rows = sizes_.context;
+    FilledStore store(sizes_, {.length = rows, .int8 = true});
+    store.Step(rows);
+    report_.Add(Cat("prefill, rows: ", rows), store.TimeAttend(),
+                {.flops = Flops(0.5 * rows * rows)});
   }
 
   void TreesAndUpkeep() const {
@@ -215,6 +246,33 @@ class AttentionBench {
                 {.flops = Flops(1.0 * rows * store.RetrievedKeys())});
   }
 
+  // MiniMax M3's shape, when the sizes are the default ones.
+  void Index() const {
+    Sizes sizes = sizes_;
+    sizes.kv_heads = CeilDiv(sizes_.kv_heads, 2);
+    sizes.group_heads = 4 * sizes_.group_heads;
+    const int block = 2 * sizes.retrieval.block;
+    const int length = sizes.long_context;
+    const AttentionRule rule = {.block = block,
+                                .window = block,
+                                .selector = Selector::kIndex,
+                                .retrieve = std::min(15, sizes.retrieval.retrieve),
+                                .index_size = sizes.head_size};
+    report_.Heading(Cat("A learned index for ", sizes.kv_heads, " groups of ", sizes.group_heads,
+                        " heads, at ", length, " keys"));
+    FilledStore store(sizes, {rule, 1, length});
+    store.Step(1);
+    report_.Add("decode", store.TimeAttend(), {RetrievalBytes(store, length)});
+    store.Step(kTreeNodes, /*tree=*/true);
+    report_.Add(Cat("verify a tree of ", kTreeNodes), store.TimeAttend(), {});
+    const int rows = sizes.step_rows;
+    store.Step(rows);
+    const double scoring = 2.0 * (length - 0.5 * rows) * sizes.kv_heads * rule.index_size;
+    const double attending = 4.0 * (rule.retrieve + 0.5) * block * sizes.attended_width();
+    report_.Add(Cat("prefill, rows: ", rows), store.TimeAttend(),
+                {.flops = rows * (scoring + attending)});
+  }
+
   void Tiers() const {
     const int length = sizes_.long_context / 4;
     report_.Heading(Cat("The host tier, at ", length, " keys"));
@@ -248,10 +306,10 @@ class AttentionBench {
   }
 
   // The keys that one row reads, and the summaries that it chooses among.
-  double RetrievalBytes(const FilledStore& store, int length) const {
+  static double RetrievalBytes(const FilledStore& store, int length) {
     const KvShape shape = store.shape();
     return 1.0 * store.Bytes(store.RetrievedKeys()) +
-           1.0 * shape.rule.SealedBlocks(length - 1) * sizes_.kv_heads * shape.SummaryBytes();
+           1.0 * shape.rule.SealedBlocks(length - 1) * shape.PageSummaryBytes() / store.layers();
   }
 
   void Decode(int sequences, int keys, const std::string& target = "") const {
@@ -287,10 +345,12 @@ class AttentionBench {
 void TimeAttention(const Sizes& sizes, const Report& report, std::ostream& cases) {
   const AttentionBench bench(sizes, report, cases);
   bench.Dense();
+  bench.Int8();
   bench.TreesAndUpkeep();
   bench.Retrieval(Selector::kSketch, "sketch");
   bench.Retrieval(Selector::kBounds, "bounds");
   bench.Retrieval(Selector::kRepresentatives, "representatives");
+  bench.Index();
   bench.Tiers();
 }
 

@@ -10,8 +10,8 @@ add_library(longleaf_cuda OBJECT
   collective_kernels.cu communicator.cc cuda_backend.cc cuda_collective.cc device.cc
   exact_product.cu graphs.cc library_product.cc lockstep.cc router.cu row_ops.cu sampler.cu
   weights.cc
-  kv/attention.cu kv/memory.cc kv/pinned_pool.cc kv/plan.cu kv/retrieved.cu kv/selection.cu
-  kv/upkeep.cu kv/visits.cu kv/write.cu paged_kv.cc
+  kv/attention.cu kv/index.cu kv/memory.cc kv/pinned_pool.cc kv/plan.cu kv/retrieved.cu
+  kv/selection.cu kv/upkeep.cu kv/visits.cu kv/write.cu paged_kv.cc
 )
 target_link_libraries(longleaf_cuda PUBLIC longleaf_kernels cuda_headers CUDA::cudart_static)
 # Warning 2810 takes every assignment to an absl::Status for a discarded result.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "base/check.h"
 #include "base/status.h"
@@ -20,12 +21,21 @@ struct Background {
   CudaEvent done;
 };
 
+// Unless the configuration says otherwise, each slice has its own.
+std::vector<int32_t> SummaryOfEachSlice(const KvConfig& config) {
+  if (!config.summary_of_slice.empty()) return config.summary_of_slice;
+  std::vector<int32_t> summaries(config.shape.slices);
+  std::iota(summaries.begin(), summaries.end(), 0);
+  return summaries;
+}
+
 class CudaKv final : public PagedKv {
  public:
   CudaKv(CudaDevice& device, const KvConfig& config, Memory memory, Background background)
       : device_(device),
         shape_(config.shape),
         max_rows_(config.max_rows),
+        summary_of_slice_(SummaryOfEachSlice(config)),
         memory_(std::move(memory)),
         store_(memory_.store),
         background_(std::move(background)) {}
@@ -47,7 +57,7 @@ class CudaKv final : public PagedKv {
   }
 
   void Write(const Batch& batch, const AttentionLayer& layer, Tensor qkv) override {
-    device_.Check(WriteRows(queue(), store_, memory_.rotation, batch, layer, qkv),
+    device_.Check(WriteRows(queue(), store_, memory_.rotation, batch, Locate(layer), qkv),
                   "writing keys and values");
   }
 
@@ -58,7 +68,7 @@ class CudaKv final : public PagedKv {
         "attending");
     if (!store_.rule.retrieves()) return;
     const Retrieval& retrieval = memory_.retrieval;
-    device_.Check(SelectBlocks(queue(), store_, retrieval.selection, scratch, batch, layer),
+    device_.Check(SelectBlocks(queue(), store_, retrieval.selection, scratch, batch, Locate(layer)),
                   "selecting blocks");
     device_.Check(AttendRetrieved(queue(), store_, retrieval, scratch, batch, layer, out),
                   "attending to retrieved blocks");
@@ -76,7 +86,7 @@ class CudaKv final : public PagedKv {
   }
 
   void Summarize(const Batch& batch, std::span<const FilledPage> pages) override {
-    if (empty() || pages.empty() || !store_.rule.retrieves()) return;
+    if (empty() || pages.empty() || !store_.rule.summarizes()) return;
     LONGLEAF_CHECK(std::ssize(pages) <= max_rows_);
     device_.Upload(memory_.filled_pages, pages.data(), pages.size_bytes());
     device_.Check(SummarizePages(queue(), store_, batch, memory_.filled_pages,
@@ -109,7 +119,7 @@ class CudaKv final : public PagedKv {
 
   void Export(PageRef page, std::span<std::byte> bytes) override {
     if (!Settle(bytes.size())) return;
-    ForEachPiece(page, [&](Bf16* piece, bool on_device, int64_t offset, int64_t size) {
+    ForEachPiece(page, [&](const void* piece, bool on_device, int64_t offset, int64_t size) {
       if (on_device) {
         device_.Download(&bytes[offset], piece, size);
       } else {
@@ -148,6 +158,9 @@ class CudaKv final : public PagedKv {
  private:
   bool empty() const { return shape_.slices == 0; }
   Queue queue() { return {device_.stream(), device_.multiprocessors()}; }
+  Layer Locate(const AttentionLayer& layer) const {
+    return {layer, summary_of_slice_[layer.first_slice]};
+  }
 
   void AwaitBackground() {
     if (!std::exchange(copying_, false)) return;
@@ -155,13 +168,9 @@ class CudaKv final : public PagedKv {
                   "waiting for copies to the host");
   }
 
-  Bf16* DeviceSlice(int place, int slice) const {
-    return store_.FarKeys(slice) + place * store_.DevicePageSize();
-  }
-
   void CopyPage(const PageCopy& copy, cudaStream_t stream) {
-    Bf16* on_device = DeviceSlice(copy.device_place, 0);
-    Bf16* on_host = store_.HostSlice(copy.host_place, 0);
+    std::byte* on_device = store_.DeviceSlice(copy.device_place, 0);
+    std::byte* on_host = store_.HostSlice(copy.host_place, 0);
     const size_t bytes = shape_.HostPageBytes();
     device_.Check(copy.to_device != 0
                       ? cudaMemcpyAsync(on_device, on_host, bytes, cudaMemcpyHostToDevice, stream)
@@ -188,11 +197,11 @@ class CudaKv final : public PagedKv {
   void ForEachPiece(PageRef page, Use use) const {
     for (int slice = 0; slice < shape_.slices; ++slice) {
       const int64_t offset = slice * (shape_.SliceBytes() + shape_.SummaryBytes());
-      use(page.on_device() ? DeviceSlice(page.home, slice)
+      use(page.on_device() ? store_.DeviceSlice(page.home, slice)
                            : store_.HostSlice(page.host_place(), slice),
           page.on_device(), offset, shape_.SliceBytes());
       if (shape_.SummaryBytes() == 0) continue;
-      use(store_.Summary(page.id, slice), true, offset + shape_.SliceBytes(),
+      use(store_.Summary(page.id, summary_of_slice_[slice]), true, offset + shape_.SliceBytes(),
           shape_.SummaryBytes());
     }
   }
@@ -200,6 +209,7 @@ class CudaKv final : public PagedKv {
   CudaDevice& device_;
   const KvShape shape_;
   const int max_rows_;
+  const std::vector<int32_t> summary_of_slice_;
   const Memory memory_;
   const Store& store_;
   const Background background_;
@@ -226,14 +236,24 @@ absl::Status CheckShape(const KvConfig& config) {
     return InvalidArgument("cannot rotate ", 2 * config.rotary.frequencies.size(),
                            " channels of a head that has ", shape.head_size);
   }
+  if (!shape.rule.indexed()) return absl::OkStatus();
+  const int index_size = shape.rule.index_size;
+  if (index_size != 32 && index_size != 64 && index_size != 128) {
+    return InvalidArgument("an index on CUDA needs 32, 64 or 128 channels, not ", index_size);
+  }
+  if (2 * std::ssize(config.rotary.frequencies) > index_size) {
+    return InvalidArgument("cannot rotate ", 2 * config.rotary.frequencies.size(),
+                           " channels of an index that has ", index_size);
+  }
   return absl::OkStatus();
 }
 
 absl::StatusOr<std::unique_ptr<PagedKv>> Create(CudaDevice& device, const KvConfig& config) {
   RETURN_IF_ERROR(CheckShape(config));
   device.MakeCurrent();
-  RETURN_IF_ERROR(CudaStatus(SetUpAttention(config.shape.head_size), "loading attention"));
-  RETURN_IF_ERROR(CudaStatus(SetUpRetrieved(config.shape.head_size), "loading retrieval"));
+  const PlaneFormat format = {config.shape.head_size, config.shape.int8};
+  RETURN_IF_ERROR(CudaStatus(SetUpAttention(format), "loading attention"));
+  RETURN_IF_ERROR(CudaStatus(SetUpRetrieved(format), "loading retrieval"));
   Background background;
   ASSIGN_OR_RETURN(background.stream, device.CreateStream());
   ASSIGN_OR_RETURN(background.may_start, device.CreateEvent());

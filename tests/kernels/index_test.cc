@@ -24,16 +24,16 @@ TEST_P(IndexTest, MatchesTheDefinition) {
 // A block scores as its best key: the one with many good keys comes second for every head. All
 // other blocks are alike, so the lowest of them comes third.
 TEST_P(IndexTest, EachHeadFindsItsNeedleAmongManyKeys) {
-  const AttentionModel model = {.rule = IndexRule(16, 1, 4, 64), .rotated = 0};
+  const AttentionModel model = {.rule = IndexRule(16, 1, 4, 64), .group_heads = 1, .rotated = 0};
   const int key = model.IndexKey(0);
   const auto hay = RandomTokens(random_, model, 16);
-  KvRig rig(bench(), type(), model, {.max_context = 1 << 15, .reads_blocks = true});
+  KvRig rig(bench(), type(), model, {.reads_blocks = true});
   const int sequence = rig.Open();
   Token question = hay[0];
   std::vector<Token> good = hay;
   rig.Load(sequence, hay);
   for (const int slice : {0, 1}) {
-    rig.Repeat(sequence, 0, slice == 0 ? 4 : 1100);
+    rig.Repeat(sequence, 0, slice == 0 ? 4 : 300);
     std::vector<Token> page = hay;
     page[7 + slice][key + slice] = 1000;
     rig.Load(sequence, page);
@@ -42,8 +42,12 @@ TEST_P(IndexTest, EachHeadFindsItsNeedleAmongManyKeys) {
     for (Token& token : good) token[key + slice] = 1000;
   }
   rig.Load(sequence, good);
-  EXPECT_EQ(rig.Feed(sequence, {&question, 1}).front().blocks,
-            (std::vector<Blocks>{{0, 5, 1107}, {0, 1106, 1107}}));
+  const std::vector<Blocks> wanted = {{0, 5, 307}, {0, 306, 307}};
+  for (const int rows : {1, 130}) {
+    for (const Attended& answer : rig.Feed(sequence, std::vector(rows, question))) {
+      ASSERT_EQ(answer.blocks, wanted);
+    }
+  }
 }
 
 // A GPU then has room for the scores of only a few rows at a time.

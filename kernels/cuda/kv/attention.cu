@@ -9,8 +9,8 @@ constexpr int kMergeThreads = 128;
 // What an H100's multiprocessor holds of either width. Where fewer fit, the rest start late.
 constexpr int kResidentBlocks = 2;
 
-template <int kHead, bool kWide>
-using TaskFlash = Flash<kHead, TaskMembers(kWide) / (kFlashWarps * kMmaRows)>;
+template <class Tiles, bool kWide>
+using TaskFlash = Flash<Tiles, TaskMembers(kWide) / (kFlashWarps * kMmaRows)>;
 
 struct AttendParams {
   Store store;
@@ -56,42 +56,45 @@ __device__ __forceinline__ int NthSetBit(uint64_t bits, int rank) {
   return index;
 }
 
-// A sequence's keys by position, as one task sees them.
+// A sequence's keys by position, as one task sees them. No tree is long enough for a wide task.
+template <class Tiles, bool kWide>
 struct PagedKeys {
   Range any;
   Range all;
-  const Bf16* keys;
-  const Bf16* values;
+  const std::byte* keys;
+  const std::byte* values;
   PageLayout layout;
   const PageRef* table;
   int committed;
   uint64_t ancestors;
 
   __device__ __forceinline__ bool InOrderBelow(int key) const {
-    return ancestors == 0 || key <= committed;
+    return kWide || ancestors == 0 || key <= committed;
   }
-  __device__ __forceinline__ int64_t Offset(int key) const {
-    return layout.Offset(
-        table, InOrderBelow(key + 1) ? key : committed + NthSetBit(ancestors, key - committed));
+  __device__ __forceinline__ TokenPlace Find(int key) const {
+    return layout.Find(
+        {Tiles::kHead, Tiles::kInt8}, table,
+        InOrderBelow(key + 1) ? key : committed + NthSetBit(ancestors, key - committed));
   }
 };
 
 // Where a block is in its work. The accumulators leave no registers for this, so it lives in shared
 // memory, where one thread moves it on.
+template <class Tiles, bool kWide>
 struct Cursor {
   Task task;
   int head;  // Negative when no task is left.
   int members;
   int part;
   int parts_seen;  // That have keys, this one included.
-  PagedKeys keys;
+  PagedKeys<Tiles, kWide> keys;
   const Bf16* queries;  // Null if those already loaded will do.
 
-  __device__ __forceinline__ void TakeTask(const AttendParams& params, bool wide, int ticket) {
+  __device__ __forceinline__ void TakeTask(const AttendParams& params, int ticket) {
     const int index = ticket / params.heads;
-    head = index < params.plan.counters->tasks[wide] ? ticket % params.heads : -1;
+    head = index < params.plan.counters->tasks[kWide] ? ticket % params.heads : -1;
     if (head < 0) return;
-    task = params.plan.tasks[wide][index];
+    task = params.plan.tasks[kWide][index];
     members = task.members.size();
     part = task.parts.begin - 1;
     parts_seen = 0;
@@ -125,10 +128,10 @@ struct Cursor {
   }
 };
 
-template <int kHead, bool kWide>
+template <class Tiles, bool kWide>
 struct AttendSmem {
-  typename TaskFlash<kHead, kWide>::Shared flash;
-  Cursor cursor;
+  typename TaskFlash<Tiles, kWide>::Shared flash;
+  Cursor<Tiles, kWide> cursor;
 };
 
 __device__ __forceinline__ int64_t PartialIndex(const AttendParams& params, const SegmentPlan& plan,
@@ -145,12 +148,12 @@ __device__ __forceinline__ void ByOneThread(Change change) {
 }
 
 // Adds the cursor's part to what `flash` holds.
-template <int kHead, bool kWide>
-__device__ __forceinline__ void FoldPart(const AttendParams& params, AttendSmem<kHead, kWide>& smem,
-                                         TaskFlash<kHead, kWide>& flash) {
-  const Cursor& cursor = smem.cursor;
+template <class Tiles, bool kWide>
+__device__ __forceinline__ void FoldPart(const AttendParams& params, AttendSmem<Tiles, kWide>& smem,
+                                         TaskFlash<Tiles, kWide>& flash) {
+  const Cursor<Tiles, kWide>& cursor = smem.cursor;
   if (const Bf16* queries = cursor.queries) {
-    flash.LoadQueries([&](int member) { return queries + member * kHead; });
+    flash.LoadQueries([&](int member) { return queries + member * Tiles::kHead; });
   }
   if (Thread() < TaskMembers(kWide)) {
     const int member = cursor.task.members.begin + min(Thread(), cursor.members - 1);
@@ -158,20 +161,20 @@ __device__ __forceinline__ void FoldPart(const AttendParams& params, AttendSmem<
     smem.flash.visible[Thread()] =
         Part(params.store.rule, cursor.task.plan, cursor.part).Visible(position);
   }
-  float* spot = params.parking + size_t{blockIdx.x} * TaskFlash<kHead, kWide>::kParkedFloats;
+  float* spot = params.parking + size_t{blockIdx.x} * TaskFlash<Tiles, kWide>::kParkedFloats;
   if (cursor.parts_seen > 1) flash.Park(spot);
   flash.Clear();
   flash.Fold(cursor.keys);
   if (cursor.parts_seen > 1) flash.JoinParked(spot);
 }
 
-template <int kHead, bool kWide>
+template <class Tiles, bool kWide>
 __device__ __forceinline__ void RunTask(const AttendParams& params,
-                                        AttendSmem<kHead, kWide>& smem) {
+                                        AttendSmem<Tiles, kWide>& smem) {
   const Store& store = params.store;
-  Cursor& cursor = smem.cursor;
+  Cursor<Tiles, kWide>& cursor = smem.cursor;
   const Task& task = cursor.task;
-  TaskFlash<kHead, kWide> flash(smem.flash, cursor.members, store.score_scale);
+  TaskFlash<Tiles, kWide> flash(smem.flash, cursor.members, store.score_scale);
   while (cursor.part < task.parts.end) {
     FoldPart(params, smem, flash);
     ByOneThread([&] { cursor.NextPart(params); });
@@ -191,30 +194,32 @@ __device__ __forceinline__ void RunTask(const AttendParams& params,
                         ? store.LogSums(params.first_slice, cursor.head) + task.members.begin
                         : nullptr;
   flash.StoreResults(log_sums, [&](int member) {
-    return params.out.Row<Bf16>(row(member)) + query_head(member) * kHead;
+    return params.out.Row<Bf16>(row(member)) + query_head(member) * Tiles::kHead;
   });
 }
 
 // Resident blocks take tasks until none is left, so the grid need not know the lengths.
-template <int kHead, bool kWide>
+template <class Tiles, bool kWide>
 __global__ void __launch_bounds__(kFlashThreads, kResidentBlocks)
     AttendKernel(AttendParams params) {
-  auto& smem = Smem<AttendSmem<kHead, kWide>>();
-  ByOneThread([&] { smem.cursor.TakeTask(params, kWide, static_cast<int>(blockIdx.x)); });
+  auto& smem = Smem<AttendSmem<Tiles, kWide>>();
+  ByOneThread([&] { smem.cursor.TakeTask(params, static_cast<int>(blockIdx.x)); });
   while (smem.cursor.head >= 0) {
     RunTask(params, smem);
     ByOneThread([&] {
-      const int taken = atomicAdd(&params.plan.counters->taken[kWide], 1);
-      smem.cursor.TakeTask(params, kWide, static_cast<int>(gridDim.x) + taken);
+      PlanCounters& counters = *params.plan.counters;
+      // Each task ends with one turn, so the count wraps to 0 with the last.
+      const unsigned taken =
+          atomicInc(&counters.taken[kWide], counters.tasks[kWide] * params.heads - 1);
+      smem.cursor.TakeTask(params, static_cast<int>(gridDim.x + taken));
     });
   }
 }
 
-// Joins the partials of spread segments, and readies the plan for the next layer.
+// Joins the partials of spread segments.
 __global__ void __launch_bounds__(kMergeThreads) MergeKernel(AttendParams params) {
   const Store& store = params.store;
   const int row = static_cast<int>(blockIdx.x);
-  if (row == 0 && blockIdx.y == 0 && Thread() < 2) params.plan.counters->taken[Thread()] = 0;
   const int segment = params.batch.rows[row].segment;
   if (segment < 0) return;
   const SegmentPlan plan = params.plan.segments[segment];
@@ -243,15 +248,16 @@ struct Variant {
 };
 
 template <bool kWide>
-Variant VariantFor(int head_size) {
-  return head_size == 64 ? Variant{AttendKernel<64, kWide>, sizeof(AttendSmem<64, kWide>)}
-                         : Variant{AttendKernel<128, kWide>, sizeof(AttendSmem<128, kWide>)};
+Variant VariantFor(PlaneFormat format) {
+  return WithTiles(format, []<class Tiles>(std::type_identity<Tiles>) {
+    return Variant{AttendKernel<Tiles, kWide>, sizeof(AttendSmem<Tiles, kWide>)};
+  });
 }
 
 }  // namespace
 
-cudaError_t SetUpAttention(int head_size) {
-  for (const Variant variant : {VariantFor<false>(head_size), VariantFor<true>(head_size)}) {
+cudaError_t SetUpAttention(PlaneFormat format) {
+  for (const Variant variant : {VariantFor<false>(format), VariantFor<true>(format)}) {
     if (const cudaError_t error =
             cudaFuncSetAttribute(variant.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                  static_cast<int>(variant.smem))) {
@@ -261,10 +267,10 @@ cudaError_t SetUpAttention(int head_size) {
   return cudaSuccess;
 }
 
-int64_t ParkingSize(int head_size, int multiprocessors) {
-  return int64_t{kResidentBlocks} * multiprocessors *
-         (head_size == 64 ? TaskFlash<64, true>::kParkedFloats
-                          : TaskFlash<128, true>::kParkedFloats);
+int64_t ParkingSize(PlaneFormat format, int multiprocessors) {
+  return WithTiles(format, [&]<class Tiles>(std::type_identity<Tiles>) {
+    return int64_t{kResidentBlocks} * multiprocessors * TaskFlash<Tiles, true>::kParkedFloats;
+  });
 }
 
 cudaError_t AttendPlanned(Queue queue, const Store& store, const Plan& plan, Scratch scratch,
@@ -278,9 +284,10 @@ cudaError_t AttendPlanned(Queue queue, const Store& store, const Plan& plan, Scr
     return Launch(variant.kernel, {grid, kFlashThreads, variant.smem, queue.stream}, params);
   };
   if (!batch.short_segments) {
-    if (const cudaError_t error = launch(VariantFor<true>(store.head_size))) return error;
+    if (const cudaError_t error = launch(VariantFor<true>(store.Format()))) return error;
   }
-  if (const cudaError_t error = launch(VariantFor<false>(store.head_size))) return error;
+  if (const cudaError_t error = launch(VariantFor<false>(store.Format()))) return error;
+  if (NeverSpreads(store.rule)) return cudaSuccess;
 
   // With many rows few are spread, and a block for each is enough.
   const int threads = layer.heads * store.group_heads * store.head_size / Total::kChannels;

@@ -7,10 +7,10 @@
 namespace longleaf::cuda_kv {
 
 // Once on each device, before the first launch.
-cudaError_t SetUpAttention(int head_size);
+cudaError_t SetUpAttention(PlaneFormat format);
 
 // Floats in which the resident blocks keep their totals between splits.
-int64_t ParkingSize(int head_size, int multiprocessors);
+int64_t ParkingSize(PlaneFormat format, int multiprocessors);
 
 // With a selector it also leaves the log-sums, for the retrieved blocks to be joined with.
 cudaError_t AttendPlanned(Queue queue, const Store& store, const Plan& plan, Scratch scratch,

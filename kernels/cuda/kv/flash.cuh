@@ -7,49 +7,22 @@
 #include <cmath>
 
 #include "kernels/cuda/kv/partial.cuh"
+#include "kernels/cuda/kv/tiles.cuh"
 
 namespace longleaf::cuda_kv {
 
-inline constexpr int kFlashWarps = 4;
-inline constexpr int kFlashThreads = kFlashWarps * kLanes;
-inline constexpr int kMmaRows = 16;
-inline constexpr int kTileKeys = 64;
-// A warp loads this many neighbouring keys of a tile. They never straddle a page.
-inline constexpr int kWarpKeys = kTileKeys / kFlashWarps;
-
-// Vectors of a head's size, dealt round eight rows that each start one chunk further into the
-// banks. ldmatrix meets no conflict, and unlike a swizzle this leaves a lane one address plus
-// constants.
-template <int kHead, int kVectors>
-struct SkewedTile {
-  static constexpr int kChunks = kHead / kChunk;
-
-  // Vector 8 * eight + row.
-  __device__ __forceinline__ uint4* At(int eight, int row, int chunk) {
-    return &rows[row][eight * kChunks + chunk];
-  }
-
-  uint4 rows[8][kVectors / 8 * kChunks + 1];
-};
-
 // Each warp holds kStacks stacks of 16 members. Two halve the reads of shared memory for each
 // product, which is what bounds prefill; one keeps decoding's work small.
-//
-// `Keys` says where keys lie, and which of them matter:
-//   Range any, all                  the keys that some member sees, and those that all see
-//   const Bf16* keys, values        to which an offset is added
-//   int64_t Offset(int key)
-//   bool InOrderBelow(int key)      whether earlier keys follow each other within their pages
-template <int kHead, int kStacks>
+template <class Tiles, int kStacks>
 class Flash {
  public:
+  static constexpr int kHead = Tiles::kHead;
   static constexpr int kMembers = kFlashWarps * kStacks * kMmaRows;
   static constexpr int kChunks = kHead / kChunk;
 
   struct Shared {
     SkewedTile<kHead, kMembers> queries;
-    SkewedTile<kHead, kTileKeys> keys[2];
-    SkewedTile<kHead, kTileKeys> values[2];
+    Tiles tiles;
     Range visible[kMembers];  // The caller's to fill before Fold.
   };
 
@@ -85,17 +58,15 @@ class Flash {
   template <class Keys>
   __device__ __forceinline__ void Fold(const Keys& keys) {
     int first = keys.any.begin / kTileKeys * kTileKeys;
-    LoadTile(keys, first, 0);
-    for (int stage = 0; first < keys.any.end; first += kTileKeys, stage ^= 1) {
-      WaitCopies<0>();
-      __syncthreads();
-      if (first + kTileKeys < keys.any.end) LoadTile(keys, first + kTileKeys, stage ^ 1);
+    shared_.tiles.Start(keys, first);
+    for (; first < keys.any.end; first += kTileKeys) {
+      shared_.tiles.Advance(keys, first);
       if (!HasMembers()) continue;
       Scores scores = {};
-      MultiplyKeys(shared_.keys[stage], scores);
+      MultiplyKeys(shared_.tiles.keys(first), scores);
       if (first < keys.all.begin || first + kTileKeys > keys.all.end) Mask(first, scores);
       Exponentiate(scores);
-      MultiplyValues(scores, shared_.values[stage]);
+      MultiplyValues(scores, shared_.tiles.values(first));
     }
     if (HasMembers()) {
       ForEachHalf([&](int stack, int half) {
@@ -182,7 +153,7 @@ class Flash {
   }
 
  private:
-  using Tile = SkewedTile<kHead, kTileKeys>;
+  using Tile = typename Tiles::Tile;
   using Scores = float[kStacks][kTileKeys / 8][4];
 
   // Of each 16 x 8 product, a thread holds two columns from Column(), for a member in each half.
@@ -199,34 +170,6 @@ class Flash {
     for (int i = 0; i < 2 * kStacks; ++i) visit(i / 2, i % 2);
   }
   __device__ __forceinline__ bool HasMembers() const { return FirstMember(0) < members_; }
-
-  // Keys that no member sees become zeros: their slots may hold NaN, or their pages be gone.
-  template <class Keys>
-  __device__ __forceinline__ void LoadTile(const Keys keys, int first, int stage) {
-    constexpr int kStep = kLanes / kChunks;
-    const int chunk = Lane() % kChunks;
-    const int own = Lane() / kChunks;
-    const int run = first + Warp() * kWarpKeys;
-    const auto copy = [&](int i, int64_t offset) {
-      const bool seen = Contains(keys.any, run + own + i);
-      const int eight = Warp() * (kWarpKeys / 8) + i / 8;
-      CopyAsync16(shared_.keys[stage].At(eight, own + i % 8, chunk), keys.keys + offset, seen);
-      CopyAsync16(shared_.values[stage].At(eight, own + i % 8, chunk), keys.values + offset, seen);
-    };
-    if (keys.InOrderBelow(run + kWarpKeys)) {
-      const bool seen = run < keys.any.end && run + kWarpKeys > keys.any.begin;
-      const int64_t offset = (seen ? keys.Offset(run) : 0) + Lane() * kChunk;
-#pragma unroll
-      for (int i = 0; i < kWarpKeys; i += kStep) copy(i, offset + i * kHead);
-    } else {
-#pragma unroll 1
-      for (int i = 0; i < kWarpKeys; i += kStep) {
-        const int key = run + own + i;
-        copy(i, (Contains(keys.any, key) ? keys.Offset(key) : 0) + chunk * kChunk);
-      }
-    }
-    CommitCopies();
-  }
 
   __device__ __forceinline__ void MultiplyKeys(Tile& keys, Scores& scores) const {
 #pragma unroll

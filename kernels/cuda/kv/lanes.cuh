@@ -3,14 +3,16 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/block.cuh"
 #include "kernels/cuda/kv/store.h"
-#include "kernels/cuda/ptx.cuh"
 
 namespace longleaf::cuda_kv {
 
 inline constexpr int kLanes = 32;
 inline constexpr unsigned kAllLanes = ~0U;
-inline constexpr int kChunk = 8;  // Numbers in a 16-byte access.
+inline constexpr int kChunkBytes = 16;
+inline constexpr int kChunk = 8;  // bf16 numbers in as many bytes.
+inline constexpr int kMmaRows = 16;
 
 __device__ __forceinline__ int Thread() { return static_cast<int>(threadIdx.x); }
 __device__ __forceinline__ int Lane() { return static_cast<int>(threadIdx.x % kLanes); }
@@ -41,6 +43,13 @@ __device__ __forceinline__ uint32_t Pack(float low, float high) {
 }
 __device__ __forceinline__ float Low(uint32_t pair) { return __uint_as_float(pair << 16); }
 __device__ __forceinline__ float High(uint32_t pair) { return __uint_as_float(pair & 0xFFFF0000); }
+
+__device__ __forceinline__ uint4 Narrow(const Octet& x) {
+  return {Pack(x[0], x[1]), Pack(x[2], x[3]), Pack(x[4], x[5]), Pack(x[6], x[7])};
+}
+__device__ __forceinline__ Octet Widen(uint4 x) {
+  return {{Low(x.x), High(x.x), Low(x.y), High(x.y), Low(x.z), High(x.z), Low(x.w), High(x.w)}};
+}
 
 __device__ __forceinline__ uint4& ChunkAt(Bf16* first) { return *reinterpret_cast<uint4*>(first); }
 __device__ __forceinline__ uint4 ChunkAt(const Bf16* first) {

@@ -36,7 +36,7 @@ class Allocator {
     if (capacity_.host_pages > 0) {
       ASSIGN_OR_RETURN(memory_.host_pool,
                        PinnedPool::Create(device_, capacity_.host_pages, shape_.HostPageBytes()));
-      memory_.store.host_pool = reinterpret_cast<Bf16*>(memory_.host_pool->data());
+      memory_.store.host_pool = memory_.host_pool->data();
     }
     return std::move(memory_);
   }
@@ -74,16 +74,20 @@ class Allocator {
     store = {.rule = shape_.rule,
              .capacity = capacity_,
              .head_size = shape_.head_size,
+             .int8 = shape_.int8,
              .group_heads = shape_.group_heads,
              .slices = shape_.slices,
+             .page_summaries = shape_.Summaries(),
              .summary_width = shape_.SummaryWidth(),
              .importance_span = shape_.ImportanceSpan(),
              .query_rows = config_.max_rows,
              .score_scale = static_cast<float>(std::numbers::log2e / std::sqrt(shape_.head_size))};
     const int64_t slices = shape_.slices;
-    store.device_pool = Array<Bf16>(capacity_.device_pages * store.DevicePageSize(), "the KV pool");
+    store.device_pool =
+        Array<std::byte>(capacity_.device_pages * store.DevicePageBytes(), "the KV pool");
     store.summaries =
-        Array<Bf16>(capacity_.page_ids * slices * store.summary_width, "the blocks' summaries");
+        Array<Bf16>(int64_t{capacity_.page_ids} * store.page_summaries * store.summary_width,
+                    "the blocks' summaries");
     store.importance =
         Zeros<float>(capacity_.states * slices * store.group_heads * store.importance_span,
                      "the keys' importance");
@@ -100,6 +104,8 @@ class Allocator {
     if (store.rule.moves_far_keys()) {
       store.far_queries = Array<Bf16>(layer_members * store.head_size, "the far queries");
     }
+    store.index_queries = Array<Bf16>(
+        int64_t{config_.max_rows} * config_.max_heads * store.rule.index_size, "the index queries");
     if (store.rule.retrieves()) store.log_sums = Array<float>(members, "the log-sums");
   }
 
@@ -130,7 +136,7 @@ class Allocator {
       tasks = Array<Task>(MaxTasks(plan.slots, config_.max_rows, shape_.group_heads),
                           "attention's plan");
     }
-    memory_.parking = Array<float>(ParkingSize(shape_.head_size, device_.multiprocessors()),
+    memory_.parking = Array<float>(ParkingSize(memory_.store.Format(), device_.multiprocessors()),
                                    "attention's running totals");
   }
 
@@ -145,6 +151,7 @@ class Allocator {
         .retrieve = store.rule.retrieve};
     const int64_t scores = SelectionScratch(store, retrieval.selection);
     NeedScratch(Room(pairs, scores) * scores);
+    if (store.rule.indexed()) NeedScratch(config_.max_heads * scores);
     retrieval.wave_room = Room(pairs, RetrievedScratch(store));
     NeedScratch(retrieval.wave_room * RetrievedScratch(store));
 
@@ -166,13 +173,13 @@ class Allocator {
     const int64_t lines = int64_t{store.slices} * capacity_.cache_lines;
     constexpr std::string_view kCache = "the cache of retrieved blocks";
     retrieval.cache = {
-        .slices = Array<Bf16>(lines * store.SliceSize(), kCache),
+        .slices = Array<std::byte>(lines * store.SliceBytes(), kCache),
         .lines = Zeros<SliceCache::Line>(lines, kCache),
         .guesses = Zeros<int32_t>(int64_t{store.slices} * capacity_.host_pages, kCache),
         .counters = Zeros<SliceCache::Counters>(1, kCache)};
     if (capacity_.host_pages > 0) {
       retrieval.staging =
-          Array<Bf16>(StagingSlices(device_.multiprocessors()) * store.SliceSize(), kCache);
+          Array<std::byte>(StagingSlices(device_.multiprocessors()) * store.SliceBytes(), kCache);
     }
     retrieval.fetches =
         Own<FetchCounts>(device_.AllocatePinned(sizeof(FetchCounts), "the fetch counts"));

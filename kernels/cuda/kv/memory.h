@@ -29,7 +29,7 @@ struct Memory {
   std::unique_ptr<PinnedPool> host_pool;
 };
 
-// Scratch stays under this, unless a single row and head needs more. Larger steps go in waves.
+// Scratch stays under this, unless a single row needs more. Larger steps go in waves.
 inline constexpr int64_t kScratchBytes = 256 << 20;
 
 // There is at least one slice.

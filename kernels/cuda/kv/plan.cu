@@ -60,7 +60,8 @@ class SegmentPlanner {
     const int slots = segment_.rows * shared.parts;
     const int blocks =
         CeilDiv(segment_.rows * store_.group_heads, TaskMembers(wide_)) * plan_.max_heads;
-    if (shared.parts == 1 || slots > plan_.slots || (wide_ && blocks >= multiprocessors)) {
+    if (shared.parts == 1 || NeverSpreads(store_.rule) || slots > plan_.slots ||
+        (wide_ && blocks >= multiprocessors)) {
       return shared;
     }
     const int first_slot = Claim(&plan_.counters->slots, slots);

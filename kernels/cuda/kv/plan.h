@@ -47,7 +47,14 @@ class Splits {
   int window_;
 };
 
-LONGLEAF_SHARED inline int FarParts(const AttentionRule& rule) { return rule.retrieves() ? 2 : 0; }
+// An index has neither sinks nor an unsealed rest.
+LONGLEAF_SHARED inline int FarParts(const AttentionRule& rule) { return rule.summarizes() ? 2 : 0; }
+
+// Where an index's only local block lies within a split, every row's keys are one part.
+LONGLEAF_SHARED inline bool NeverSpreads(const AttentionRule& rule) {
+  return rule.indexed() && rule.window == rule.block &&
+         Splits(rule).Keys(0).size() % rule.block == 0;
+}
 
 // Short segments go to tasks of up to 64 members, and long ones to tasks of up to 128.
 LONGLEAF_SHARED constexpr int TaskMembers(bool wide) { return wide ? 128 : 64; }
@@ -75,8 +82,8 @@ struct Task {
 
 struct PlanCounters {
   int slots = 0;
-  int tasks[2] = {};  // Narrow and wide, here and below.
-  int taken[2] = {};  // By the blocks of the layer that is running.
+  int tasks[2] = {};       // Narrow and wide, here and below.
+  unsigned taken[2] = {};  // By the blocks of the layer that is running; 0 between layers.
 };
 
 struct Plan {

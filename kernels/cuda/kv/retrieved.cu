@@ -7,8 +7,8 @@ namespace {
 constexpr int kResidentBlocks = 2;
 constexpr int kJoinThreads = 128;
 
-template <int kHead>
-using VisitFlash = Flash<kHead, 1>;
+template <class Tiles>
+using VisitFlash = Flash<Tiles, 1>;
 
 struct RetrievedParams {
   Store store;
@@ -26,30 +26,31 @@ struct RetrievedParams {
 };
 
 // All keys of one slice.
-template <int kHead>
+template <class Tiles>
 struct SliceKeys {
   Range any;
   Range all;
-  const Bf16* keys;
-  const Bf16* values;
+  const std::byte* keys;
+  const std::byte* values;
 
   __device__ static bool InOrderBelow(int /*key*/) { return true; }
-  __device__ static int64_t Offset(int key) { return int64_t{key} * kHead; }
+  __device__ static TokenPlace Find(int key) {
+    return PlaneFormat{Tiles::kHead, Tiles::kInt8}.Find(key);
+  }
 };
 
 // By the whole block. Several loads are in flight for each thread, to cover the bus's latency.
-__device__ __forceinline__ void CopySlice(Bf16* to, const Bf16* from, int size) {
+__device__ __forceinline__ void CopySlice(uint4* to, const uint4* from, int size) {
   constexpr int kInFlight = 8;
-  constexpr int kStride = kFlashThreads * kChunk;
-  for (int first = Thread() * kChunk; first < size; first += kInFlight * kStride) {
+  for (int first = Thread(); first < size; first += kInFlight * kFlashThreads) {
     uint4 chunks[kInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kStride < size) chunks[i] = ChunkAt(from + first + i * kStride);
+      if (first + i * kFlashThreads < size) chunks[i] = from[first + i * kFlashThreads];
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kStride < size) ChunkAt(to + first + i * kStride) = chunks[i];
+      if (first + i * kFlashThreads < size) to[first + i * kFlashThreads] = chunks[i];
     }
   }
   __syncthreads();
@@ -57,32 +58,35 @@ __device__ __forceinline__ void CopySlice(Bf16* to, const Bf16* from, int size) 
 
 // Returns where to read the slice. A miss is copied to its line. Without one it is read in place,
 // or staged if it will be read more than once.
-__device__ __forceinline__ const Bf16* Fetch(const RetrievedParams& params, const Visit& visit,
-                                             int slice, bool read_once) {
+__device__ __forceinline__ const std::byte* Fetch(const RetrievedParams& params, const Visit& visit,
+                                                  int slice, bool read_once) {
   const Store& store = params.store;
-  if (visit.page.on_device()) {
-    return store.FarKeys(slice) + visit.page.home * store.DevicePageSize();
-  }
-  const Bf16* on_host = store.HostSlice(visit.page.host_place(), slice);
+  if (visit.page.on_device()) return store.DeviceSlice(visit.page.home, slice);
+  const std::byte* on_host = store.HostSlice(visit.page.host_place(), slice);
   if (visit.line < 0 && read_once) return on_host;
   const int64_t line = int64_t{slice} * store.capacity.cache_lines + visit.line;
-  Bf16* copy = visit.line < 0 ? params.retrieval.staging + blockIdx.x * store.SliceSize()
-                              : params.retrieval.cache.slices + line * store.SliceSize();
-  if (visit.missed) CopySlice(copy, on_host, static_cast<int>(store.SliceSize()));
+  std::byte* copy = visit.line < 0 ? params.retrieval.staging + blockIdx.x * store.SliceBytes()
+                                   : params.retrieval.cache.slices + line * store.SliceBytes();
+  if (visit.missed) {
+    CopySlice(reinterpret_cast<uint4*>(copy), reinterpret_cast<const uint4*>(on_host),
+              static_cast<int>(store.SliceBytes() / kChunkBytes));
+  }
   return copy;
 }
 
-template <int kHead>
+template <class Tiles>
 __device__ __forceinline__ void RunVisit(const RetrievedParams& params, int wave_head,
                                          const Visit& visit) {
-  using Flash = VisitFlash<kHead>;
+  using Flash = VisitFlash<Tiles>;
+  static_assert(Flash::kMembers == kVisitMembers);
   const Store& store = params.store;
   const int head = params.wave.heads.begin + wave_head;
   const int group = store.group_heads;
   const int members = visit.picks.size() * group;
   const int32_t* picks = params.retrieval.visits.picks + params.Run(wave_head) + visit.picks.begin;
   const Bf16* queries = store.FarQueries(params.first_slice, head);
-  const Bf16* slice = Fetch(params, visit, params.first_slice + head, members <= Flash::kMembers);
+  const std::byte* slice =
+      Fetch(params, visit, params.first_slice + head, members <= Flash::kMembers);
   const Range keys = {0, store.rule.block};
 
   for (int first = 0; first < members; first += Flash::kMembers) {
@@ -91,9 +95,9 @@ __device__ __forceinline__ void RunVisit(const RetrievedParams& params, int wave
     flash.LoadQueries([&](int member) {
       const int row =
           params.wave.rows.begin + picks[(first + member) / group] / store.rule.retrieve;
-      return queries + int64_t{row * group + (first + member) % group} * kHead;
+      return queries + int64_t{row * group + (first + member) % group} * Tiles::kHead;
     });
-    flash.Fold(SliceKeys<kHead>{keys, keys, slice, slice + store.PlaneSize()});
+    flash.Fold(SliceKeys<Tiles>{keys, keys, slice, slice + store.PlaneBytes()});
     flash.StorePartials(params.partials, [&](int member) {
       return (params.Run(wave_head) + picks[(first + member) / group]) * group +
              (first + member) % group;
@@ -102,18 +106,18 @@ __device__ __forceinline__ void RunVisit(const RetrievedParams& params, int wave
 }
 
 // The wave's visits, head after head, are dealt round the blocks.
-template <int kHead>
+template <class Tiles>
 __global__ void __launch_bounds__(kFlashThreads, kResidentBlocks)
     VisitKernel(RetrievedParams params) {
   const Visits& visits = params.retrieval.visits;
-  auto& shared = Smem<typename VisitFlash<kHead>::Shared>();
-  if (Thread() < VisitFlash<kHead>::kMembers)
+  auto& shared = Smem<typename VisitFlash<Tiles>::Shared>();
+  if (Thread() < VisitFlash<Tiles>::kMembers)
     shared.visible[Thread()] = {0, params.store.rule.block};
   int index = static_cast<int>(blockIdx.x);
   for (int head = 0; head < params.wave.heads.size(); index -= visits.counts[head++]) {
     for (; index < visits.counts[head]; index += static_cast<int>(gridDim.x)) {
       const Visit visit = visits.visits[params.Run(head) + index];
-      RunVisit<kHead>(params, head, visit);
+      RunVisit<Tiles>(params, head, visit);
     }
   }
 }
@@ -158,9 +162,10 @@ struct Variant {
   size_t smem;
 };
 
-Variant VariantFor(int head_size) {
-  return head_size == 64 ? Variant{VisitKernel<64>, sizeof(VisitFlash<64>::Shared)}
-                         : Variant{VisitKernel<128>, sizeof(VisitFlash<128>::Shared)};
+Variant VariantFor(PlaneFormat format) {
+  return WithTiles(format, []<class Tiles>(std::type_identity<Tiles>) {
+    return Variant{VisitKernel<Tiles>, sizeof(typename VisitFlash<Tiles>::Shared)};
+  });
 }
 
 cudaError_t RunWave(Queue queue, const RetrievedParams& params) {
@@ -170,7 +175,7 @@ cudaError_t RunWave(Queue queue, const RetrievedParams& params) {
                      params.batch, params.first_slice, params.wave)) {
     return error;
   }
-  const Variant variant = VariantFor(params.store.head_size);
+  const Variant variant = VariantFor(params.store.Format());
   const dim3 resident = Grid(StagingSlices(queue.multiprocessors));
   if (const cudaError_t error =
           Launch(variant.kernel, {resident, kFlashThreads, variant.smem, queue.stream}, params)) {
@@ -182,8 +187,8 @@ cudaError_t RunWave(Queue queue, const RetrievedParams& params) {
 
 }  // namespace
 
-cudaError_t SetUpRetrieved(int head_size) {
-  const Variant variant = VariantFor(head_size);
+cudaError_t SetUpRetrieved(PlaneFormat format) {
+  const Variant variant = VariantFor(format);
   return cudaFuncSetAttribute(variant.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                               static_cast<int>(variant.smem));
 }

@@ -11,12 +11,12 @@ struct Retrieval {
   SliceCache cache;
   Visits visits;
   int64_t wave_room = 0;           // The (row, head) pairs that `visits` and the scratch can hold.
-  Bf16* staging = nullptr;         // A slice for each resident block.
+  std::byte* staging = nullptr;    // A slice for each resident block.
   FetchCounts* fetches = nullptr;  // In host memory: a copy of the cache's counters.
 };
 
 // Once on each device, before the first launch.
-cudaError_t SetUpRetrieved(int head_size);
+cudaError_t SetUpRetrieved(PlaneFormat format);
 
 int StagingSlices(int multiprocessors);
 

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "kernels/cuda/kv/index.h"
 #include "kernels/cuda/kv/selection.h"
 #include "kernels/cuda/kv/top_k.cuh"
 
@@ -18,13 +19,17 @@ constexpr int kWarpBlocks = 32;
 //                                  (BySketch has its own ScoreTile instead)
 //   Pool(store, dots, stride, n)   by a block of threads; leaves the scores over probe 0's dots
 
-struct ByRepresentatives {
+// The dots of a row's only probe are its scores.
+struct ByOneProbe {
   __host__ __device__ static int Probes(const Store& /*store*/) { return 1; }
+  __device__ static void Pool(const Store& /*store*/, float* /*dots*/, int64_t /*stride*/,
+                              int /*blocks*/) {}
+};
+
+struct ByRepresentatives : ByOneProbe {
   __device__ static uint4 Chunk(const Store& store, const Bf16* queries, int probe, int channel) {
     return ChunkAt(queries + int64_t{probe} * store.summary_width + channel);
   }
-  __device__ static void Pool(const Store& /*store*/, float* /*dots*/, int64_t /*stride*/,
-                              int /*blocks*/) {}
 };
 
 // Each query head is a probe, and votes through a softmax over the blocks.
@@ -85,12 +90,14 @@ struct SelectParams {
   Batch batch;
   int first_slice;
   Wave wave;
-  float* dots;  // [head][row][probe][block], within the wave.
+  float* dots;  // [head][row][probe][block], within the wave; with an index, rows come first.
 
   __device__ int RowIndex() const { return wave.rows.begin + static_cast<int>(blockIdx.x); }
   __device__ int Head() const { return wave.heads.begin + static_cast<int>(blockIdx.y); }
   __device__ float* Dots(int probes) const {
-    return dots + (int64_t{blockIdx.y} * gridDim.x + blockIdx.x) * probes * selection.max_blocks;
+    const int64_t pair = store.rule.indexed() ? blockIdx.x * gridDim.y + blockIdx.y
+                                              : blockIdx.y * gridDim.x + blockIdx.x;
+    return dots + pair * probes * selection.max_blocks;
   }
 };
 
@@ -261,6 +268,12 @@ __global__ void __launch_bounds__(TopK::kThreads) ChooseKernel(SelectParams para
 }
 
 template <class Selector>
+cudaError_t Choose(Queue queue, const SelectParams& params) {
+  const dim3 grid = Grid(params.wave.rows.size(), params.wave.heads.size());
+  return Launch(ChooseKernel<Selector>, {grid, TopK::kThreads, sizeof(TopK), queue.stream}, params);
+}
+
+template <class Selector>
 cudaError_t SelectWave(Queue queue, const SelectParams& params) {
   const int rows = params.wave.rows.size();
   const int heads = params.wave.heads.size();
@@ -272,11 +285,10 @@ cudaError_t SelectWave(Queue queue, const SelectParams& params) {
                  params)) {
     return error;
   }
-  return Launch(ChooseKernel<Selector>,
-                {Grid(rows, heads), TopK::kThreads, sizeof(TopK), queue.stream}, params);
+  return Choose<Selector>(queue, params);
 }
 
-// The one place that lists the selectors.
+// The one place that lists the selectors that summarize.
 template <class Use>
 auto WithSelector(const Store& store, Use use) {
   if (store.rule.selector == Selector::kSketch) {
@@ -288,13 +300,25 @@ auto WithSelector(const Store& store, Use use) {
 }  // namespace
 
 int64_t SelectionScratch(const Store& store, const Selection& selection) {
+  if (store.rule.indexed()) return selection.max_blocks;
   return int64_t{selection.max_blocks} *
          WithSelector(store, [&](auto selector) { return selector.Probes(store); });
 }
 
 cudaError_t SelectBlocks(Queue queue, const Store& store, const Selection& selection,
-                         Scratch scratch, const Batch& batch, const AttentionLayer& layer) {
+                         Scratch scratch, const Batch& batch, const Layer& layer) {
   const int64_t room = scratch.size / SelectionScratch(store, selection);
+  if (store.rule.indexed()) {  // The heads share their keys, so waves cut only the rows.
+    return ForEachWave(batch.row_count, 1, room / layer.heads, [&](Wave wave) {
+      wave.heads = {0, layer.heads};
+      if (const cudaError_t error = ScoreByIndex(queue, store, batch, layer,
+                                                 {scratch.data, wave.rows, selection.max_blocks})) {
+        return error;
+      }
+      return Choose<ByOneProbe>(queue,
+                                {store, selection, batch, layer.first_slice, wave, scratch.data});
+    });
+  }
   return ForEachWave(batch.row_count, layer.heads, room, [&](const Wave& wave) {
     const SelectParams params = {store, selection, batch, layer.first_slice, wave, scratch.data};
     return WithSelector(

@@ -26,6 +26,6 @@ struct Selection {
 int64_t SelectionScratch(const Store& store, const Selection& selection);
 
 cudaError_t SelectBlocks(Queue queue, const Store& store, const Selection& selection,
-                         Scratch scratch, const Batch& batch, const AttentionLayer& layer);
+                         Scratch scratch, const Batch& batch, const Layer& layer);
 
 }  // namespace longleaf::cuda_kv

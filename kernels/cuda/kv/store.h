@@ -18,62 +18,103 @@ struct Queue {
   int multiprocessors = 0;
 };
 
-// Finds a token within a plane of the device pool.
-struct PageLayout {
-  int64_t page_size = 0;
-  int block = 0;
-  int head_size = 0;
+inline constexpr int kRunTokens = 16;
 
-  LONGLEAF_SHARED int64_t Offset(const PageRef* table, int slot) const {
-    return table[slot / block].home * page_size + slot % block * head_size;
+// Where a token lies, counted from the start of a plane.
+struct TokenPlace {
+  int64_t run = 0;  // In bytes.
+  int index = 0;    // Within the run.
+};
+
+// A plane is runs of 16 tokens. A run is [token][channel], and under int8 then the tokens' scales.
+struct PlaneFormat {
+  int head_size = 0;
+  bool int8 = false;
+
+  LONGLEAF_SHARED constexpr int NumberBytes() const { return int8 ? 1 : 2; }
+  LONGLEAF_SHARED constexpr int NumbersAt(int index) const {
+    return index * head_size * NumberBytes();
+  }
+  LONGLEAF_SHARED constexpr int ScaleAt(int index) const {
+    return NumbersAt(kRunTokens) + index * SizeOf(DType::kBF16);
+  }
+  LONGLEAF_SHARED constexpr int RunBytes() const { return ScaleAt(int8 ? kRunTokens : 0); }
+  LONGLEAF_SHARED TokenPlace Find(unsigned token) const {
+    return {token / kRunTokens * RunBytes(), static_cast<int>(token % kRunTokens)};
   }
 };
 
-// A plane is [token][channel], and a slice is a plane of keys and then one of values. A page holds
-// its slices in order; on the device, where far keys move, their planes of window keys follow.
+// Finds a token from a plane of the device pool's first page.
+struct PageLayout {
+  int64_t page_bytes = 0;
+  int block = 0;
+
+  LONGLEAF_SHARED TokenPlace Find(PlaneFormat format, const PageRef* table, int slot) const {
+    const TokenPlace place = format.Find(slot % block);
+    return {table[slot / block].home * page_bytes + place.run, place.index};
+  }
+};
+
+// One layer's slices, and the summary that holds its index keys.
+struct Layer : AttentionLayer {
+  int summary = 0;
+};
+
+// A slice is a plane of keys and then one of values. A page holds its slices in order; on the
+// device, where far keys move, their planes of window keys follow.
 //
 // A member is one query head of one row: within a KV head, row * group_heads + the head's index.
 struct Store {
   AttentionRule rule;
   KvCapacity capacity;
   int head_size = 0;
+  bool int8 = false;
   int group_heads = 0;
   int slices = 0;
+  int page_summaries = 0;
   int summary_width = 0;
   int importance_span = 0;
   int query_rows = 0;
   float score_scale = 0;  // Turns a dot product into a logit in base 2.
 
-  Bf16* device_pool = nullptr;
-  Bf16* host_pool = nullptr;
+  std::byte* device_pool = nullptr;
+  std::byte* host_pool = nullptr;
   Bf16* summaries = nullptr;
   float* importance = nullptr;
   Bf16* near_queries = nullptr;
-  Bf16* far_queries = nullptr;  // Only where far keys move.
-  float* log_sums = nullptr;    // Of each member's weights, in base 2. Only with a selector.
+  Bf16* far_queries = nullptr;    // Only where far keys move.
+  Bf16* index_queries = nullptr;  // [row][KV head of the layer][channel]
+  float* log_sums = nullptr;      // Of each member's weights, in base 2. Only with a selector.
 
-  LONGLEAF_SHARED int64_t PlaneSize() const { return int64_t{rule.block} * head_size; }
-  LONGLEAF_SHARED int64_t SliceSize() const { return 2 * PlaneSize(); }
-  LONGLEAF_SHARED int64_t DevicePageSize() const {
-    return slices * PlaneSize() * (rule.moves_far_keys() ? 3 : 2);
+  LONGLEAF_SHARED PlaneFormat Format() const { return {head_size, int8}; }
+  LONGLEAF_SHARED int64_t PlaneBytes() const { return Format().Find(rule.block).run; }
+  LONGLEAF_SHARED int64_t SliceBytes() const { return 2 * PlaneBytes(); }
+  LONGLEAF_SHARED int64_t DevicePageBytes() const {
+    return slices * PlaneBytes() * (rule.moves_far_keys() ? 3 : 2);
   }
-  LONGLEAF_SHARED Bf16* HostSlice(int place, int slice) const {
-    return host_pool + (int64_t{place} * slices + slice) * SliceSize();
+  LONGLEAF_SHARED std::byte* DeviceSlice(int place, int slice) const {
+    return FarKeys(slice) + place * DevicePageBytes();
   }
-
-  // Planes of the device pool's first page. Add an Offset to reach a token.
-  LONGLEAF_SHARED Bf16* FarKeys(int slice) const { return device_pool + slice * SliceSize(); }
-  LONGLEAF_SHARED Bf16* Values(int slice) const { return FarKeys(slice) + PlaneSize(); }
-  LONGLEAF_SHARED Bf16* NearKeys(int slice) const {
-    return rule.moves_far_keys() ? FarKeys(slices) + slice * PlaneSize() : FarKeys(slice);
-  }
-  LONGLEAF_SHARED PageLayout Layout() const { return {DevicePageSize(), rule.block, head_size}; }
-  LONGLEAF_SHARED int64_t Offset(const PageRef* table, int slot) const {
-    return Layout().Offset(table, slot);
+  LONGLEAF_SHARED std::byte* HostSlice(int place, int slice) const {
+    return host_pool + (int64_t{place} * slices + slice) * SliceBytes();
   }
 
-  LONGLEAF_SHARED Bf16* Summary(int page_id, int slice) const {
-    return summaries + (int64_t{page_id} * slices + slice) * summary_width;
+  // Planes of the device pool's first page, from which Find counts.
+  LONGLEAF_SHARED std::byte* FarKeys(int slice) const { return device_pool + slice * SliceBytes(); }
+  LONGLEAF_SHARED std::byte* Values(int slice) const { return FarKeys(slice) + PlaneBytes(); }
+  LONGLEAF_SHARED std::byte* NearKeys(int slice) const {
+    return rule.moves_far_keys() ? FarKeys(slices) + slice * PlaneBytes() : FarKeys(slice);
+  }
+  LONGLEAF_SHARED PageLayout Layout() const { return {DevicePageBytes(), rule.block}; }
+  LONGLEAF_SHARED TokenPlace Find(const PageRef* table, int slot) const {
+    return Layout().Find(Format(), table, slot);
+  }
+
+  LONGLEAF_SHARED Bf16* Summary(int page_id, int summary) const {
+    return summaries + (int64_t{page_id} * page_summaries + summary) * summary_width;
+  }
+  LONGLEAF_SHARED Bf16* IndexKey(const PageRef* table, int slot, int summary) const {
+    return Summary(table[slot / rule.block].id, summary) + slot % rule.block * rule.index_size;
   }
   // A ring over positions.
   LONGLEAF_SHARED float* Importance(int state, int slice, int query_head) const {

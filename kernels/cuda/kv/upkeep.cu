@@ -1,14 +1,15 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/cuda/kv/lanes.cuh"
+#include "kernels/cuda/kv/plane.cuh"
 #include "kernels/cuda/kv/upkeep.h"
 
 namespace longleaf::cuda_kv {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kMoveThreads = 64;  // A chunk of each of a token's planes.
+constexpr int kPlaneThreads = 128 / kChunk;
+constexpr int kMoveThreads = 4 * kPlaneThreads;  // A token's three planes, and its index key.
 constexpr int kWarpKeys = 16;
 constexpr int kBlockKeys = kThreads / kLanes * kWarpKeys;
 constexpr int kTileRows = 8;
@@ -37,22 +38,34 @@ __device__ void ForEachSegment(const Batch& batch, KeptRows kept, Use use) {
 }
 
 // A row may move to the slot that an earlier one left, so one thread moves a chunk of them all.
+// Block i takes slice i, and the index keys in summary i.
 __global__ void __launch_bounds__(kMoveThreads, 8)
     MoveKernel(Store store, Batch batch, KeptRows all_kept) {
   const int slice = static_cast<int>(blockIdx.x);
-  const int plane = Thread() * kChunk / store.head_size;
-  if (plane >= (store.rule.moves_far_keys() ? 3 : 2)) return;
-  Bf16* chunks = (plane == 0   ? store.Values(slice)
-                  : plane == 1 ? store.FarKeys(slice)
-                               : store.NearKeys(slice)) +
-                 Thread() * kChunk % store.head_size;
+  const int part = Thread() / kPlaneThreads;
+  const int channel = Thread() % kPlaneThreads * kChunk;
+  const bool index = part == 3;
+  if (index ? slice >= store.page_summaries || channel >= store.rule.index_size
+            : (part == 2 && !store.rule.moves_far_keys()) || channel >= store.head_size) {
+    return;
+  }
+  std::byte* plane = part == 0   ? store.Values(slice)
+                     : part == 1 ? store.FarKeys(slice)
+                                 : store.NearKeys(slice);
   ForEachSegment(batch, all_kept, [&](const Segment& segment, KeptRows kept) {
     const PageRef* table = batch.pages + segment.first_entry;
+    const auto vector = [&](int slot) {
+      return StoredVector(store.Format(), plane, store.Find(table, slot));
+    };
     for (int i = 0; i < kept.count; ++i) {
       const Row row = batch.rows[kept.rows[i]];
       if (row.slot == row.position) continue;
-      ChunkAt(chunks + store.Offset(table, row.position)) =
-          ChunkAt(chunks + store.Offset(table, row.slot));
+      if (index) {
+        ChunkAt(store.IndexKey(table, row.position, slice) + channel) =
+            ChunkAt(store.IndexKey(table, row.slot, slice) + channel);
+      } else {
+        vector(row.position).Write(channel, vector(row.slot).Read(channel));
+      }
     }
   });
 }
@@ -66,10 +79,13 @@ class KeyWeigher {
       : store_(store), rows_(batch.rows), state_(segment.state), slice_(slice), keys_(keys) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Bf16* key = store.NearKeys(slice) + store.Offset(batch.pages + segment.first_entry,
-                                                             min(Key(half), keys.end - 1));
+      const StoredVector key(
+          store.Format(), store.NearKeys(slice),
+          store.Find(batch.pages + segment.first_entry, min(Key(half), keys.end - 1)));
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) chunks_[half][step] = ChunkAt(key + Channel(step));
+      for (int step = 0; step < kSteps; ++step) {
+        chunks_[half][step] = Narrow(Decode(store.Format(), key.Read(Channel(step))));
+      }
     }
   }
 
@@ -149,17 +165,27 @@ __global__ void __launch_bounds__(kThreads, 4)
   });
 }
 
+// The far keys of one slice of a page.
+struct PageKeys {
+  PlaneFormat format;
+  std::byte* plane;
+
+  __device__ StoredVector operator[](int token) const {
+    return {format, plane, format.Find(token)};
+  }
+};
+
 // The lowest and the highest value of a channel.
-__device__ float2 RangeOf(const Store& store, const Bf16* keys, int channel) {
+__device__ float2 RangeOf(const Store& store, PageKeys keys, int channel) {
   float2 range = {INFINITY, -INFINITY};
   for (int token = 0; token < store.rule.block; ++token) {
-    const float value = __bfloat162float(keys[token * store.head_size + channel]);
+    const float value = keys[token][channel];
     range = {fminf(range.x, value), fmaxf(range.y, value)};
   }
   return range;
 }
 
-__device__ void SummarizeBounds(const Store& store, const Bf16* keys, Bf16* summary) {
+__device__ void SummarizeBounds(const Store& store, PageKeys keys, Bf16* summary) {
   if (Thread() >= store.head_size) return;
   const float2 range = RangeOf(store, keys, Thread());
   summary[Thread()] = __float2bfloat16(range.x);
@@ -170,7 +196,7 @@ struct SketchSmem {
   float2 ranges[SketchLayout{128}.channels()];
 };
 
-__device__ void Sketch(const Store& store, const Bf16* keys, Bf16* summary) {
+__device__ void Sketch(const Store& store, PageKeys keys, Bf16* summary) {
   const SketchLayout layout{store.head_size};
   float2* ranges = Smem<SketchSmem>().ranges;
   if (Thread() < layout.channels())
@@ -185,11 +211,11 @@ __device__ void Sketch(const Store& store, const Bf16* keys, Bf16* summary) {
   }
   auto* words = reinterpret_cast<uint32_t*>(summary + layout.header_numbers());
   for (int word = Thread(); word < store.rule.block * layout.key_words(); word += kThreads) {
-    const Bf16* key = keys + word / layout.key_words() * store.head_size;
+    const StoredVector key = keys[word / layout.key_words()];
     const int first = word % layout.key_words() * SketchLayout::kWordCodes;
     uint32_t codes = 0;
     for (int c = first; c < first + SketchLayout::kWordCodes; ++c) {
-      codes |= SketchLayout::Encode(__bfloat162float(key[layout.Channel(c)]), ranges[c].x, step)
+      codes |= SketchLayout::Encode(key[layout.Channel(c)], ranges[c].x, step)
                << SketchLayout::Shift(c);
     }
     words[word] = codes;
@@ -197,7 +223,7 @@ __device__ void Sketch(const Store& store, const Bf16* keys, Bf16* summary) {
 }
 
 // The sum of one query head's most important keys. Shared memory has a flag for each token.
-__device__ void SumRepresentatives(const Store& store, const Bf16* keys, const float* importance,
+__device__ void SumRepresentatives(const Store& store, PageKeys keys, const float* importance,
                                    Bf16* summary) {
   bool* chosen = &Smem<bool>();
   for (int token = Thread(); token < store.rule.block; token += kThreads) {
@@ -212,7 +238,7 @@ __device__ void SumRepresentatives(const Store& store, const Bf16* keys, const f
   if (Thread() < store.head_size) {
     float sum = 0;
     for (int token = 0; token < store.rule.block; ++token) {
-      if (chosen[token]) sum += __bfloat162float(keys[token * store.head_size + Thread()]);
+      if (chosen[token]) sum += keys[token][Thread()];
     }
     summary[Thread()] = __float2bfloat16(sum);
   }
@@ -231,7 +257,7 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = Thread(); i < store.summary_width; i += kThreads) summary[i] = __float2bfloat16(0);
     return;
   }
-  const Bf16* keys = store.FarKeys(slice) + store.Offset(table, first);
+  const PageKeys keys = {store.Format(), store.FarKeys(slice) + store.Find(table, first).run};
   if (store.rule.selector == Selector::kBounds) return SummarizeBounds(store, keys, summary);
   if (store.rule.selector == Selector::kSketch) return Sketch(store, keys, summary);
   for (int head = 0; head < store.group_heads; ++head) {

@@ -43,7 +43,7 @@ class VisitPlanner {
     ForEachPick(
         [&](int pick, PageRef page) { all.ranks[run_ + pick] = atomicAdd(&Tally(page), 1); });
     ForEachPick([&](int pick, PageRef page) {
-      if (all.ranks[run_ + pick] == 0) AddVisit(page);
+      if (all.ranks[run_ + pick] == 0) AddVisits(page);
     });
     ForEachPick([&](int pick, PageRef page) {
       all.picks[run_ + Tally(page) + all.ranks[run_ + pick]] = pick;
@@ -98,14 +98,18 @@ class VisitPlanner {
     return Guess(page);
   }
 
-  __device__ void AddVisit(PageRef page) const {
+  __device__ void AddVisits(PageRef page) const {
     const int count = Tally(page);
     const int first = Tally(page) = atomicAdd(&smem_.picks, count);
-    const int index = atomicAdd(&smem_.visits, 1);
     const int line = page.on_device() ? -1 : LookUp(page);
     const bool missed = !page.on_device() && line < 0;
-    params_.visits.visits[run_ + index] = {page, {first, first + count}, line, missed};
+    const int size = missed ? count : max(1, kVisitMembers / params_.store.group_heads);
+    int index = atomicAdd(&smem_.visits, CeilDiv(count, size));
     if (missed) params_.visits.missed[run_ + atomicAdd(&smem_.misses, 1)] = index;
+    for (int pick = first; pick < first + count; pick += size) {
+      const Range picks = {pick, min(pick + size, first + count)};
+      params_.visits.visits[run_ + index++] = {page, picks, line, missed};
+    }
   }
 
   __device__ void Evict() const {

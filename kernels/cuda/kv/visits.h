@@ -20,13 +20,15 @@ struct SliceCache {
     unsigned long long misses;
   };
 
-  Bf16* slices = nullptr;      // [slice][line]
-  Line* lines = nullptr;       // [slice][line]
-  int32_t* guesses = nullptr;  // [slice][host place]: the line that held it last.
+  std::byte* slices = nullptr;  // [slice][line]
+  Line* lines = nullptr;        // [slice][line]
+  int32_t* guesses = nullptr;   // [slice][host place]: the line that held it last.
   Counters* counters = nullptr;
 };
 
-// One slice that some rows have chosen.
+// One slice that some rows have chosen. Unless it must be fetched, it has a visit for every
+// kVisitMembers of their members, so that a block that all rows want holds nothing up.
+inline constexpr int kVisitMembers = 64;
 struct Visit {
   PageRef page;
   Range picks;   // In Visits::picks.

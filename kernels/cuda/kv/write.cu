@@ -1,36 +1,17 @@
-#include "kernels/cuda/kv/lanes.cuh"
+#include "kernels/cuda/kv/plane.cuh"
 #include "kernels/cuda/kv/write.h"
 
 namespace longleaf::cuda_kv {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kBlockColumns = kThreads * kChunk;
 constexpr int kMaxPairs = 64;
-
-// One thread's channels of a head. Neighbouring lanes hold the rest.
-struct Channels {
-  float at[kChunk];
-};
 
 struct RotationSmem {
   float channels[kChunk][kThreads];
   float2 turns[kMaxPairs];
 };
-
-__device__ __forceinline__ Channels LoadChannels(const float* first) {
-  const float4 a = reinterpret_cast<const float4*>(first)[0];
-  const float4 b = reinterpret_cast<const float4*>(first)[1];
-  return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
-}
-
-__device__ __forceinline__ uint4 Narrow(const Channels& x) {
-  return {Pack(x.at[0], x.at[1]), Pack(x.at[2], x.at[3]), Pack(x.at[4], x.at[5]),
-          Pack(x.at[6], x.at[7])};
-}
-
-__device__ __forceinline__ Channels Widen(uint4 x) {
-  return {{Low(x.x), High(x.x), Low(x.y), High(x.y), Low(x.z), High(x.z), Low(x.w), High(x.w)}};
-}
 
 // The cosine and sine for the calling thread's pair of channels.
 __device__ __forceinline__ float2 Angle(const AttentionRule& rule, const Rotation& rotation,
@@ -43,13 +24,12 @@ __device__ __forceinline__ float2 Angle(const AttentionRule& rule, const Rotatio
 }
 
 // By a whole warp, through shared memory: a channel's partner may be anywhere in another lane.
-__device__ __forceinline__ Channels Rotate(const Channels& x, int chunk, const float2* turns,
-                                           int pairs) {
+__device__ __forceinline__ Octet Rotate(const Octet& x, int chunk, const float2* turns, int pairs) {
   auto& channels = Smem<RotationSmem>().channels;
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) channels[i][Thread()] = x.at[i];
+  for (int i = 0; i < kChunk; ++i) channels[i][Thread()] = x[i];
   __syncwarp();
-  Channels rotated = x;
+  Octet rotated = x;
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
     const int channel = chunk * kChunk + i;
@@ -57,23 +37,22 @@ __device__ __forceinline__ Channels Rotate(const Channels& x, int chunk, const f
     const bool first_half = channel < pairs;
     const int partner = first_half ? channel + pairs : channel - pairs;
     const float2 turn = turns[min(channel, partner)];
-    rotated.at[i] = __fmaf_rn(channels[partner % kChunk][Thread() - chunk + partner / kChunk],
-                              first_half ? -turn.y : turn.y, __fmul_rn(x.at[i], turn.x));
+    rotated[i] = __fmaf_rn(channels[partner % kChunk][Thread() - chunk + partner / kChunk],
+                           first_half ? -turn.y : turn.y, __fmul_rn(x[i], turn.x));
   }
   __syncwarp();
   return rotated;
 }
 
 // By a whole warp.
-__device__ __forceinline__ Channels Normalise(Channels x, const float* gain, int head_size,
-                                              float epsilon) {
+__device__ __forceinline__ Octet Normalise(Octet x, const float* gain, int size, float epsilon) {
   float squares = 0;
 #pragma unroll
-  for (const float value : x.at) squares = __fmaf_rn(value, value, squares);
+  for (const float value : x.values) squares = __fmaf_rn(value, value, squares);
   const float scale =
-      rsqrtf(SumOverLanes(squares, head_size / kChunk) / static_cast<float>(head_size) + epsilon);
+      rsqrtf(SumOverLanes(squares, size / kChunk) / static_cast<float>(size) + epsilon);
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) x.at[i] = x.at[i] * scale * gain[i];
+  for (int i = 0; i < kChunk; ++i) x[i] = x[i] * scale * gain[i];
   return x;
 }
 
@@ -90,14 +69,36 @@ __global__ void TurnsKernel(AttentionRule rule, Rotation rotation, Batch batch) 
       Angle(rule, rotation, turning, batch.rows[row].position);
 }
 
-// A thread takes one chunk of one row's queries, keys or values. All go through the same warp-wide
+struct WriteParams {
+  Store store;
+  Rotation rotation;
+  Batch batch;
+  Layer layer;
+  Tensor qkv;
+
+  // Of a row. Any index queries and the index key follow.
+  __host__ __device__ int Columns() const {
+    return layer.heads * (store.group_heads + 2) * store.head_size;
+  }
+  __host__ __device__ int IndexColumns() const { return (layer.heads + 1) * store.rule.index_size; }
+
+  __device__ __forceinline__ Octet Load(int column) const {
+    return LoadOctet(qkv.Row<float>(blockIdx.x) + column);
+  }
+  __device__ __forceinline__ Octet Rotated(const Octet& x, int channel, Turning turning) const {
+    return Rotate(x, channel / kChunk,
+                  TurnsOf(store.rule, rotation, static_cast<int>(blockIdx.x), turning),
+                  rotation.pairs);
+  }
+};
+
+// A thread takes one chunk of the row's queries, keys or values. All go through the same warp-wide
 // steps, since a warp may hold heads of each kind.
-__global__ void __launch_bounds__(kThreads)
-    WriteKernel(Store store, Rotation rotation, Batch batch, AttentionLayer layer, Tensor qkv) {
-  const int row_index = static_cast<int>(blockIdx.x);
-  const Row row = batch.rows[row_index];
-  if (row.segment < 0) return;
-  const int column = (static_cast<int>(blockIdx.y) * kThreads + Thread()) * kChunk;
+__device__ __forceinline__ void WriteHeads(const WriteParams& params, const Row& row, int column) {
+  const Store& store = params.store;
+  const Layer& layer = params.layer;
+  const PlaneFormat format = store.Format();
+  const bool moves = store.rule.moves_far_keys();
   const int head = column / store.head_size;
   const int channel = column % store.head_size;
   const int key_head = head - layer.heads * store.group_heads;
@@ -105,40 +106,80 @@ __global__ void __launch_bounds__(kThreads)
   const bool inside = value_head < layer.heads;
   const bool is_query = key_head < 0;
 
-  const Channels loaded = inside ? LoadChannels(qkv.Row<float>(row_index) + column) : Channels{};
-  Channels x = loaded;
+  const Octet loaded = inside ? params.Load(column) : Octet{};
+  Octet x = loaded;
   if (layer.query_gain != nullptr) {
     x = Normalise(x, (is_query ? layer.query_gain : layer.key_gain) + channel, store.head_size,
                   layer.epsilon);
   }
-  const auto rotated = [&](Turning turning) {
-    return Narrow(Rotate(x, channel / kChunk, TurnsOf(store.rule, rotation, row_index, turning),
-                         rotation.pairs));
+  const auto encoded = [&](const Octet& y) {
+    const StoredChunk stored = Encode(format, y);
+    return is_query ? StoredChunk{Narrow(y)} : stored;
   };
-  uint4 far = {};
-  if (store.rule.moves_far_keys()) {
-    far = rotated(is_query ? kFarQueryTurn : kFarKeyTurn);
-    if (!is_query) x = Widen(far);
+  StoredChunk far;
+  if (moves) {
+    far = encoded(params.Rotated(x, channel, is_query ? kFarQueryTurn : kFarKeyTurn));
+    if (!is_query) x = Decode(format, far);
   }
-  const uint4 near = rotated(store.rule.moves_far_keys() && !is_query ? kWindowKeyTurn : kNearTurn);
+  x = params.Rotated(x, channel, moves && !is_query ? kWindowKeyTurn : kNearTurn);
+  if (value_head >= 0) x = loaded;
+  const StoredChunk near = encoded(x);
 
   if (is_query) {
     const int group = head / store.group_heads;
-    const int at =
-        (row_index * store.group_heads + head % store.group_heads) * store.head_size + channel;
-    ChunkAt(store.NearQueries(layer.first_slice, group) + at) = near;
-    if (store.rule.moves_far_keys()) ChunkAt(store.FarQueries(layer.first_slice, group) + at) = far;
+    const int member = static_cast<int>(blockIdx.x) * store.group_heads + head % store.group_heads;
+    const int at = member * store.head_size + channel;
+    ChunkAt(store.NearQueries(layer.first_slice, group) + at) = near.words;
+    if (moves) ChunkAt(store.FarQueries(layer.first_slice, group) + at) = far.words;
     return;
   }
-  const Segment& segment = batch.segments[row.segment];
+  const Segment& segment = params.batch.segments[row.segment];
   if (!inside || row.slot < segment.stored) return;
-  const int64_t at = store.Offset(batch.pages + segment.first_entry, row.slot) + channel;
+  const TokenPlace place = store.Find(params.batch.pages + segment.first_entry, row.slot);
   if (value_head >= 0) {
-    ChunkAt(store.Values(layer.first_slice + value_head) + at) = Narrow(loaded);
+    StoredVector(format, store.Values(layer.first_slice + value_head), place).Write(channel, near);
     return;
   }
-  ChunkAt(store.NearKeys(layer.first_slice + key_head) + at) = near;
-  if (store.rule.moves_far_keys()) ChunkAt(store.FarKeys(layer.first_slice + key_head) + at) = far;
+  const int slice = layer.first_slice + key_head;
+  StoredVector(format, store.NearKeys(slice), place).Write(channel, near);
+  if (moves) StoredVector(format, store.FarKeys(slice), place).Write(channel, far);
+}
+
+// The same for the index queries and the index key.
+__device__ __forceinline__ void WriteIndex(const WriteParams& params, const Row& row, int column) {
+  const Store& store = params.store;
+  const Layer& layer = params.layer;
+  const int size = store.rule.index_size;
+  const int channel = column % size;
+  const bool inside = column < params.IndexColumns();
+  const bool is_query = column < layer.heads * size;
+
+  Octet x = inside ? params.Load(params.Columns() + column) : Octet{};
+  if (layer.index_query_gain != nullptr) {
+    x = Normalise(x, (is_query ? layer.index_query_gain : layer.index_key_gain) + channel, size,
+                  layer.epsilon);
+  }
+  const uint4 rotated = Narrow(params.Rotated(x, channel, kNearTurn));
+  const Segment& segment = params.batch.segments[row.segment];
+  if (is_query) {
+    ChunkAt(store.index_queries + int64_t{blockIdx.x} * layer.heads * size + column) = rotated;
+  } else if (inside && row.slot >= segment.stored) {
+    const PageRef* table = params.batch.pages + segment.first_entry;
+    ChunkAt(store.IndexKey(table, row.slot, layer.summary) + channel) = rotated;
+  }
+}
+
+// The grid's first dimension is the row, and the index has blocks of its own along the second.
+__global__ void __launch_bounds__(kThreads) WriteKernel(WriteParams params) {
+  const Row row = params.batch.rows[blockIdx.x];
+  if (row.segment < 0) return;
+  const int column = static_cast<int>(blockIdx.y) * kBlockColumns + Thread() * kChunk;
+  const int index_column = column - RoundUp(params.Columns(), kBlockColumns);
+  if (index_column < 0) {
+    WriteHeads(params, row, column);
+  } else {
+    WriteIndex(params, row, index_column);
+  }
 }
 
 // A block takes one token of the page, in every slice.
@@ -152,12 +193,16 @@ __global__ void __launch_bounds__(kThreads)
   __syncthreads();
   const int chunks = store.head_size / kChunk;
   const int chunk = Thread() % chunks;
-  const int64_t at = place * store.DevicePageSize() + token * store.head_size + chunk * kChunk;
+  const PlaneFormat format = store.Format();
+  const auto key_in = [&](std::byte* plane) {
+    return StoredVector(format, plane + place * store.DevicePageBytes(), format.Find(token));
+  };
   for (int first = 0; first < store.slices; first += kThreads / chunks) {
     const int slice = first + Thread() / chunks;
-    const Channels key = Widen(ChunkAt(store.FarKeys(min(slice, store.slices - 1)) + at));
-    const uint4 rotated = Narrow(Rotate(key, chunk, turns, rotation.pairs));
-    if (slice < store.slices) ChunkAt(store.NearKeys(slice) + at) = rotated;
+    const Octet far =
+        Decode(format, key_in(store.FarKeys(min(slice, store.slices - 1))).Read(chunk * kChunk));
+    const StoredChunk near = Encode(format, Rotate(far, chunk, turns, rotation.pairs));
+    if (slice < store.slices) key_in(store.NearKeys(slice)).Write(chunk * kChunk, near);
   }
 }
 
@@ -170,11 +215,11 @@ cudaError_t ComputeTurns(Queue queue, const Store& store, const Rotation& rotati
 }
 
 cudaError_t WriteRows(Queue queue, const Store& store, const Rotation& rotation, const Batch& batch,
-                      const AttentionLayer& layer, Tensor qkv) {
-  const int chunks = layer.heads * (store.group_heads + 2) * store.head_size / kChunk;
-  const dim3 grid = Grid(batch.row_count, CeilDiv(chunks, kThreads));
-  return Launch(WriteKernel, {grid, kThreads, sizeof(RotationSmem), queue.stream}, store, rotation,
-                batch, layer, qkv);
+                      const Layer& layer, Tensor qkv) {
+  const WriteParams params = {store, rotation, batch, layer, qkv};
+  const dim3 grid = Grid(batch.row_count, CeilDiv(params.Columns(), kBlockColumns) +
+                                              CeilDiv(params.IndexColumns(), kBlockColumns));
+  return Launch(WriteKernel, {grid, kThreads, sizeof(RotationSmem), queue.stream}, params);
 }
 
 cudaError_t RebuildNearKeys(Queue queue, const Store& store, const Rotation& rotation, int place,

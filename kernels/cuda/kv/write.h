@@ -16,7 +16,7 @@ struct Rotation {
 cudaError_t ComputeTurns(Queue queue, const Store& store, const Rotation& rotation,
                          const Batch& batch);
 cudaError_t WriteRows(Queue queue, const Store& store, const Rotation& rotation, const Batch& batch,
-                      const AttentionLayer& layer, Tensor qkv);
+                      const Layer& layer, Tensor qkv);
 // Under fixed positions, gives a device page the rotated keys that WriteRows gave it.
 cudaError_t RebuildNearKeys(Queue queue, const Store& store, const Rotation& rotation, int place,
                             int first_position);
