@@ -26,7 +26,7 @@ _MINIMAX: dict[str, Any] = {
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "head_dim": 64,
-    "rotary_dim": 32,
+    "partial_rotary_factor": 0.5,
     "index_n_heads": 4,
     "index_head_dim": 64,
     "index_block_size": 128,
@@ -82,9 +82,7 @@ def run(_: Model, options: Namespace) -> None:
     dense = length * 4 * config["head_dim"] * config["num_key_value_heads"]
     flags = {"threads": options.threads, "max_context": longest}
     with ExitStack() as stack:
-        # A device pool keeps pages while it has room, so the speed is measured under a limit.
-        limit = max(dense * 3 // 10, 8 << 20)
-        sparse = stack.enter_context(random_server(config, device_kv=limit, **flags))
+        sparse = stack.enter_context(random_server(config, **flags))
         # With room for all its KV on the device, so that it pays for no fetching.
         every_block = config | {"index_topk_blocks": longest // config["index_block_size"]}
         full = stack.enter_context(random_server(every_block, device_kv="2GiB", **flags))
@@ -95,7 +93,6 @@ def run(_: Model, options: Namespace) -> None:
             figures.print()
         _race(figures, f"decoding at {length // K}k", servers, prompt, 256, options.rounds)
         device = sparse.metric("kv_bytes", "device")
-    figures.add("--device-kv, MB", limit / 1e6)
     figures.add("device KV with index keys, MB", device / 1e6)
     figures.add("dense K and V, MB", dense / 1e6)
     figures.add("device KV, share of the dense size", device / dense)

@@ -61,7 +61,7 @@ absl::StatusOr<KvBudget> FitBudget(const PlanOptions& options, const Setup& setu
                            on_gpu ? "--tp" : "--host-memory", " or use a smaller model");
   }
   const KvBudget free{device - taken, on_gpu ? host : host - taken};
-  const KvBudget budget = ChooseBudget(setup, options.node.worker, on_gpu, free);
+  const KvBudget budget = ChooseBudget(setup, options.node.worker, free);
   if (budget.device > free.device) {
     return InvalidArgument("--device-kv is ", FormatSize(budget.device), ", and the weights and ",
                            "the overhead leave ", FormatSize(free.device), " on each rank");

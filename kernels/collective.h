@@ -41,7 +41,8 @@ class Collective {
   virtual void AllReduce(Tensor values) = 0;
 
   virtual absl::Status status() = 0;
-  // Time spent in the ops so far, waiting included, as of the last Backend::Finish.
+  // Time spent in the ops so far, waiting included, as of the last Backend::Finish. It may be
+  // estimated from a sample of them.
   virtual double seconds() const = 0;
   // Makes waiting and later ops fail with `reason`. Unlike the rest, safe from any thread.
   virtual void Abort(const absl::Status& reason) = 0;

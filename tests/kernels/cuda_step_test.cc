@@ -42,20 +42,20 @@ void PrintTo(const Case& step, std::ostream* out) { *out << step.name; }
 
 // docs/cuda.md quotes these.
 constexpr Case kCases[] = {
-    {"Dense", Kind::kDense, false, 1, 1, {18, 7, 0, 7, 152, 196}},
-    {"DenseExact", Kind::kDense, true, 1, 1, {25, 0, 0, 7, 152, 196}},
-    {"DenseOnTwoRanks", Kind::kDense, false, 2, 1, {22, 7, 7, 8, 152, 212}},
-    {"DenseExactOnTwoRanks", Kind::kDense, true, 2, 1, {33, 0, 11, 8, 152, 212}},
-    {"TwoStreamsOnTwoRanks", Kind::kDense, false, 2, 2, {24, 7, 7, 18, 304, 408}},
-    {"TwoStreamsExactOnTwoRanks", Kind::kDense, true, 2, 2, {47, 0, 11, 10, 304, 408}},
-    {"Retrieval", Kind::kRetrieval, false, 1, 1, {29, 7, 0, 7, 200, 196}},
-    {"RetrievalExact", Kind::kRetrieval, true, 1, 1, {36, 0, 0, 7, 200, 196}},
-    {"RetrievalOnTwoRanks", Kind::kRetrieval, false, 2, 1, {33, 7, 7, 8, 200, 212}},
-    {"RetrievalExactOnTwoRanks", Kind::kRetrieval, true, 2, 1, {44, 0, 11, 8, 200, 212}},
-    {"Experts", Kind::kExperts, false, 1, 1, {24, 7, 0, 7, 152, 196}},
-    {"ExpertsExact", Kind::kExperts, true, 1, 1, {31, 0, 0, 7, 152, 196}},
-    {"ExpertsOnTwoRanks", Kind::kExperts, false, 2, 1, {28, 7, 7, 8, 152, 212}},
-    {"ExpertsExactOnTwoRanks", Kind::kExperts, true, 2, 1, {41, 0, 11, 8, 152, 212}},
+    {"Dense", Kind::kDense, false, 1, 1, {17, 7, 0, 6, 148, 196}},
+    {"DenseExact", Kind::kDense, true, 1, 1, {24, 0, 0, 6, 148, 196}},
+    {"DenseOnTwoRanks", Kind::kDense, false, 2, 1, {21, 7, 7, 7, 148, 212}},
+    {"DenseExactOnTwoRanks", Kind::kDense, true, 2, 1, {32, 0, 11, 7, 148, 212}},
+    {"TwoStreamsOnTwoRanks", Kind::kDense, false, 2, 2, {23, 7, 7, 7, 296, 408}},
+    {"TwoStreamsExactOnTwoRanks", Kind::kDense, true, 2, 2, {46, 0, 11, 7, 296, 408}},
+    {"Retrieval", Kind::kRetrieval, false, 1, 1, {28, 7, 0, 6, 196, 196}},
+    {"RetrievalExact", Kind::kRetrieval, true, 1, 1, {35, 0, 0, 6, 196, 196}},
+    {"RetrievalOnTwoRanks", Kind::kRetrieval, false, 2, 1, {32, 7, 7, 7, 196, 212}},
+    {"RetrievalExactOnTwoRanks", Kind::kRetrieval, true, 2, 1, {43, 0, 11, 7, 196, 212}},
+    {"Experts", Kind::kExperts, false, 1, 1, {23, 7, 0, 6, 148, 196}},
+    {"ExpertsExact", Kind::kExperts, true, 1, 1, {30, 0, 0, 6, 148, 196}},
+    {"ExpertsOnTwoRanks", Kind::kExperts, false, 2, 1, {27, 7, 7, 7, 148, 212}},
+    {"ExpertsExactOnTwoRanks", Kind::kExperts, true, 2, 1, {40, 0, 11, 7, 148, 212}},
 };
 
 // Two ranks get equal shares of everything, as they do of real models.

@@ -49,9 +49,11 @@ absl::Status Model::AllocateForExperts(DType type, int rows) {
 }
 
 absl::StatusOr<Tensor> Model::Allocate(DType type, int rows, int columns) {
-  // An odd number of cache lines, so that the rows of a tile fall in different sets.
-  const int line = backend_.info().is_host ? 64 : 128;
-  const int64_t row_bytes = (CeilDiv(columns * SizeOf(type), line) | 1) * int64_t{line};
+  // On a CPU, an odd number of cache lines puts the rows of a tile in different sets. On a GPU, a
+  // collective would have to copy rows with gaps between them.
+  constexpr int64_t kLine = 64;
+  const int64_t lines = CeilDiv<int64_t>(columns * SizeOf(type), kLine);
+  const int64_t row_bytes = (backend_.info().is_host ? lines | 1 : lines) * kLine;
   ASSIGN_OR_RETURN(memory_.emplace_back(), backend_.Allocate(rows * row_bytes));
   return Tensor{memory_.back().get(), type, rows, columns, row_bytes / SizeOf(type)};
 }
@@ -79,10 +81,10 @@ void Model::Forward(const Pass& pass) {
   }
 
   if (pass.pick_count == 0) return;
-  const Tensor picked = picked_.Rows({0, pass.pick_count});
+  const Tensor picked = pass.picks != nullptr ? picked_.Rows({0, pass.pick_count}) : x;
   const Tensor logits = Logits(pass.pick_count);
   backend_.AddAndNorm(residual, delta, Floats(weights_.final_gain), spec_.epsilon, x);
-  backend_.PickRows(x, pass.picks, picked);
+  if (pass.picks != nullptr) backend_.PickRows(x, pass.picks, picked);
   backend_.Multiply(picked, spec_.tied_embeddings ? weights_.embedding : weights_.unembedding,
                     logits.Columns(vocabulary));
   pass.group.AllGather(logits, weights_.vocabulary);

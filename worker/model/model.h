@@ -22,7 +22,8 @@ struct Pass {
   std::span<const std::unique_ptr<PagedKv>> pools;
   std::span<const Batch> batches;  // By pool; they differ only in their page tables.
   std::span<const LayerKv> layers;
-  const int32_t* picks = nullptr;  // The rows whose logits are wanted, in device memory.
+  // The rows whose logits are wanted, in device memory; null if all are.
+  const int32_t* picks = nullptr;
   int pick_count = 0;
 };
 

@@ -59,21 +59,28 @@ KvBudget Total(const std::vector<Appetite>& appetites) {
   return total;
 }
 
-// Those of about the longest sequence that `bytes` on the device can hold. By the full context's, a
-// small budget would leave a sliding pool less than its window.
-std::vector<Appetite> AppetitesWithin(const Setup& setup, int64_t bytes) {
-  for (int tokens = setup.max_context;; tokens -= CeilDiv(tokens, 8)) {
-    std::vector<Appetite> appetites = AppetitesOf(setup, tokens);
-    if (tokens == 1 || Total(appetites).device <= bytes) return appetites;
-  }
-}
-
 int PagesIn(int64_t bytes, int64_t page_bytes) {
   return static_cast<int>(std::clamp<int64_t>(bytes / page_bytes, 0, kMaxPages));
 }
 
 int64_t ShareOf(int64_t bytes, int64_t part, int64_t whole) {
   return static_cast<int64_t>(static_cast<long double>(bytes) * part / whole);
+}
+
+// Those of about the longest sequence that the budget can hold. By the full context's, a small
+// budget would leave a sliding pool less than its window.
+std::vector<Appetite> AppetitesWithin(const Setup& setup, KvBudget budget) {
+  for (int tokens = setup.max_context;; tokens -= CeilDiv(tokens, 8)) {
+    std::vector<Appetite> appetites = AppetitesOf(setup, tokens);
+    const int64_t host = Total(appetites).host;
+    for (Appetite& appetite : appetites) {
+      if (!appetite.shape.rule.retrieves()) continue;
+      // What the host cannot take stays on the device.
+      const int64_t left_over = appetite.host - ShareOf(budget.host, appetite.host, host);
+      appetite.device = std::max(appetite.device, left_over);
+    }
+    if (tokens == 1 || Total(appetites).device <= budget.device) return appetites;
+  }
 }
 
 // The device bytes that go with a host tier: windows for a few sequences, and what never leaves the
@@ -90,8 +97,9 @@ int64_t BesideHost(const std::vector<Appetite>& appetites, int64_t host) {
 }
 
 // Divides one pool's bytes, and returns its cache lines.
-int PlanPool(const Setup& setup, const KvShape& shape, KvBudget budget, int& max_running,
+int PlanPool(const Setup& setup, const Appetite& appetite, KvBudget budget, int& max_running,
              PoolSpec& pool) {
+  const KvShape& shape = appetite.shape;
   pool = {.rule = shape.rule, .host_pages = PagesIn(budget.host, shape.HostPageBytes())};
   if (!shape.rule.retrieves()) {
     pool.device_pages = PagesIn(budget.device, shape.DevicePageBytes());
@@ -106,7 +114,9 @@ int PlanPool(const Setup& setup, const KvShape& shape, KvBudget budget, int& max
   const int64_t page = shape.DevicePageBytes() + summary;
   const int64_t near = NearPages(setup, shape.rule, setup.max_context);
   const int64_t spare = std::max(budget.device - near * page, budget.device / 8);
-  pool.host_pages = std::min(pool.host_pages, PagesIn(spare * 7 / 8, summary));
+  // Summaries leave room for more sequences' windows, of which a CPU runs only a few.
+  const int64_t left = setup.on_gpu ? spare / 8 : std::min(spare / 8, 2 * appetite.device);
+  pool.host_pages = std::min(pool.host_pages, PagesIn(spare - left, summary));
   budget.device -= pool.host_pages * summary;
   const int lines = std::min(
       {PagesIn(std::min(budget.device / 3, budget.device - near * page), shape.HostPageBytes()),
@@ -117,8 +127,8 @@ int PlanPool(const Setup& setup, const KvShape& shape, KvBudget budget, int& max
 
 }  // namespace
 
-KvBudget ChooseBudget(const Setup& setup, const WorkerOptions& options, bool on_gpu,
-                      KvBudget free) {
+KvBudget ChooseBudget(const Setup& setup, const WorkerOptions& options, KvBudget free) {
+  const bool on_gpu = setup.on_gpu;
   const std::vector<Appetite> appetites = AppetitesOf(setup, setup.max_context);
   const KvBudget one = Total(appetites);
   const bool retrieves = std::ranges::any_of(setup.rules, &AttentionRule::retrieves);
@@ -143,14 +153,14 @@ absl::StatusOr<MemoryPlan> PlanMemory(const Setup& setup, KvBudget budget, int m
   const std::vector<Appetite> appetites = AppetitesOf(setup, setup.max_context);
   const KvBudget total = Total(appetites);
   MemoryPlan plan{.page_ids = kMaxPages, .max_running = max_running};
-  const std::vector<Appetite> affordable = AppetitesWithin(setup, budget.device);
+  const std::vector<Appetite> affordable = AppetitesWithin(setup, budget);
   for (size_t i = 0; i < appetites.size(); ++i) {
     const Appetite& appetite = appetites[i];
     const KvBudget share{ShareOf(budget.device, affordable[i].device + affordable[i].summaries,
                                  Total(affordable).device),
                          ShareOf(budget.host, appetite.host, total.host)};
     PoolSpec& pool = plan.pools.emplace_back();
-    plan.cache_lines.push_back(PlanPool(setup, appetite.shape, share, plan.max_running, pool));
+    plan.cache_lines.push_back(PlanPool(setup, appetite, share, plan.max_running, pool));
     // Retrieval begins only where a sequence outgrows its window.
     const bool retrieves = pool.rule.retrieves();
     if (pool.device_pages < (retrieves ? pool.DeviceDemand(setup.max_context, 1) : 1)) {

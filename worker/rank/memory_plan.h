@@ -29,7 +29,7 @@ struct MemoryPlan {
 };
 
 // The user's sizes, or defaults from what is free for one rank once its weights are loaded.
-KvBudget ChooseBudget(const Setup& setup, const WorkerOptions& options, bool on_gpu, KvBudget free);
+KvBudget ChooseBudget(const Setup& setup, const WorkerOptions& options, KvBudget free);
 
 // Sized for the rank with the most slices.
 absl::StatusOr<MemoryPlan> PlanMemory(const Setup& setup, KvBudget budget, int max_running);

@@ -120,7 +120,7 @@ absl::StatusOr<KvBudget> Rank::AgreeOnBudget(const Exchange& exchange) {
   ASSIGN_OR_RETURN(const int neighbours, RanksOnThisHost(exchange));
   ASSIGN_OR_RETURN(const int64_t device, backend_->FreeBytes());
   const KvBudget free{on_gpu() ? device : device / neighbours, AvailableMemory() / neighbours};
-  KvBudget budget = ChooseBudget(setup(), options_, on_gpu(), free);
+  KvBudget budget = ChooseBudget(setup(), options_, free);
   ASSIGN_OR_RETURN(budget.device, Least(exchange, budget.device));
   ASSIGN_OR_RETURN(budget.host, Least(exchange, budget.host));
   return budget;

@@ -84,7 +84,10 @@ absl::Status Runner::Forward(const StepPlan& plan) {
               })};
   ASSIGN_OR_RETURN(Row* const device_rows, Upload(rows_, plan.rows, rows, pass_generation_));
   ASSIGN_OR_RETURN(batch.segments, Upload(segments_, plan.segments, rows, pass_generation_));
-  ASSIGN_OR_RETURN(const int32_t* picked, Upload(picks_, plan.picks, picks, pass_generation_));
+  const int32_t* picked = nullptr;
+  if (std::ssize(plan.picks) < plan.RowCount()) {
+    ASSIGN_OR_RETURN(picked, Upload(picks_, plan.picks, picks, pass_generation_));
+  }
   batch.rows = device_rows;
   for (size_t pool = 0; pool < pools_.size(); ++pool) {
     const std::vector<PageRef>& table = plan.pools[pool].table;
@@ -99,7 +102,7 @@ absl::Status Runner::Forward(const StepPlan& plan) {
     model_.Forward({group_, pools_, batches_, layout_.layers, picked, picks});
   };
   // Only decoding and verification repeat their shapes often enough to be worth capturing.
-  if (batch.short_segments && picks == rows) {
+  if (batch.short_segments && picked == nullptr) {
     backend_.Replay(Mix(pass_generation_, rows), pass);
   } else {
     pass();

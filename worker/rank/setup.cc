@@ -175,7 +175,7 @@ Settings Setup::Describe() const {
 }
 
 absl::StatusOr<Setup> SettleOptions(const WorkerOptions& options, bool on_gpu) {
-  Setup setup{.type = options.type, .int8 = options.int8, .ranks = options.ranks};
+  Setup setup{.type = options.type, .int8 = options.int8, .on_gpu = on_gpu, .ranks = options.ranks};
   ASSIGN_OR_RETURN(setup.spec, ReadModelSpec(options.model, options.rope_scaling));
   const int trained = setup.spec.trained_context;
   setup.max_context = options.max_context.value_or(std::min(trained, kMaxContext));

@@ -30,6 +30,7 @@ struct Setup {
   ModelSpec spec;
   DType type = DType::kBF16;
   Int8Options int8;
+  bool on_gpu = false;
   int ranks = 1;
   int max_context = 0;
   int step_tokens = 0;

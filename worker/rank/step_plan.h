@@ -32,7 +32,7 @@ struct StepPlan {
   int32_t import_position = 0;
 
   std::vector<Segment> segments;
-  std::vector<int32_t> picks;  // Rows whose logits are wanted.
+  std::vector<int32_t> picks;  // Rows whose logits are wanted, ascending.
 
   // Only the leader has these. The rows reach the others through the collective.
   std::vector<Row> rows;

@@ -129,10 +129,10 @@ struct Accumulators {
   }
 
   HWY_INLINE void Set(int row, int vector, Sums sum) {
-#if defined(__x86_64__) && !defined(__AVX512F__)
+#ifdef __x86_64__
     // Left to reorder the updates, the compiler runs out of registers.
     auto raw = sum.raw;
-    asm volatile("" : "+x"(raw));
+    asm volatile("" : "+v"(raw));
     sum.raw = raw;
 #endif
     sums[row][vector] = sum;

@@ -15,10 +15,11 @@ constexpr int SweepVectors(int rows) { return Least(kPanelOutputs / kLanes, rows
 
 // Goes once down some of a panel's columns, for some rows.
 template <class Weights, int kRows, int kPrefetches>
-LONGLEAF_KERNEL void Sweep(const Product& product, int first_row, PanelCursor<kPrefetches> panel,
-                           float* sums) {
-  Weights::template Sum<kRows, SweepVectors(kRows)>(product.x + first_row * product.x_stride,
-                                                    product.x_stride, product.inputs, panel, sums);
+LONGLEAF_KERNEL void Sweep(const Product& product, int first_row, const Word* line,
+                           const Word* ahead, int step, float* sums) {
+  Weights::template Sum<kRows, SweepVectors(kRows)>(
+      product.x + first_row * product.x_stride, product.x_stride, product.inputs,
+      PanelCursor<kPrefetches>{line, ahead, product.stream_words, step}, sums);
 }
 
 template <class T>
@@ -74,6 +75,9 @@ void Multiply(const Product& product, Range panels) {
 
   for (int p = panels.begin; p < panels.end; ++p) {
     const Word* panel = product.panels + int64_t{p} * rounds * kPanelOutputs;
+    for (int i = 0; product.scales != nullptr && i < kPanelOutputs; i += 16) {
+      __builtin_prefetch(product.scales + p * kPanelOutputs + i);
+    }
     // A single sweep streams. Of several, each fetches its share of the next panel.
     const Word* ahead = panel + (sweeps == 1 ? kAheadWords / kStreams : rounds * kPanelOutputs);
     for (int pass = 0; pass < passes; ++pass) {
@@ -82,12 +86,9 @@ void Multiply(const Product& product, Range panels) {
       for (int column = 0; column < kPanelOutputs; column += columns, ahead += rounds * step) {
         WithConstant<Weights::kRows>(count, [&](auto rows) {
           if (sweeps > 1) {
-            Sweep<Weights, rows, 1>(product, first,
-                                    {panel + column, ahead, product.stream_words, step},
-                                    sums[0] + column);
+            Sweep<Weights, rows, 1>(product, first, panel + column, ahead, step, sums[0] + column);
           } else if constexpr (SweepVectors(rows) * kLanes == kPanelOutputs) {
-            Sweep<Weights, rows, 2>(product, first, {panel, ahead, product.stream_words, step},
-                                    sums[0]);
+            Sweep<Weights, rows, 2>(product, first, panel, ahead, step, sums[0]);
           }
         });
       }

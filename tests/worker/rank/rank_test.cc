@@ -51,7 +51,7 @@ TEST(MemoryPlan, StaysWithinItsBudgetAndServesTheFullContextByDefault) {
     options.device_kv = options.host_kv = std::nullopt;
     const longleaf::Setup setup = *SettleOptions(options, false);
     const KvShape shape = setup.LayoutOf(0).shapes[0];
-    const KvBudget standard = ChooseBudget(setup, options, false, {64L << 30, 64L << 30});
+    const KvBudget standard = ChooseBudget(setup, options, {64L << 30, 64L << 30});
     for (const KvBudget budget : {standard, {1 << 20, 1 << 30}, {1 << 30, 1 << 20}}) {
       const MemoryPlan plan = *PlanMemory(setup, budget, 256);
       const KvCapacity capacity = plan.CapacityOf(0);
