@@ -21,14 +21,6 @@ void SplitBySign(const std::byte* query, int head_size, DType type, std::byte* p
   }
 }
 
-void KeepSketched(const std::byte* query, int head_size, DType type, std::byte* probe) {
-  const SketchLayout sketch{head_size};
-  const int half = sketch.channels() / 2;
-  for (const int first : {0, half}) {
-    probe = std::copy_n(query + sketch.Channel(first) * SizeOf(type), half * SizeOf(type), probe);
-  }
-}
-
 }  // namespace
 
 void BlockSelector::Plan(const Batch& batch) {
@@ -80,7 +72,8 @@ void BlockSelector::MakeProbes(const AttentionLayer& layer, int head, Range rows
                                Scratch& scratch) const {
   const int bytes = kv_.query_bytes();
   scratch.probe_starts.clear();
-  scratch.probes.resize(size_t{2} * rows.size() * kv_.group_heads() * bytes);
+  const size_t probe_bytes = kv_.rule().selector == Selector::kSketch ? kProbeBytes : 2 * bytes;
+  scratch.probes.resize(rows.size() * kv_.group_heads() * probe_bytes);
   std::byte* probe = scratch.probes.data();
   for (int row = rows.begin; row < rows.end; ++row) {
     const std::byte* query = kv_.FarQueries(layer, head, row);
@@ -88,11 +81,11 @@ void BlockSelector::MakeProbes(const AttentionLayer& layer, int head, Range rows
       scratch.probe_starts.push_back(query);  // All the group's heads, end to end.
       continue;
     }
-    for (int h = 0; h < kv_.group_heads(); ++h, query += bytes, probe += 2 * bytes) {
+    for (int h = 0; h < kv_.group_heads(); ++h, query += bytes, probe += probe_bytes) {
       if (kv_.rule().selector == Selector::kBounds) {
         SplitBySign(query, kv_.head_size(), kv_.kernels.query_type, probe);
       } else {
-        KeepSketched(query, kv_.head_size(), kv_.kernels.query_type, probe);
+        kv_.kernels.make_sketch_probe(query, kv_.head_size(), probe);
       }
       scratch.probe_starts.push_back(probe);
     }

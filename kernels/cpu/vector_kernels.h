@@ -87,6 +87,8 @@ struct Scoring {
   int64_t stride = 0;
 };
 
+inline constexpr int kProbeBytes = 256;  // Of a sketch's.
+
 struct AttentionKernels {
   DType query_type;  // Of queries and probes.
   // Writes a head's numbers as a query, or as the pools keep a key or a value: in int8, the codes
@@ -98,8 +100,8 @@ struct AttentionKernels {
   void (*fold)(const Tile& tile, const Tile* next, const Query* queries, int count, int head_size);
   void (*score_keys)(const Scoring& scoring);
   void (*score_summaries)(const Scoring& scoring);
-  // A probe has a query's kept channels, of a head of `channels`, and a block scores as its best
-  // key.
+  void (*make_sketch_probe)(const std::byte* query, int head_size, std::byte* probe);
+  // `channels` are a head's, and a block scores as its best key.
   void (*score_sketches)(const Scoring& scoring, int block);
 };
 

@@ -214,17 +214,23 @@ class Definition {
     return Softmax(bounds);
   }
 
-  // The highest logit among keys rounded to 16 levels, in the last three eighths of each half.
+  // The highest logit among keys rounded to 16 levels, in the last three eighths of each half. A
+  // key's distance from the middle level may meet a query rounded to 8 bits, as it does here.
   Vector BySketch(int t, int head) const {
     const Vector query = FarQuery(t, head);
     const size_t half = query.size() / 2;
+    const auto kept = [&](size_t c) { return c % half >= half * 5 / 8; };
+    double unit = 0;
+    for (size_t c = 0; c < query.size(); ++c) {
+      if (kept(c)) unit = std::max(unit, std::abs(query[c]) / (query.size() == 64 ? 127 : 91));
+    }
     Vector logits(Sealed(t), -HUGE_VAL);
     for (int block = 0; block < Sealed(t); ++block) {
       const auto keys = std::span(far_keys_).subspan(Start(block), rule_.block);
       std::map<size_t, double> lowest;
       double step = 0;
       for (size_t c = 0; c < query.size(); ++c) {
-        if (c % half < half * 5 / 8) continue;
+        if (!kept(c)) continue;
         const auto [low, high] = std::ranges::minmax(keys, {}, [&](auto& key) { return key[c]; });
         lowest[c] = low[c];
         step = std::max(step, (high[c] - low[c]) / 15);
@@ -232,7 +238,9 @@ class Definition {
       for (const Vector& key : keys) {
         double logit = 0;
         for (const auto& [c, low] : lowest) {
-          logit += query[c] * (low + step * std::round((key[c] - low) / step));
+          const double level = std::round((key[c] - low) / step);
+          logit += query[c] * (low + 7.5 * step);
+          logit += unit * std::round(query[c] / unit) * (level - 7.5) * step;
         }
         logits[block] = std::max(logits[block], Scale() * logit);
       }

@@ -23,7 +23,8 @@ constexpr AttentionKernels kAttention = {
     .fold = Fold<Stored, Factor>,
     .score_keys = Score<Stored, Factor>,
     .score_summaries = Score<T, Factor>,
-    .score_sketches = ScoreSketches<T, Factor>,
+    .make_sketch_probe = MakeSketchProbe<Factor>,
+    .score_sketches = ScoreSketches<T>,
 };
 
 template <class T>

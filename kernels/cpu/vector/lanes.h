@@ -22,8 +22,10 @@ using FloatTag = hn::ScalableTag<float>;
 constexpr FloatTag kFloats;
 constexpr hn::RebindToUnsigned<FloatTag> kWords;
 constexpr hn::RebindToSigned<FloatTag> kInts;
+constexpr hn::Repartition<int16_t, FloatTag> kShorts;
 using Floats = hn::Vec<FloatTag>;
 using Words = hn::Vec<decltype(kWords)>;
+using Ints = hn::Vec<decltype(kInts)>;
 
 constexpr int kLanes = hn::MaxLanes(kFloats);
 // Registers left for sums once the operands have theirs.
@@ -100,6 +102,21 @@ HWY_INLINE Floats AddProduct(Floats a, Floats b, Floats sum) {
   return hn::MulAdd(a, b, sum);
 #endif
 }
+
+// a . b within each word, of two signed 16-bit numbers.
+HWY_INLINE Ints PairProducts(Words a, Words b) {
+  Ints odd = hn::Zero(kInts);
+  const Ints even = hn::ReorderWidenMulAccumulate(kInts, hn::BitCast(kShorts, a),
+                                                  hn::BitCast(kShorts, b), hn::Zero(kInts), odd);
+  return hn::RearrangeToOddPlusEven(even, odd);
+}
+
+#ifdef __AVX512VNNI__
+// sum + factors . codes within each word, of four signed bytes and four unsigned ones.
+HWY_INLINE Ints AddByteProducts(Words factors, Words codes, Ints sum) {
+  return Ints{_mm512_dpbusd_epi32(sum.raw, codes.raw, factors.raw)};
+}
+#endif
 
 HWY_INLINE float Total(Floats v) { return hn::GetLane(hn::SumOfLanes(kFloats, v)); }
 HWY_INLINE float Highest(Floats v) { return hn::GetLane(hn::MaxOfLanes(kFloats, v)); }

@@ -2,78 +2,126 @@
 #pragma once
 
 #include "kernels/cpu/vector/lanes.h"
+#include "kernels/int8.h"
 #include "kernels/sketch.h"
 
 namespace longleaf {
 namespace {
 
 constexpr int kSketchKeys = kLanes == 16 ? 4 : 2;  // Scored together.
-constexpr int kSketchProbes = kAccumulators / (kSketchKeys + 1);
+constexpr int kSketchProbes = kAccumulators / kSketchKeys;
+constexpr int kMostKept = SketchLayout{kMaxHeadSize}.channels();
 
-// Word `index` of the numbers that a word of codes stands for, each plus kCodeOffset.
-template <class T>
-HWY_INLINE Words Decode(Words codes, int index) {
-  constexpr Word kBase = SketchLayout::kCodeBase;
-  if constexpr (kPerLane<T> == 2) {
-    const Words pair = hn::ShiftRightSame(codes, 4 * index) & hn::Set(kWords, 0x000F000F);
-    return pair | hn::Set(kWords, kBase << 16 | kBase);
-  } else {
-    const int shift = SketchLayout::Shift(index) - 16;
-    const Words moved =
-        shift < 0 ? hn::ShiftLeftSame(codes, -shift) : hn::ShiftRightSame(codes, shift);
-    return (moved & hn::Set(kWords, 15 << 16)) | hn::Set(kWords, kBase << 16);
+// A query's kept channels. They meet the keys' codes as integers, which is several times as fast
+// and adds little to the codes' own error.
+struct SketchProbe {
+  float scale;
+  float shortfall;  // What the rounding loses of the product with the middle code.
+  // For each word of a key: the partners of its bytes' low halves, and then of their high halves.
+  int8_t codes[kMostKept];
+  float kept[kMostKept];
+};
+static_assert(sizeof(SketchProbe) <= kProbeBytes);
+
+template <class F>
+void MakeSketchProbe(const std::byte* query, int head_size, std::byte* out) {
+  const SketchLayout layout{head_size};
+  auto& probe = *reinterpret_cast<SketchProbe*>(out);
+  float peak = 0;
+  for (int c = 0; c < layout.channels(); ++c) {
+    probe.kept[c] = static_cast<float>(reinterpret_cast<const F*>(query)[layout.Channel(c)]);
+    peak = __builtin_fabsf(probe.kept[c]) > peak ? __builtin_fabsf(probe.kept[c]) : peak;
   }
+  // Half of a key's products must add up within 16 bits.
+  const int highest =
+      Least(INT8_MAX, INT16_MAX / (SketchLayout::kHighestCode * layout.channels() / 2));
+  probe.scale = peak / static_cast<float>(highest);
+  probe.shortfall = 0;
+  for (int c = 0; c < layout.channels(); ++c) {
+    const int8_t code = EncodeInt8(probe.kept[c], probe.scale);
+    const int nibble = SketchLayout::Shift(c) / 4;
+    probe.codes[c - c % SketchLayout::kWordCodes + nibble % 2 * 4 + nibble / 2] = code;
+    probe.shortfall += (probe.kept[c] - code * probe.scale) * (SketchLayout::kHighestCode / 2.0F);
+  }
+}
+
+// Adds the products of a word's four codes with four signed bytes. Without VNNI they go to the two
+// halves of the sum, which Joined adds.
+HWY_INLINE Ints AddCodeProducts(Words factors, Words codes, Ints sum) {
+#ifdef __AVX512VNNI__
+  return AddByteProducts(factors, codes, sum);
+#elif defined(__AVX2__)
+  return Ints{_mm256_add_epi16(sum.raw, _mm256_maddubs_epi16(codes.raw, factors.raw))};
+#else
+  const auto a = hn::BitCast(kShorts, codes);
+  const auto b = hn::BitCast(kShorts, factors);
+  const auto low = (a & hn::Set(kShorts, 0xFF)) * hn::ShiftRight<8>(hn::ShiftLeft<8>(b));
+  const auto high = hn::ShiftRight<8>(a) * hn::ShiftRight<8>(b);
+  return hn::BitCast(kInts, hn::BitCast(kShorts, sum) + low + high);
+#endif
+}
+
+HWY_INLINE Ints Joined(Ints sum) {
+#ifdef __AVX512VNNI__
+  return sum;
+#else
+  return PairProducts(hn::BitCast(kWords, sum), hn::Set(kWords, 0x00010001));
+#endif
 }
 
 // `sketches` points at the first lane within a strip, and `ahead` at the strip to prefetch.
-template <class T, class F, int kProbes>
-LONGLEAF_KERNEL void ScoreSketchLanes(const std::byte* const* probes, const Word* sketches,
+template <class T, int kProbes>
+LONGLEAF_KERNEL void ScoreSketchLanes(const std::byte* const* first_probe, const Word* sketches,
                                       const Word* ahead, SketchLayout layout, int block, float* out,
                                       int64_t stride) {
-  // Float factors meet one decoded number at a time.
-  constexpr int kDecodedWords = SketchLayout::kWordCodes / kPerLane<F>;
-  const auto factors = [&](int probe) { return reinterpret_cast<const F*>(probes[probe]); };
-  const auto line = [&](int word) {
-    __builtin_prefetch(ahead + word * kStripKeys, 0, 2);
-    return LoadWords(sketches + word * kStripKeys);
-  };
-  // The products with the lowest values, and with a code of 0 in every channel.
-  Accumulators<kProbes, 2> base;
-  for (int word = 0; word < layout.channels() / kPerLane<T>; ++word) {
-    base.template Add<T>(
-        [&](int probe) { return factors(probe) + word * kPerLane<T>; },
-        [&](int v) { return v == 0 ? line(word) : Decode<T>(hn::Zero(kWords), 0); });
-  }
-
-  Floats best[kProbes];
-  for (Floats& each : best) each = Splat(-__builtin_inff());
+  const SketchProbe* probes[kProbes];
+  for (int p = 0; p < kProbes; ++p)
+    probes[p] = reinterpret_cast<const SketchProbe*>(first_probe[p]);
+  const int key_words = layout.key_words();
+  Ints best[kProbes];
+  for (Ints& each : best) each = hn::Set(kInts, INT32_MIN);
   for (int key = 0; key < block; key += kSketchKeys) {
-    const int first = layout.header_numbers() / kPerLane<T> + key * layout.key_words();
-    Accumulators<kProbes, kSketchKeys> dots;
-    for (int word = 0; word < layout.key_words(); ++word) {
-      Words codes[kSketchKeys];
+    const int64_t first = layout.header_numbers() / kPerLane<T> + key * key_words;
+    Accumulators<kProbes, kSketchKeys, Ints> dots;
+    for (int64_t word = 0; word < key_words; ++word) {
+      const auto line = [&](int k) { return (first + k * key_words + word) * kStripKeys; };
       LONGLEAF_UNROLL
-      for (int k = 0; k < kSketchKeys; ++k) codes[k] = line(first + k * layout.key_words() + word);
+      for (int k = 0; k < kSketchKeys; ++k) __builtin_prefetch(ahead + line(k), 0, 2);
       LONGLEAF_UNROLL
-      for (int index = 0; index < kDecodedWords; ++index) {
-        const int channel = word * SketchLayout::kWordCodes + index * kPerLane<F>;
-        dots.template Add<F>([&](int probe) { return factors(probe) + channel; },
-                             [&](int k) { return Decode<F>(codes[k], index); });
+      for (int half = 0; half < 2; ++half) {
+        dots.Update([&](int p) { return SplatWord(probes[p]->codes + 8 * word + 4 * half); },
+                    [&](int k) {
+                      const Word* codes = sketches + line(k);
+                      return Masked<0x0F0F0F0F>(hn::ShiftRightSame(LoadLanes(codes, 0), 4 * half));
+                    },
+                    [](Words factors, Words codes, Ints sum) {
+                      return AddCodeProducts(factors, codes, sum);
+                    });
       }
     }
-    dots.Each([&](int probe, int k) { best[probe] = hn::Max(best[probe], dots.sums[probe][k]); });
+    dots.Each([&](int p, int k) { best[p] = hn::Max(best[p], Joined(dots.sums[p][k])); });
   }
 
-  const Words step_word = line(layout.step_index() / kPerLane<T>);
+  const auto header = [&](int number) {
+    __builtin_prefetch(ahead + number / kPerLane<T> * kStripKeys, 0, 2);
+    return LoadWords(sketches + number / kPerLane<T> * kStripKeys);
+  };
+  Accumulators<kProbes, 1> lowest;
+  for (int c = 0; c < layout.channels(); c += kPerLane<T>) {
+    lowest.template Add<T>([&](int p) { return probes[p]->kept + c; },
+                           [&](int /*v*/) { return header(c); });
+  }
+  const Words step_word = header(layout.step_index());
   const Floats step = AsFloats(kPerLane<T> == 2 ? hn::ShiftLeft<16>(step_word) : step_word);
   LONGLEAF_UNROLL
-  for (int probe = 0; probe < kProbes; ++probe) {
-    Store(hn::MulAdd(best[probe] - base.sums[probe][1], step, base.sums[probe][0]),
-          out + probe * stride);
+  for (int p = 0; p < kProbes; ++p) {
+    const Floats steps = hn::MulAdd(hn::ConvertTo(kFloats, best[p]), Splat(probes[p]->scale),
+                                    Splat(probes[p]->shortfall));
+    Store(hn::MulAdd(steps, step, lowest.sums[p][0]), out + p * stride);
   }
 }
 
-template <class T, class F>
+template <class T>
 void ScoreSketches(const Scoring& scoring, int block) {
   const auto strip = [&](int s) {
     return reinterpret_cast<const Word*>(scoring.strips[Least(s, scoring.strip_count - 1)]);
@@ -84,8 +132,8 @@ void ScoreSketches(const Scoring& scoring, int block) {
           Least(kSketchProbes, scoring.probe_count - first), [&](auto rows) {
             float* out = scoring.out + first * scoring.stride + s * kStripKeys;
             for (int lane = 0; lane < kStripKeys; lane += kLanes) {
-              ScoreSketchLanes<T, F, rows>(scoring.probes + first, strip(s) + lane, strip(s + 1),
-                                           {scoring.channels}, block, out + lane, scoring.stride);
+              ScoreSketchLanes<T, rows>(scoring.probes + first, strip(s) + lane, strip(s + 1),
+                                        {scoring.channels}, block, out + lane, scoring.stride);
             }
           });
     }

@@ -72,7 +72,6 @@ struct Int8Weights {
   using Code = int16_t;
   static constexpr int kGroupInputs = 128;
 #endif
-  using Ints = hn::Vec<decltype(kInts)>;
   static constexpr int kPerWord = 4;
   static constexpr int kRows = kAccumulators / 2;
   static constexpr bool kMustStage = true;
@@ -119,24 +118,18 @@ struct Int8Weights {
                                  auto lanes_of) {
 #ifdef __AVX512VNNI__
     block.Update([&](int row) { return SplatWord(codes_of(row)); }, lanes_of,
-                 [](Words x, Words weights, Ints sum) {
-                   return Ints{_mm512_dpbusd_epi32(sum.raw, weights.raw, x.raw)};
-                 });
+                 [](Words x, Words weights, Ints sum) { return AddByteProducts(x, weights, sum); });
 #else
-    const hn::Repartition<int16_t, FloatTag> shorts;
-    const hn::Repartition<uint16_t, FloatTag> pairs;
     const auto add = [&](int first, auto bytes) {
-      block.Update([&](int row) { return hn::BitCast(shorts, SplatWord(codes_of(row) + first)); },
-                   [&](int v) { return hn::BitCast(shorts, bytes(lanes_of(v))); },
-                   [](auto x, auto weights, Ints sum) {
-                     Ints odd = hn::Zero(kInts);
-                     const Ints even =
-                         hn::ReorderWidenMulAccumulate(kInts, x, weights, hn::Zero(kInts), odd);
-                     return sum + hn::RearrangeToOddPlusEven(even, odd);
-                   });
+      block.Update([&](int row) { return SplatWord(codes_of(row) + first); },
+                   [&](int v) { return bytes(lanes_of(v)); },
+                   [](Words x, Words weights, Ints sum) { return sum + PairProducts(x, weights); });
     };
     add(0, [](Words word) { return Masked<0x00FF00FF>(word); });
-    add(2, [&](Words word) { return hn::ShiftRight<8>(hn::BitCast(pairs, word)); });
+    add(2, [](Words word) {
+      const hn::Repartition<uint16_t, FloatTag> pairs;
+      return hn::BitCast(kWords, hn::ShiftRight<8>(hn::BitCast(pairs, word)));
+    });
 #endif
   }
 
