@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "kernels/sampling.h"
@@ -18,6 +20,8 @@ struct Draft {
   uint64_t seed = 0;
   int choice = 0;
   int max_depth = 0;
+  // Appends the edits that the target makes to its logits after a path of drafted tokens.
+  std::function<void(std::span<const int32_t> path, std::vector<LogitEdit>& edits)> write_edits;
 
   // The drafter's answer; both start at just the root.
   TokenTree tree;

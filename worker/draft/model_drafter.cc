@@ -187,6 +187,16 @@ class ModelDrafter final : public Drafter {
       sample.save_to = saved_++;
       draft.tree.SetDistribution(node, sample.save_to);
     }
+    std::vector<LogitEdit>& edits = planner_.plan().edits;
+    sample.first_edit = static_cast<int32_t>(edits.size());
+    draft.write_edits(draft.tree.Path(node), edits);
+    // The target may pad its vocabulary further.
+    const auto unknown = [&](const LogitEdit& edit) {
+      return edit.token >= setup_.spec.vocabulary;
+    };
+    edits.erase(std::remove_if(edits.begin() + sample.first_edit, edits.end(), unknown),
+                edits.end());
+    sample.edits = static_cast<int32_t>(edits.size()) - sample.first_edit;
     planner_.AddSample(row, sample);
     questions_.push_back({&growth, shape_node});
   }

@@ -40,14 +40,15 @@ absl::Status Step::Speculate(Drafter& drafter, const StepCosts& costs, std::opti
   std::vector<Item*> owners;
   int rows = 0;
   for (Item& item : items_) {
-    const Sequence& sequence = *item.sequence;
+    Sequence& sequence = *item.sequence;
     const Sampling& sampling = sequence.request.sampling;
     rows += item.chain_rows;
     const int levels =
         std::min(sequence.limit - sequence.known(), store_.MostLevels(sequence.computed));
     if (sequence.gap() > 1 || levels < 2) continue;
     drafts.push_back({sequence.id, sequence.tokens(), FiltersOf(sampling), sampling.seed,
-                      sampling.choice, levels - 1, item.tree});
+                      sampling.choice, levels - 1,
+                      std::bind_front(&LogitEdits::Write, &sequence.edits), item.tree});
     owners.push_back(&item);
   }
   if (drafts.empty() || spare_rows_ == 0) return absl::OkStatus();
