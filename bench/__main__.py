@@ -41,8 +41,11 @@ parser.add_argument(
     choices=[K << shift for shift in range(2, 8)],
     help="tokens of context for `dense`, `quote`, `int8` and `sparse`, in place of their own",
 )
+parser.add_argument("--method", help="the one method for `quality` to try, such as sketch")
 parser.add_argument("--plot", type=Path, help="where `quality` and `plot` write their plots")
 options = parser.parse_args()
 if min(options.threads, options.rounds) < 1:
     parser.error("--threads and --rounds must be at least 1")
+if options.method and options.plot:
+    parser.error("--plot shows every method; leave out --method")
 SUITES[options.suite](Model(options.model), options)

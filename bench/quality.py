@@ -80,6 +80,8 @@ def run(model: Model, options: Namespace) -> None:
     for times, documents in ((1, 4), (4, 2), (8, 2)):
         length = times * trained
         for method, flags in _methods(trained, times).items():
+            if options.method not in (None, method):
+                continue
             # The methods that fail inside the trained length get one document past it.
             seeds = range(
                 FIRST_SEED, FIRST_SEED + (documents if times == 1 or method == "sketch" else 1)
@@ -94,5 +96,7 @@ def run(model: Model, options: Namespace) -> None:
                     line += f", perplexity {_perplexity(server, model, length):.2f}"
             print(f"{length // 1024}k, {method}: {line}", flush=True)
             results.setdefault(method, {})[length] = marks
+    if not results:
+        raise SystemExit(f"--method must be one of: {', '.join(_methods(trained, 1))}")
     if options.plot:
         _plot(results, options.plot)
