@@ -1,7 +1,5 @@
 #include "kernels/cpu/indexer.h"
 
-#include <numeric>
-
 namespace longleaf {
 namespace {
 
@@ -45,15 +43,8 @@ void Indexer::SelectRows(const Batch& batch, const AttentionLayer& layer, const 
 
   for (int probe = 0; probe < probes; ++probe) {
     const int row = job.rows.begin + probe / layer.heads;
-    const int position = batch.rows[row].position;
-    const std::span chosen(kv_.selections.At(probe % layer.heads, row),
-                           kv_.SelectionSize(position));
-    if (rule.SealedBlocks(position) <= rule.retrieve) {
-      std::iota(chosen.begin(), chosen.end(), 0);
-    } else {
-      kv_.device.FindBest(std::span(scores.Row<float>(probe), rule.SealedBlocks(position)), chosen);
-      std::ranges::sort(chosen);
-    }
+    kv_.Choose(probe % layer.heads, row, batch.rows[row].position,
+               [&](int /*blocks*/) { return scores.Row<const float>(probe); });
   }
 }
 

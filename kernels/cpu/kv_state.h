@@ -1,6 +1,7 @@
 // What the stages of the CPU's paged attention share.
 #pragma once
 
+#include <numeric>
 #include <span>
 
 #include "kernels/cpu/cpu_device.h"
@@ -48,6 +49,15 @@ struct KvState {
   }
   int SelectionSize(int position) const {
     return std::min(rule().SealedBlocks(position), rule().retrieve);
+  }
+  // Gives a row its best blocks. `score(blocks)` is asked for their scores if there is a choice.
+  void Choose(int head, int row, int position,
+              absl::FunctionRef<const float*(int blocks)> score) const {
+    const int blocks = rule().SealedBlocks(position);
+    const std::span chosen(selections.At(head, row), SelectionSize(position));
+    if (blocks <= rule().retrieve) return std::iota(chosen.begin(), chosen.end(), 0);
+    device.FindBest(std::span(score(blocks), blocks), chosen);
+    std::ranges::sort(chosen);
   }
   // The most blocks that any of the rows chooses from.
   int MostBlocks(const Batch& batch, Range rows) const {

@@ -1,7 +1,6 @@
 #include "kernels/cpu/selection.h"
 
 #include <cmath>
-#include <numeric>
 
 namespace longleaf {
 namespace {
@@ -128,19 +127,15 @@ void BlockSelector::SelectRows(const Batch& batch, const AttentionLayer& layer, 
   }
 
   for (int row = job.rows.begin; row < job.rows.end; ++row) {
-    const int position = batch.rows[row].position;
-    const std::span chosen(kv_.selections.At(head, row), kv_.SelectionSize(position));
-    if (rule.SealedBlocks(position) <= rule.retrieve) {
-      std::iota(chosen.begin(), chosen.end(), 0);
-    } else {
+    kv_.Choose(head, row, batch.rows[row].position, [&](int blocks) {
       const float* columns = &scratch.columns[(row - job.rows.begin) * ProbesPerRow() * stride];
-      Choose(layout, columns, stride, rule.SealedBlocks(position), chosen, scratch);
-    }
+      return Pool(layout, columns, stride, blocks, scratch);
+    });
   }
 }
 
-void BlockSelector::Choose(const Layout& layout, const float* columns, int64_t stride, int blocks,
-                           std::span<int32_t> chosen, Scratch& scratch) const {
+const float* BlockSelector::Pool(const Layout& layout, const float* columns, int64_t stride,
+                                 int blocks, Scratch& scratch) const {
   const VectorKernels& kernels = kv_.device.kernels;
   const bool pools_heads = kv_.rule().selector != Selector::kRepresentatives;
   scratch.ordered.resize(blocks);
@@ -159,8 +154,7 @@ void BlockSelector::Choose(const Layout& layout, const float* columns, int64_t s
         kernels.exponentiate(ordered, kernels.peak(ordered, blocks), scale, blocks, ordered);
     kernels.add_scaled(ordered, 1 / sum, blocks, scratch.pooled.data());
   }
-  kv_.device.FindBest(pools_heads ? scratch.pooled : scratch.ordered, chosen);
-  std::ranges::sort(chosen);
+  return pools_heads ? scratch.pooled.data() : ordered;
 }
 
 }  // namespace longleaf

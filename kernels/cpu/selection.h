@@ -44,8 +44,9 @@ class BlockSelector {
   void MakeProbes(const AttentionLayer& layer, int head, Range rows, Scratch& scratch) const;
   void SelectRows(const Batch& batch, const AttentionLayer& layer, int head, const Job& job,
                   bool share_threads, Scratch& scratch) const;
-  void Choose(const Layout& layout, const float* columns, int64_t stride, int blocks,
-              std::span<int32_t> chosen, Scratch& scratch) const;
+  // A score for each block, from those of a row's probes.
+  const float* Pool(const Layout& layout, const float* columns, int64_t stride, int blocks,
+                    Scratch& scratch) const;
 
   KvState& kv_;
   std::vector<Layout> layouts_;  // By segment.

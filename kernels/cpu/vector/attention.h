@@ -35,8 +35,8 @@ void Encode(const float* x, int count, void* out) {
   }
 }
 
-// Scores kScoreStrips strips, of which only `available` need exist. Meanwhile prefetches as many
-// strips from `ahead`, which may be null.
+// Scores the first kScoreStrips strips, or as many as there are. Meanwhile prefetches as many from
+// `ahead`, which may be null.
 template <class S, class F, int kRows>
 HWY_INLINE void ScoreStrips(const Scoring& scoring, const std::byte* const* ahead) {
   const auto strip = [&](const std::byte* const* strips, int s) {
