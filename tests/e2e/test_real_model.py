@@ -1,6 +1,7 @@
 """SmolLM2-135M-Instruct, against transformers."""
 
 import math
+import statistics
 
 import pytest
 import torch
@@ -109,15 +110,20 @@ def test_a_long_run_of_one_character(server, tokenizer, character):
 
 
 def test_int8_keeps_the_perplexity(launch, folder):
-    def perplexity(**flags):
+    """Within 1%, as far as a short text can tell. `./dev bench int8` measures a long one."""
+
+    def logprobs(**flags):
         server = launch.serve(folder, **flags)
         scored = server.generate(PROSE, max_tokens=0, prompt_logprobs=True).prompt_logprobs[1:]
         server.kill()
-        return math.exp(-sum(token.logprob for token in scored) / len(scored))
+        return [token.logprob for token in scored]
 
-    bf16 = perplexity()
+    bf16 = logprobs()
     for flags in (INT8_WEIGHTS, INT8_KV, INT8):
-        assert perplexity(**flags) == pytest.approx(bf16, rel=0.01), flags
+        losses = [ours - theirs for ours, theirs in zip(bf16, logprobs(**flags), strict=True)]
+        noise = statistics.stdev(losses) / math.sqrt(len(losses))
+        assert 0 < noise < 0.012, flags
+        assert statistics.mean(losses) < math.log(1.01) + 3 * noise, flags
 
 
 def test_run_answers_offline_in_bf16(folder):
