@@ -146,7 +146,7 @@ void PrintAsJson(const Sizing& sizing, const Settings& settings) {
 void PrintAsTables(const Sizing& sizing, const Settings& settings) {
   Table summary = {{"model", settings.at("model")}};
   for (const auto& [name, value] : settings) {
-    if (name != "model" && name != "rope") summary.push_back({name, value});
+    if (name != "model" && name != "rope" && name != "constants") summary.push_back({name, value});
   }
   const char* limit = sizing.longest < sizing.max_context ? "the KV pools" : "--max-context";
   summary.push_back({"longest sequence", Cat(sizing.longest, " tokens, set by ", limit)});

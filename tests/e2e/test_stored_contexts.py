@@ -73,7 +73,7 @@ def test_a_save_on_two_ranks_is_restored_on_one(serve, tmp_path):
     assert check(three, plain, "b", DOCUMENT) > 200
 
 
-@pytest.mark.parametrize("fault", ["altered", "cut", "other weights"])
+@pytest.mark.parametrize("fault", ["altered", "cut", "other weights", "other config"])
 def test_saved_kv_that_cannot_be_used_is_recomputed(launch, tiny, tmp_path, fault):
     writer = launch.serve(tiny(), context_dir=tmp_path)
     call(writer, "Create", name="a", tokens={"ids": DOCUMENT})
@@ -82,12 +82,13 @@ def test_saved_kv_that_cannot_be_used_is_recomputed(launch, tiny, tmp_path, faul
     saved = max(tmp_path.rglob("*"), key=lambda path: path.stat().st_size)
     data = saved.read_bytes()
     middle = len(data) // 2
-    if fault != "other weights":
+    others = {"other weights": {"seed": 1}, "other config": {"rms_norm_eps": 0.01}}
+    if fault not in others:
         saved.write_bytes(
             data[:middle] + (b"" if fault == "cut" else b"\x55" * 8 + data[middle + 8 :])
         )
 
-    model = tiny(seed=1) if fault == "other weights" else tiny()
+    model = tiny(**others.get(fault, {}))
     reader = launch.serve(model, context_dir=tmp_path)
     check(reader, launch.serve(model, **PLAIN), "a", DOCUMENT)
     assert '"level":"warning"' in reader.log

@@ -98,7 +98,7 @@ absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& folder,
     const absl::StatusOr<Json> scaling = ParseJson(rope_scaling);
     RETURN_IF_ERROR(Annotate(scaling.status(), "--rope-scaling"));
     ReadRope(config, family->rope, &*scaling, spec);
-    RETURN_IF_ERROR(Annotate(status, "--rope-scaling"));
+    RETURN_IF_ERROR(Annotate(status, Cat(path.string(), " with --rope-scaling")));
   }
   return spec;
 }

@@ -127,6 +127,22 @@ std::string NameOfFarPositions(const AttentionRule& rule) {
   return rule.far_positions == FarPositions::kFixed ? "fixed" : "true";
 }
 
+std::string HashOf(const std::vector<float>& numbers) {
+  return Cat(absl::Hex(XXH3_64bits(numbers.data(), numbers.size() * sizeof(float))));
+}
+
+// What the config says of the arithmetic, and the weights' shapes do not show.
+std::vector<float> ConstantsOf(const ModelSpec& spec) {
+  std::vector<float> constants = {spec.epsilon, spec.gating.slope, spec.gating.limit,
+                                  spec.routing.scale};
+  for (const int number : {spec.head_size, spec.routing.active, int{spec.routing.normalises},
+                           int{spec.qkv_bias}, int{spec.tied_embeddings}}) {
+    constants.push_back(static_cast<float>(number));
+  }
+  for (const LayerSpec& layer : spec.layers) constants.push_back(static_cast<float>(layer.window));
+  return constants;
+}
+
 }  // namespace
 
 KvLayout Setup::LayoutOf(int rank) const {
@@ -153,14 +169,14 @@ Settings Setup::Describe() const {
   std::vector<float> rope(spec.rotary.frequencies.begin(), spec.rotary.frequencies.end());
   rope.push_back(spec.rotary.gain);
   const char* type_name = type == DType::kF32 ? "f32" : "bf16";
-  Settings settings = {
-      {"model", Cat(spec.family, " with ", spec.layers.size(), " layers and ", spec.Parameters(),
-                    " parameters")},
-      {"rope", Cat(absl::Hex(XXH3_64bits(rope.data(), rope.size() * sizeof(float))))},
-      {"dtype", type_name},
-      {"quantize", int8.weights ? "int8" : "none"},
-      {"kv-dtype", int8.kv ? "int8" : type_name},
-      {"attention", "dense"}};
+  Settings settings = {{"model", Cat(spec.family, " with ", spec.layers.size(), " layers and ",
+                                     spec.Parameters(), " parameters")},
+                       {"rope", HashOf(rope)},
+                       {"constants", HashOf(ConstantsOf(spec))},
+                       {"dtype", type_name},
+                       {"quantize", int8.weights ? "int8" : "none"},
+                       {"kv-dtype", int8.kv ? "int8" : type_name},
+                       {"attention", "dense"}};
   for (const AttentionRule& rule : rules) {
     if (!rule.retrieves()) continue;
     settings["attention"] = rule.indexed() ? "sparse" : "retrieval";
