@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/time/clock.h"
+#include "base/clock.h"
 #include "base/log.h"
 #include "coordinator/limits.h"
 
@@ -12,8 +12,6 @@ namespace {
 
 // With this many tokens unread, the workers' streams are left unread too.
 constexpr int kMaxPendingItems = 256;
-
-double SecondsSince(absl::Time start) { return absl::ToDoubleSeconds(absl::Now() - start); }
 
 struct WholeAnswer {
   std::shared_ptr<Stream<v1::GenerateResponse>> stream;

@@ -6,6 +6,7 @@
 
 #include "base/json.h"
 #include "coordinator/limits.h"
+#include "coordinator/text/optional_json.h"
 
 namespace longleaf {
 namespace {
@@ -13,13 +14,6 @@ namespace {
 constexpr std::string_view kTokenizerWithoutText =
     R"({"model": {"type": "BPE", "vocab": {}, "merges": []}, "decoder": {"type": "ByteLevel"},
         "pre_tokenizer": {"type": "ByteLevel"}})";
-
-// Null if it is missing.
-const Json& Member(const Json& object, const char* key) {
-  static const Json kNull;
-  const auto found = object.find(key);
-  return found == object.end() ? kNull : *found;
-}
 
 // Multimodal checkpoints keep the language model's figures one level down.
 const Json& TextSetting(const Json& config, const char* key) {
@@ -49,9 +43,7 @@ absl::StatusOr<v1::Model> ReadModel(const std::filesystem::path& folder) {
   const auto config_file = folder / "config.json";
   const auto generation_file = folder / "generation_config.json";
   ASSIGN_OR_RETURN(const Json config, ReadJsonFile(config_file));
-  absl::StatusOr<Json> generation = ReadJsonFile(generation_file);
-  if (absl::IsNotFound(generation.status())) generation = Json::object();
-  RETURN_IF_ERROR(generation.status());
+  ASSIGN_OR_RETURN(const Json generation, ReadOptionalJson(generation_file));
 
   v1::Model model;
   const Json& vocabulary = TextSetting(config, "vocab_size");
@@ -64,13 +56,13 @@ absl::StatusOr<v1::Model> ReadModel(const std::filesystem::path& folder) {
   }
   std::set<int32_t> end_ids;
   for (const Json& ids :
-       {Member(*generation, "eos_token_id"), TextSetting(config, "eos_token_id")}) {
+       {Member(generation, "eos_token_id"), TextSetting(config, "eos_token_id")}) {
     for (const Json& id : ids) {  // A number iterates as itself.
       if (id.is_number_unsigned() && id < vocabulary) end_ids.insert(id.get<int32_t>());
     }
   }
   model.mutable_end_token_ids()->Assign(end_ids.begin(), end_ids.end());
-  const absl::StatusOr<v1::Sampling> sampling = DefaultSampling(*generation);
+  const absl::StatusOr<v1::Sampling> sampling = DefaultSampling(generation);
   RETURN_IF_ERROR(Annotate(sampling.status(), generation_file.string()));
   *model.mutable_default_sampling() = *sampling;
   return model;

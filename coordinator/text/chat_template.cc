@@ -9,6 +9,7 @@
 #include "base/status.h"
 #include "coordinator/text/jinja/strings.h"
 #include "coordinator/text/jinja/template.h"
+#include "coordinator/text/optional_json.h"
 
 namespace longleaf {
 namespace {
@@ -24,19 +25,6 @@ struct Source {
 using Sources = std::map<std::string, Source>;
 
 bool Has(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
-
-// The member, or null if there is none or `object` is something else.
-const Json& Member(const Json& object, const char* key) {
-  static const Json kNull;
-  const auto found = object.find(key);
-  return found == object.end() ? kNull : *found;
-}
-
-absl::StatusOr<Json> ReadJsonIfPresent(const fs::path& file) {
-  absl::StatusOr<Json> json = ReadJsonFile(file);
-  if (absl::IsNotFound(json.status())) return Json::object();
-  return json;
-}
 
 absl::Status AddJinjaFile(const fs::path& file, const std::string& name, Sources& sources) {
   absl::StatusOr<std::string> text = ReadTextFile(file, jinja::kMaxSourceBytes);
@@ -67,7 +55,7 @@ absl::StatusOr<Sources> FindSources(const fs::path& folder, const Json& config) 
   RETURN_IF_ERROR(
       AddJinjaFile(folder / "additional_chat_templates/tool_use.jinja", "tool_use", sources));
   if (!sources.empty()) return sources;
-  ASSIGN_OR_RETURN(const Json own, ReadJsonIfPresent(folder / "chat_template.json"));
+  ASSIGN_OR_RETURN(const Json own, ReadOptionalJson(folder / "chat_template.json"));
   if (own.contains("chat_template")) return SourcesIn(own, folder / "chat_template.json");
   return SourcesIn(config, folder / "tokenizer_config.json");
 }
@@ -196,8 +184,8 @@ struct ChatTemplate::Parts {
 };
 
 absl::StatusOr<ChatTemplate> ChatTemplate::Load(const fs::path& folder) {
-  ASSIGN_OR_RETURN(const Json config, ReadJsonIfPresent(folder / "tokenizer_config.json"));
-  ASSIGN_OR_RETURN(const Json token_map, ReadJsonIfPresent(folder / "special_tokens_map.json"));
+  ASSIGN_OR_RETURN(const Json config, ReadOptionalJson(folder / "tokenizer_config.json"));
+  ASSIGN_OR_RETURN(const Json token_map, ReadOptionalJson(folder / "special_tokens_map.json"));
   ASSIGN_OR_RETURN(const Sources sources, FindSources(folder, config));
 
   auto parts = std::make_shared<Parts>();

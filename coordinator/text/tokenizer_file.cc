@@ -8,6 +8,7 @@
 #include "absl/strings/escaping.h"
 #include "base/json.h"
 #include "base/status.h"
+#include "coordinator/text/optional_json.h"
 
 namespace longleaf {
 namespace {
@@ -37,20 +38,14 @@ auto Within(std::string_view section, Read read) -> decltype(read()) {
   }
 }
 
-// Null if it is missing.
-const Json& Field(const Json& object, const char* key) {
-  static const Json null;
-  return object.contains(key) ? object.at(key) : null;
-}
-
 std::string_view Text(const Json& value) { return value.get_ref<const std::string&>(); }
 
 std::string_view Text(const Json& object, const char* key) {
-  return Field(object, key).is_null() ? "" : Text(object.at(key));
+  return Member(object, key).is_null() ? "" : Text(object.at(key));
 }
 
 bool Flag(const Json& object, const char* key, bool fallback = false) {
-  return Field(object, key).is_null() ? fallback : object.at(key).get<bool>();
+  return Member(object, key).is_null() ? fallback : object.at(key).get<bool>();
 }
 
 absl::Status Unsupported(std::string_view what, std::string_view name) {
@@ -81,7 +76,7 @@ absl::Status ReadSteps(const Json& json, const char* section, const char* member
                        TokenizerFile& file) {
   return Within(section, [&] {
     std::vector<const Json*> steps;
-    Flatten(Field(json, section), members, steps);
+    Flatten(Member(json, section), members, steps);
     if (steps.size() > kMaxTokenizerSteps) {
       return InvalidArgument("more than ", kMaxTokenizerSteps, " steps");
     }
@@ -252,7 +247,7 @@ absl::StatusOr<Bpe> ReadModel(const Json& model) {
   for (const char* option : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     if (!Text(model, option).empty()) return Unsupported("option", option);
   }
-  if (const Json& dropout = Field(model, "dropout"); !dropout.is_null() && dropout != 0) {
+  if (const Json& dropout = Member(model, "dropout"); !dropout.is_null() && dropout != 0) {
     return Unsupported("option", "dropout");
   }
   ASSIGN_OR_RETURN(TokenTable tokens, ReadVocabulary(model.at("vocab")));
@@ -288,9 +283,9 @@ absl::StatusOr<TokenizerFile> ReadTokenizer(const Json& json) {
   RETURN_IF_ERROR(ReadSteps(json, "pre_tokenizer", "pretokenizers", ReadPreTokenizer, file));
   RETURN_IF_ERROR(ReadSteps(json, "post_processor", "processors", ReadPostProcessor, file));
   RETURN_IF_ERROR(
-      Within("decoder", [&] { return ReadDecoder(Field(json, "decoder"), file.decoder); }));
+      Within("decoder", [&] { return ReadDecoder(Member(json, "decoder"), file.decoder); }));
   RETURN_IF_ERROR(Within("added_tokens", [&] {
-    for (const Json& entry : Field(json, "added_tokens")) {
+    for (const Json& entry : Member(json, "added_tokens")) {
       RETURN_IF_ERROR(ReadAddedToken(entry, entry.at("id"), file));
     }
     return absl::OkStatus();
@@ -314,15 +309,15 @@ absl::Status AddNamedToken(const Json& value, TokenizerFile& file) {
 }
 
 absl::Status ReadConfigTokens(const Json& config, TokenizerFile& file) {
-  for (const auto& item : Field(config, "added_tokens_decoder").items()) {
+  for (const auto& item : Member(config, "added_tokens_decoder").items()) {
     RETURN_IF_ERROR(ReadAddedToken(item.value(), ParseJson(item.key()).value_or(nullptr), file));
   }
   for (const char* key : {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token",
                           "cls_token", "mask_token"}) {
-    RETURN_IF_ERROR(AddNamedToken(Field(config, key), file));
+    RETURN_IF_ERROR(AddNamedToken(Member(config, key), file));
   }
   for (const char* key : {"additional_special_tokens", "extra_special_tokens"}) {
-    for (const Json& value : Field(config, key)) RETURN_IF_ERROR(AddNamedToken(value, file));
+    for (const Json& value : Member(config, key)) RETURN_IF_ERROR(AddNamedToken(value, file));
   }
   return absl::OkStatus();
 }
@@ -360,12 +355,6 @@ absl::Status ApplyClass(std::string_view name, const Json& config, TokenizerFile
   return absl::OkStatus();
 }
 
-absl::StatusOr<Json> ReadOptionalJson(const std::filesystem::path& path) {
-  absl::StatusOr<Json> json = ReadJsonFile(path);
-  if (absl::IsNotFound(json.status())) return Json::object();
-  return json;
-}
-
 }  // namespace
 
 absl::StatusOr<TokenizerFile> ReadTokenizerFolder(const std::filesystem::path& folder) {
@@ -381,7 +370,7 @@ absl::StatusOr<TokenizerFile> ReadTokenizerFolder(const std::filesystem::path& f
   const std::filesystem::path config_path = folder / "tokenizer_config.json";
   ASSIGN_OR_RETURN(const Json config, ReadOptionalJson(config_path));
   ASSIGN_OR_RETURN(const Json model, ReadOptionalJson(folder / "config.json"));
-  const Json& model_type = Field(model, "model_type");
+  const Json& model_type = Member(model, "model_type");
   RETURN_IF_ERROR(Within(config_path.string(), [&] {
     RETURN_IF_ERROR(ReadConfigTokens(config, file));
     return ApplyClass(TokenizerClass(config, model_type.is_string() ? Text(model_type) : ""),

@@ -1,5 +1,6 @@
 #include "worker/engine/engine.h"
 
+#include "base/clock.h"
 #include "base/status.h"
 #include "worker/draft/model_drafter.h"
 #include "worker/draft/suffix_drafter.h"
@@ -32,8 +33,6 @@ HashedTokens Hash(const Prefix& prefix, const EngineInfo& info) {
   hashed.hashes.Extend(prefix.tokens);
   return hashed;
 }
-
-double SecondsSince(absl::Time start) { return absl::ToDoubleSeconds(absl::Now() - start); }
 
 }  // namespace
 
