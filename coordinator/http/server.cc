@@ -20,9 +20,9 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "base/status.h"
+#include "coordinator/http/routing.h"
 
 namespace longleaf {
 namespace {
@@ -38,21 +38,6 @@ using IoHandler = std::function<void(error_code, size_t)>;
 constexpr size_t kLargeBodyBytes = 64 << 10;
 constexpr size_t kSlowestBytesPerSecond = 64 << 10;
 constexpr auto kLinger = std::chrono::seconds(5);
-
-std::string DecodePath(std::string_view target) {
-  target = target.substr(0, target.find('?'));
-  std::string path;
-  for (size_t i = 0; i < target.size(); ++i) {
-    if (target[i] == '%' && i + 2 < target.size() && absl::ascii_isxdigit(target[i + 1]) &&
-        absl::ascii_isxdigit(target[i + 2])) {
-      path += absl::HexStringToBytes(AbslView(target.substr(i + 1, 2)));
-      i += 2;
-    } else {
-      path += target[i];
-    }
-  }
-  return path;
-}
 
 HttpRequest ToRequest(const http::request_header<>& head) {
   HttpRequest request{.method = std::string(head.method_string()),
@@ -306,20 +291,9 @@ std::optional<HttpResponse> Connection::AdmitHead() {
   if (request_.headers.contains("transfer-encoding") && !parser_->chunked()) {
     return ErrorResponse(400, "the only supported Transfer-Encoding is chunked");
   }
-  const auto route = std::ranges::find_if(site_.routes, [this](const Route& candidate) {
-    return candidate.path.ends_with('/') ? request_.path.starts_with(candidate.path)
-                                         : request_.path == candidate.path;
-  });
-  if (route == site_.routes.end()) {
-    std::string known;
-    for (const Route& other : site_.routes) known += Cat(" ", other.path);
-    return ErrorResponse(404, Cat("no such path; this server has", known));
-  }
-  if (route->method != (head_only_ ? "GET" : request_.method)) {
-    HttpResponse refusal = ErrorResponse(405, Cat(route->path, " takes ", route->method));
-    refusal.headers.emplace_back("Allow", route->method);
-    return refusal;
-  }
+  const auto found = FindRoute(site_.routes, request_);
+  if (const auto* refusal = std::get_if<HttpResponse>(&found)) return *refusal;
+  const Route* route = std::get<const Route*>(found);
   if (surplus_ && route->method != "GET") {
     return ErrorResponse(429, Cat("all ", site_.options.max_connections,
                                   " connections are in use; retry, or raise --max-connections"));
@@ -327,7 +301,7 @@ std::optional<HttpResponse> Connection::AdmitHead() {
   if (route->screen) {
     if (auto refusal = route->screen(request_)) return refusal;
   }
-  route_ = &*route;
+  route_ = route;
   if (chunked_ && !parser_->is_done() &&
       absl::EqualsIgnoreCase(AbslView(request_.header("expect")), "100-continue")) {
     queued_.bytes += "HTTP/1.1 100 Continue\r\n\r\n";
