@@ -3,14 +3,15 @@
 #include <algorithm>
 #include <future>
 
-#include "absl/strings/ascii.h"
 #include "base/file.h"
 #include "cli/hub.h"
 #include "cli/network.h"
 #include "cli/values.h"
+#include "coordinator/metrics.h"
 #include "coordinator/text/tokenizer.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cuda/cuda_backend.h"
+#include "worker/server/place.h"
 
 namespace longleaf::cli {
 namespace {
@@ -18,12 +19,6 @@ namespace {
 constexpr int kHttpPort = 8000;
 constexpr int kGrpcPort = 50051;
 constexpr int kLeaderPort = 50052;
-
-bool IsMetricPrefix(const std::string& prefix) {
-  const auto allowed = [](char c) { return absl::ascii_isalnum(c) || c == '_' || c == ':'; };
-  return std::ranges::all_of(prefix, allowed) && !absl::ascii_isdigit(prefix[0]) &&
-         !prefix.starts_with("__");
-}
 
 absl::Status CheckFlags(const NodeOptions& options) {
   const MemberOptions& member = options.member;
@@ -34,13 +29,7 @@ absl::Status CheckFlags(const NodeOptions& options) {
   if (std::min(membership.resolve_interval, membership.silence / 10) < absl::Milliseconds(100)) {
     return InvalidArgument("--resolve-interval must be at least 100ms, and --worker-timeout 1s");
   }
-  if (member.rank.value_or(0) >= options.worker.ranks) {
-    return InvalidArgument("--rank must be less than --tp, which is ", options.worker.ranks);
-  }
-  if (member.rank.value_or(0) > 0 && member.leader.empty()) {
-    return InvalidArgument("rank ", *member.rank, " needs --leader, the host:port of rank 0");
-  }
-  if (!member.rank && !member.leader.empty()) return InvalidArgument("--leader needs --rank");
+  RETURN_IF_ERROR(CheckPlace(options.worker.ranks, member.rank, member.leader));
   if (options.tls.certificate.empty() != options.tls.key.empty()) {
     return InvalidArgument("give both --tls-cert and --tls-key");
   }
@@ -49,12 +38,7 @@ absl::Status CheckFlags(const NodeOptions& options) {
     return InvalidArgument(
         "mutual TLS needs all of --cluster-cert, --cluster-key and --cluster-ca");
   }
-  if (!IsMetricPrefix(options.coordinator.metrics_prefix)) {
-    return InvalidArgument(
-        "--metrics-prefix must start with a letter, and hold only letters, "
-        "digits, _ and :");
-  }
-  return absl::OkStatus();
+  return CoordinatorMetrics::CheckPrefix(options.coordinator.metrics_prefix);
 }
 
 // The ports open only after a download, which is too late to learn that one is taken.

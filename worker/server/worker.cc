@@ -7,27 +7,13 @@
 
 #include "base/status.h"
 #include "worker/server/member.h"
+#include "worker/server/place.h"
 
 namespace longleaf {
 namespace {
 
 // For the last updates and statuses to reach their readers.
 constexpr std::chrono::milliseconds kShutdownGrace(500);
-
-absl::Status CheckPlace(const WorkerOptions& options, const MemberOptions& member) {
-  if (options.ranks < 1 || options.ranks > kMaxRanks) {
-    return InvalidArgument("--tp is ", options.ranks, "; it must be from 1 to ", kMaxRanks);
-  }
-  const int rank = member.rank.value_or(0);
-  if (rank < 0 || rank >= options.ranks) {
-    return InvalidArgument("--rank is ", rank, "; with --tp ", options.ranks,
-                           " it must be from 0 to ", options.ranks - 1);
-  }
-  if (rank > 0 && member.leader.empty()) {
-    return InvalidArgument("rank ", rank, " needs --leader, the host:port of rank 0");
-  }
-  return absl::OkStatus();
-}
 
 }  // namespace
 
@@ -39,7 +25,7 @@ struct Worker::Parts {
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(const WorkerOptions& options,
                                                       const MemberOptions& member) {
-  RETURN_IF_ERROR(CheckPlace(options, member));
+  RETURN_IF_ERROR(CheckPlace(options.ranks, member.rank, member.leader));
   auto parts = std::make_unique<Parts>();
   parts->drain_grace = member.drain_grace;
   grpc::ServerBuilder builder;
