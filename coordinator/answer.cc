@@ -21,7 +21,8 @@ bool IsMarker(std::string_view token, ReplyFormat format) {
     case ToolFormat::kNone:
       break;
   }
-  return format.reasoning != Reasoning::kNone && (token == "<think>" || token == "</think>");
+  return format.reasoning != Reasoning::kNone &&
+         (token == format.tags.open || token == format.tags.close);
 }
 
 }  // namespace

@@ -87,6 +87,15 @@ ToolFormat DetectToolFormat(std::string_view source) {
   return ToolFormat::kNone;
 }
 
+bool EndsInReasoning(std::string_view prompt, const ReasoningTags& tags) {
+  // An opening tag in an earlier turn is followed by a turn's marker, and opens nothing.
+  constexpr std::string_view kTurnMarkers[] = {"<|", "<｜", "[e~["};
+  const size_t open = prompt.rfind(tags.open);
+  if (open == prompt.npos) return false;
+  const auto follows = [&](std::string_view text) { return Has(prompt.substr(open), text); };
+  return !follows(tags.close) && std::ranges::none_of(kTurnMarkers, follows);
+}
+
 bool IsArrayOfObjects(const Json& json) {
   return json.is_array() &&
          std::all_of(json.begin(), json.end(), [](const Json& item) { return item.is_object(); });
@@ -180,7 +189,7 @@ struct ChatTemplate::Parts {
   std::optional<jinja::Template> with_tools;
   Json special_tokens = Json::object();
   ToolFormat tool_format = ToolFormat::kNone;
-  bool reasons = false;
+  std::optional<ReasoningTags> reasoning_tags;
 };
 
 absl::StatusOr<ChatTemplate> ChatTemplate::Load(const fs::path& folder) {
@@ -197,8 +206,10 @@ absl::StatusOr<ChatTemplate> ChatTemplate::Load(const fs::path& folder) {
   AddSpecialTokens(config_wins ? config : token_map, parts->special_tokens);
   for (const char* name : {"default", "tool_use"}) {
     if (!sources.contains(name)) continue;
-    parts->tool_format = DetectToolFormat(sources.at(name).text);
-    parts->reasons |= Has(sources.at(name).text, "think>");
+    const std::string& text = sources.at(name).text;
+    parts->tool_format = DetectToolFormat(text);
+    if (!Has(text, "think>")) continue;
+    parts->reasoning_tags = Has(text, kMiniMaxTags.close) ? kMiniMaxTags : kThinkTags;
   }
   return ChatTemplate(std::move(parts));
 }
@@ -237,12 +248,10 @@ ToolFormat ChatTemplate::tool_format() const { return parts_->tool_format; }
 
 ReplyFormat ChatTemplate::FormatOfReply(std::string_view prompt, bool with_tools) const {
   ReplyFormat format{.tools = with_tools ? parts_->tool_format : ToolFormat::kNone};
-  if (!parts_->reasons) return format;
-  // A <think> in an earlier turn is followed by a turn's marker, and opens nothing.
-  const size_t think = prompt.rfind("<think>");
-  const std::string_view since = think == prompt.npos ? "</think>" : prompt.substr(think);
-  const bool closed = Has(since, "</think>") || Has(since, "<|") || Has(since, "<｜");
-  format.reasoning = closed ? Reasoning::kMayOpen : Reasoning::kOpen;
+  const std::optional<ReasoningTags>& tags = parts_->reasoning_tags;
+  if (!tags) return format;
+  format.tags = *tags;
+  format.reasoning = EndsInReasoning(prompt, *tags) ? Reasoning::kOpen : Reasoning::kMayOpen;
   return format;
 }
 

@@ -11,8 +11,6 @@
 namespace longleaf {
 namespace {
 
-constexpr std::string_view kThink = "<think>";
-constexpr std::string_view kEndThink = "</think>";
 constexpr std::string_view kToolCall = "<tool_call>";
 constexpr std::string_view kEndToolCall = "</tool_call>";
 constexpr std::string_view kPythonTag = "<|python_tag|>";
@@ -89,10 +87,11 @@ bool ReplyParser::MatchMarker() {
     in_string_ = escaped_ = false;
     return true;
   };
-  if (state_ == State::kReasoning) return leads_to(kEndThink, State::kAfterReasoning);
-  if (state_ == State::kStart && format_.reasoning == Reasoning::kMayOpen &&
-      leads_to(kThink, State::kReasoning)) {
-    return true;
+  const ReasoningTags& tags = format_.tags;
+  if (state_ == State::kReasoning) return leads_to(tags.close, State::kAfterReasoning);
+  if (state_ == State::kStart && format_.reasoning == Reasoning::kMayOpen) {
+    if (leads_to(tags.open, State::kReasoning)) return true;
+    if (tags.closes_alone && leads_to(tags.close, State::kAfterReasoning)) return true;
   }
   if (format_.tools == ToolFormat::kHermes) return leads_to(kToolCall, State::kCall);
   if (format_.tools == ToolFormat::kNone) return false;
@@ -155,8 +154,9 @@ absl::StatusOr<std::string> ForcedCallPrefix(ReplyFormat format, std::string_vie
         "cannot be forced; set tool_choice to \"auto\" or \"none\"");
   }
   const bool hermes = format.tools == ToolFormat::kHermes;
-  std::string prefix = Cat(format.reasoning == Reasoning::kOpen ? "\n</think>\n\n" : "",
-                           hermes ? "<tool_call>\n" : "", "{\"name\": \"");
+  std::string prefix =
+      Cat(format.reasoning == Reasoning::kOpen ? Cat("\n", format.tags.close, "\n\n") : "",
+          hermes ? "<tool_call>\n" : "", "{\"name\": \"");
   if (function.empty()) return prefix;
   const std::string quoted = Json(function).dump(-1, ' ', false, Json::error_handler_t::replace);
   // Stops before the space, which tokenizers join to the brace that follows.

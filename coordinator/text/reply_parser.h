@@ -18,14 +18,24 @@ enum class ToolFormat {
 
 enum class Reasoning {
   kNone,
-  kMayOpen,  // The reply may start with <think>.
-  kOpen,     // The prompt ends inside <think>.
+  kMayOpen,  // The reply may start with the opening tag.
+  kOpen,     // The prompt ends inside the reasoning.
 };
+
+struct ReasoningTags {
+  std::string_view open;
+  std::string_view close;
+  bool closes_alone = false;  // A reply with no reasoning starts with `close`.
+};
+
+inline constexpr ReasoningTags kThinkTags{"<think>", "</think>"};
+inline constexpr ReasoningTags kMiniMaxTags{"<mm:think>", "</mm:think>", true};
 
 // What to look for in a reply. With the default, all text is content and none is held back.
 struct ReplyFormat {
   ToolFormat tools = ToolFormat::kNone;
   Reasoning reasoning = Reasoning::kNone;
+  ReasoningTags tags = kThinkTags;
 };
 
 struct ToolCall {

@@ -36,6 +36,14 @@ TEST(ReplyParser, SplitsOffReasoning) {
   EXPECT_EQ(Parse(kQwen, " a <think>b</think>"), Reply{" a <think>b</think>"});
 }
 
+TEST(ReplyParser, FollowsTheTemplatesTags) {
+  constexpr ReplyFormat kMiniMax{.reasoning = Reasoning::kMayOpen, .tags = kMiniMaxTags};
+  EXPECT_EQ(Parse(kMiniMax, "<mm:think>a</think></mm:think>b"), (Reply{"b", "a</think>"}));
+  EXPECT_EQ(Parse(kMiniMax, "</mm:think>b</mm:think>"), Reply{"b</mm:think>"});
+  EXPECT_EQ(Parse(kMiniMax, "<think>a</think>"), Reply{"<think>a</think>"});
+  EXPECT_EQ(Parse(kQwen, "</think>b"), Reply{"</think>b"});
+}
+
 TEST(ReplyParser, FindsCalls) {
   EXPECT_EQ(Parse(kQwen, "<think>a</think>b\n" + kTagged + "\n" + kTagged + "\n"),
             (Reply{"b", "a", {kCall, kCall}}));

@@ -254,3 +254,26 @@ def test_only_the_template_opens_reasoning(probe, tmp_path, name, kwargs, reply,
     folder = save_template(tmp_path, PUBLISHED / f"{name}.jinja")
     parsed = probe(folder=folder, messages=[say("user", "<think>")], kwargs=kwargs, reply=reply)
     assert (parsed["content"], parsed["reasoning"]) == ("b", reasoning)
+
+
+# MiniMax M3's markers. The caller may open the reasoning, close it, or leave that to the model.
+MINIMAX_LIKE = (
+    "{% for m in messages %}]~b]{{ m.role }} {{ m.content }}[e~[{% endfor %}]~b]ai "
+    "{{ {'on': '<mm:think>', 'off': '</mm:think>'}.get(mode, '') }}"
+)
+
+
+@pytest.mark.parametrize(
+    ("mode", "reply", "reasoning"),
+    [
+        ("on", "a</mm:think>b", "a"),
+        ("off", "b", ""),
+        ("either", "<mm:think>a</mm:think>b", "a"),
+        ("either", "</mm:think>b", ""),
+    ],
+)
+def test_minimax_reasons_between_its_own_tags(probe, tmp_path, mode, reply, reasoning):
+    folder = save(tmp_path, {"chat_template.jinja": MINIMAX_LIKE})
+    messages = [say("user", "<think> or <mm:think>?")]
+    parsed = probe(folder=folder, messages=messages, kwargs={"mode": mode}, reply=reply)
+    assert (parsed["content"], parsed["reasoning"]) == ("b", reasoning)
