@@ -42,6 +42,8 @@ def large(tmp_path):
         ("llama", {"tp": 2, "host_kv": "300KiB", "dtype": "f32"}),
         ("llama", RETRIEVAL | {"tp": 2, "far_positions": "fixed"}),
         ("qwen2-sliding", RETRIEVAL | {"selector": "representatives"}),
+        ("qwen3-moe", {"quantize": "int8", "kv_dtype": "int8"}),
+        ("minimax-m3", {"tp": 2, "host_kv": "1MiB", "kv_dtype": "int8"}),
     ],
 )
 def test_it_agrees_with_a_running_server(launch, tiny, family, flags):

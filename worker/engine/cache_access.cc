@@ -8,9 +8,17 @@ namespace {
 
 constexpr int64_t kMaxExportBytes = 64 << 20;  // For one call, so that streams barely notice.
 
-std::vector<KvShape> WholeShapes(Setup setup) {
-  setup.ranks = 1;
-  return setup.LayoutOf(0).shapes;
+// A layer counts once for each rank with a head in it, since each of those keeps its index keys.
+std::vector<KvShape> WholeShapes(const Setup& setup) {
+  std::vector<KvShape> whole = setup.LayoutOf(0).shapes;
+  for (int rank = 1; rank < setup.ranks; ++rank) {
+    const std::vector<KvShape> shapes = setup.LayoutOf(rank).shapes;
+    for (size_t pool = 0; pool < whole.size(); ++pool) {
+      whole[pool].slices += shapes[pool].slices;
+      whole[pool].layers += shapes[pool].layers;
+    }
+  }
+  return whole;
 }
 
 absl::Status GroupFailure(const absl::Status& status) {

@@ -36,7 +36,7 @@ class CacheAccess {
   Group& group_;
   PageStore& store_;
   PageTransfer transfer_;
-  std::vector<KvShape> shapes_;  // As if one rank held every slice.
+  std::vector<KvShape> shapes_;  // By pool, the sum of the ranks' shapes.
 };
 
 }  // namespace longleaf
