@@ -37,7 +37,8 @@ prometheus::Labels ReasonLabel(v1::FinishReason reason) {
 
 absl::Status CoordinatorMetrics::CheckPrefix(const std::string& prefix) {
   if (prometheus::CheckMetricName(prefix + "groups")) return absl::OkStatus();
-  return InvalidArgument("--metrics-prefix takes letters, digits, _ and :, and no digit first");
+  return InvalidArgument(
+      "--metrics-prefix takes letters, digits, _ and :, and no digit or __ first");
 }
 
 CoordinatorMetrics::CoordinatorMetrics(prometheus::Registry& registry, const std::string& prefix)
