@@ -46,7 +46,7 @@ worker:
   rollout:
     maxSurge: 1
     maxUnavailable: 0
-  flags: {}  # Any others of `longleaf worker`, such as attention: retrieval.
+  flags: {}  # Any others of `longleaf worker`, such as attention: retrieval or quantize: int8.
   env: []  # Such as NCCL_SOCKET_IFNAME.
   runtimeClassName: ""
   podAnnotations: {}

@@ -25,7 +25,12 @@ services:
 
   worker:
     <<: *longleaf
-    command: [worker, --threads, "${THREADS:-2}", --device-kv, "${DEVICE_KV:-1GiB}"]
+    command:
+      - worker
+      - --threads=${THREADS:-2}
+      - --device-kv=${DEVICE_KV:-1GiB}
+      - --quantize=${QUANTIZE:-none}
+      - --kv-dtype=${KV_DTYPE:-bf16}
     environment: *environment
     deploy: {replicas: 2}
     volumes: ["models:/models"]

@@ -24,6 +24,10 @@ class Container(Server):
         super().__init__(line, env, log_path)
 
     @property
+    def address(self):
+        return f"{self.ip}:{self.wait_for('listening')['grpc_port']}"
+
+    @property
     def url(self):
         return f"http://{self.ip}:8000"
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from kubelet import Machine
 from support.paths import ROOT, tool
 from support.processes import wait_until
+from support.stubs import pb
 
 
 def read_services(folder, **env):
@@ -20,7 +21,8 @@ def read_services(folder, **env):
 
 
 def test_the_services_answer_a_request(tiny, tmp_path):
-    services = read_services(tmp_path, MODEL="/models/tiny", THREADS="1")
+    int8 = {"QUANTIZE": "int8", "KV_DTYPE": "int8"}
+    services = read_services(tmp_path, MODEL="/models/tiny", THREADS="1", **int8)
     dockerfile = (ROOT / "deploy/Dockerfile").read_text()
     image_env = dict(re.findall(r"(\w+)=(\S+)", re.search(r"^ENV .*", dockerfile, re.M)[0]))
 
@@ -40,6 +42,8 @@ def test_the_services_answer_a_request(tiny, tmp_path):
         reply = coordinator.post("/v1/completions", prompt="Hi", max_tokens=4, ignore_eos=True)
         assert reply.json()["usage"]["completion_tokens"] == 4
         assert machine.containers["worker-1"].metric("group_ready") == 1
+        settings = coordinator.stub.GetModel(pb.GetModelRequest()).settings
+        assert settings["quantize"] == settings["kv-dtype"] == "int8"
 
 
 def test_prometheus_takes_the_files_that_are_mounted(tmp_path):
