@@ -11,21 +11,21 @@ constexpr int64_t kGiB = int64_t{1} << 30;
 constexpr int kMaxPages = 1 << 26;
 // The cache holds this many selections for each sequence, where there is room.
 constexpr int kCacheSelections = 4;
-// Of the full context, that a CPU has room for by default.
+// By default a CPU has room for so many full contexts, or beside a host tier for so many windows,
+// each with a step of a prompt.
 constexpr int kCpuSequences = 4;
+constexpr int kCpuWindows = 3;
 
 // What one sequence takes from a pool.
 struct Appetite {
   KvShape shape;
   int64_t device = 0;
   int64_t host = 0;
-  int64_t summaries = 0;  // On the device too.
-};
+  int64_t summaries = 0;
+  int64_t selection = 0;  // The blocks that one token retrieves.
 
-int NearPages(const Setup& setup, const AttentionRule& rule, int tokens) {
-  const int chunk = rule.indexed() ? setup.step_tokens : std::min(setup.step_tokens, rule.window);
-  return PoolSpec{rule}.DeviceDemand(tokens, chunk);
-}
+  int64_t OnDevice() const { return device + summaries + selection; }
+};
 
 std::vector<Appetite> AppetitesOf(const Setup& setup, int tokens) {
   std::vector<Appetite> appetites(setup.rules.size());
@@ -38,12 +38,13 @@ std::vector<Appetite> AppetitesOf(const Setup& setup, int tokens) {
       shape.layers = layers;
     }
   }
-  for (auto& [shape, device, host, summaries] : appetites) {
+  for (auto& [shape, device, host, summaries, selection] : appetites) {
     const PoolSpec spec{shape.rule};
-    const int near = NearPages(setup, shape.rule, tokens);
-    // An index's window is so small that the cache needs a claim of its own.
-    const int cached = shape.rule.indexed() ? std::min(shape.rule.retrieve, spec.Pages(tokens)) : 0;
-    device = (near + cached) * shape.DevicePageBytes();
+    const int chunk =
+        shape.rule.indexed() ? setup.step_tokens : std::min(setup.step_tokens, shape.rule.window);
+    const int near = spec.DeviceDemand(tokens, chunk);
+    device = near * shape.DevicePageBytes();
+    selection = std::min(shape.rule.retrieve, spec.Pages(tokens)) * shape.HostPageBytes();
     summaries = spec.Pages(tokens) * shape.PageSummaryBytes();
     host = (spec.slides() ? near : spec.Pages(tokens)) * shape.HostPageBytes();
   }
@@ -53,7 +54,7 @@ std::vector<Appetite> AppetitesOf(const Setup& setup, int tokens) {
 KvBudget Total(const std::vector<Appetite>& appetites) {
   KvBudget total;
   for (const Appetite& appetite : appetites) {
-    total.device += appetite.device + appetite.summaries;
+    total.device += appetite.OnDevice();
     total.host += appetite.host;
   }
   return total;
@@ -83,15 +84,16 @@ std::vector<Appetite> AppetitesWithin(const Setup& setup, KvBudget budget) {
   }
 }
 
-// The device bytes that go with a host tier: windows for a few sequences, and what never leaves the
-// device for as many as the host holds.
+// The device bytes that go with a host tier: a few windows, a cache, and what never leaves the
+// device for as many sequences as the host holds.
 int64_t BesideHost(const std::vector<Appetite>& appetites, int64_t host) {
   const int64_t one_host = Total(appetites).host;
   int64_t bytes = 0;
   for (const Appetite& appetite : appetites) {
     const bool dense = appetite.shape.rule.window == 0;
     bytes += dense ? ShareOf(std::max(host, one_host), appetite.device, one_host)
-                   : kCpuSequences * appetite.device + ShareOf(host, appetite.summaries, one_host);
+                   : kCpuWindows * appetite.device + kCacheSelections * appetite.selection +
+                         ShareOf(host, appetite.summaries, one_host);
   }
   return bytes;
 }
@@ -112,15 +114,19 @@ int PlanPool(const Setup& setup, const Appetite& appetite, KvBudget budget, int&
   // One sequence's near pages come first; then the host pages' summaries; then the cache.
   const int64_t summary = shape.PageSummaryBytes();
   const int64_t page = shape.DevicePageBytes() + summary;
-  const int64_t near = NearPages(setup, shape.rule, setup.max_context);
+  const int64_t near = appetite.device / shape.DevicePageBytes();
   const int64_t spare = std::max(budget.device - near * page, budget.device / 8);
   // Summaries leave room for more sequences' windows, of which a CPU runs only a few.
-  const int64_t left = setup.on_gpu ? spare / 8 : std::min(spare / 8, 2 * appetite.device);
+  const int64_t left =
+      setup.on_gpu ? spare / 8
+                   : std::min(spare / 8, appetite.device + kCacheSelections * appetite.selection);
   pool.host_pages = std::min(pool.host_pages, PagesIn(spare - left, summary));
   budget.device -= pool.host_pages * summary;
-  const int lines = std::min(
-      {PagesIn(std::min(budget.device / 3, budget.device - near * page), shape.HostPageBytes()),
-       kCacheSelections * shape.rule.retrieve * max_running, pool.host_pages});
+  const int64_t cache = std::max(
+      budget.device / 3, std::min(budget.device / 2, kCacheSelections * appetite.selection));
+  const int lines =
+      std::min({PagesIn(std::min(cache, budget.device - near * page), shape.HostPageBytes()),
+                kCacheSelections * shape.rule.retrieve * max_running, pool.host_pages});
   pool.device_pages = PagesIn(budget.device - lines * shape.HostPageBytes(), page);
   return lines;
 }
@@ -156,8 +162,7 @@ absl::StatusOr<MemoryPlan> PlanMemory(const Setup& setup, KvBudget budget, int m
   const std::vector<Appetite> affordable = AppetitesWithin(setup, budget);
   for (size_t i = 0; i < appetites.size(); ++i) {
     const Appetite& appetite = appetites[i];
-    const KvBudget share{ShareOf(budget.device, affordable[i].device + affordable[i].summaries,
-                                 Total(affordable).device),
+    const KvBudget share{ShareOf(budget.device, affordable[i].OnDevice(), Total(affordable).device),
                          ShareOf(budget.host, appetite.host, total.host)};
     PoolSpec& pool = plan.pools.emplace_back();
     plan.cache_lines.push_back(PlanPool(setup, appetite, share, plan.max_running, pool));

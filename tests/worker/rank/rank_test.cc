@@ -67,6 +67,37 @@ TEST(MemoryPlan, StaysWithinItsBudgetAndServesTheFullContextByDefault) {
   }
 }
 
+WorkerOptions IndexedOptions(const std::string& second_layer) {
+  WorkerOptions options = TinyOptions(
+      R"("model_type": "minimax_m3_vl_text", "num_attention_heads": 8, "num_key_value_heads": 4,
+         "index_head_dim": 64, "max_position_embeddings": 65536,
+         "layer_types": ["indexed_attention", ")" +
+      second_layer + "\"]");
+  options.attention = {};
+  options.device_kv = options.host_kv = std::nullopt;
+  return options;
+}
+
+TEST(MemoryPlan, KeepsUnderAThirdOfIndexedLayersOnTheDeviceByDefault) {
+  const WorkerOptions options = IndexedOptions("indexed_attention");
+  const longleaf::Setup setup = *SettleOptions(options, false);
+  const MemoryPlan plan =
+      *PlanMemory(setup, ChooseBudget(setup, options, {64L << 30, 64L << 30}), 256);
+  const KvShape shape = setup.LayoutOf(0).shapes[0];
+  const int pages = plan.pools[0].Pages(setup.max_context);
+  EXPECT_GE(plan.page_ids, pages);
+  EXPECT_LT((plan.pools[0].device_pages + plan.cache_lines[0]) * shape.HostPageBytes() +
+                pages * shape.PageSummaryBytes(),
+            pages * shape.HostPageBytes() / 3);
+}
+
+TEST(MemoryPlan, GivesIndexedLayersTheirShareOfTheDeviceWhenThereIsNoHostTier) {
+  const longleaf::Setup setup = *SettleOptions(IndexedOptions("full_attention"), false);
+  const int64_t token_bytes = (2 * 4 * 2 + 1) * 64 * 2;
+  const MemoryPlan plan = *PlanMemory(setup, {10'000 * token_bytes, 0}, 256);
+  EXPECT_GT(PageStore(plan.pools, plan.page_ids, true).LongestSequence(), 7'500);
+}
+
 TEST(StepPlan, AFollowerRefusesWhatItCannotRun) {
   const longleaf::Setup setup = *SettleOptions(TinyOptions(), false);
   const MemoryPlan memory = *PlanMemory(setup, {4 * kTinyPageBytes, 0}, 1);
