@@ -7,14 +7,14 @@
 
 namespace longleaf {
 
-inline constexpr int kMaxExperts = 1024;  // Shared ones included, here and below.
-inline constexpr int kMaxChoices = 32;
+inline constexpr int kMaxExperts = 1024;  // Shared ones included.
+inline constexpr int kMaxActiveExperts = 32;
 
 enum class RouterScore : uint8_t { kSoftmax, kSigmoid };
 
 // A row chooses the `active` experts with the highest score plus bias; a tie goes to the lower
-// one. Their weights are their scores, over their sum if `normalises`, times `scale`. Every row also
-// takes the `shared` experts, which are numbered after the others, with a weight of 1.
+// one. Their weights are their scores, over their sum if `normalises`, times `scale`. Every row
+// also takes the `shared` experts, which are numbered after the others, with a weight of 1.
 struct Routing {
   int routed = 0;
   int active = 0;

@@ -12,16 +12,16 @@ using Bf16 = __nv_bfloat16;
 
 // Up to 64 rows the weights' bandwidth is the limit, so the pipelines are deep and several blocks
 // share a multiprocessor. All but the wide one fit the 99 KiB that the smallest cards give a block.
-using Tile16 = Tile<Bf16, 64, 16, 4, 1, 64, 5>;
-using Tile32 = Tile<Bf16, 64, 32, 4, 1, 64, 4>;
-using Tile64 = Tile<Bf16, 128, 64, 4, 1, 64, 4>;
-using Tile128 = Tile<Bf16, 128, 128, 2, 4, 64, 3>;
-using WideTile = Tile<Bf16, 256, 128, 4, 2, 32, 4>;
+using Tile16 = ProductTile<Bf16, 64, 16, 4, 1, 64, 5>;
+using Tile32 = ProductTile<Bf16, 64, 32, 4, 1, 64, 4>;
+using Tile64 = ProductTile<Bf16, 128, 64, 4, 1, 64, 4>;
+using Tile128 = ProductTile<Bf16, 128, 128, 2, 4, 64, 3>;
+using WideTile = ProductTile<Bf16, 256, 128, 4, 2, 32, 4>;
 // The first goes deeper, to keep as many bytes in flight. In the others a warp has 64 rows, over
 // which to spread the cost of widening the codes.
-using Int8Tile16 = Tile<int8_t, 64, 16, 4, 1, 128, 4>;
-using Int8Tile64 = Tile<int8_t, 128, 64, 4, 1, 64, 4>;
-using Int8Tile128 = Tile<int8_t, 128, 128, 4, 2, 64, 4>;
+using Int8Tile16 = ProductTile<int8_t, 64, 16, 4, 1, 128, 4>;
+using Int8Tile64 = ProductTile<int8_t, 128, 64, 4, 1, 64, 4>;
+using Int8Tile128 = ProductTile<int8_t, 128, 128, 4, 2, 64, 4>;
 
 constexpr int kMaxParts = 4;
 

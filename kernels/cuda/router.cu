@@ -8,7 +8,7 @@
 namespace longleaf {
 namespace {
 
-static_assert(kMaxChoices <= kWarpThreads, "a lane holds one choice");
+static_assert(kMaxActiveExperts <= kWarpThreads, "a lane holds one choice");
 
 constexpr int kMaxKeys = 8 * kMaxExperts;
 constexpr uint32_t kTaken = 0;  // Below the key of every clean number.
@@ -72,7 +72,7 @@ struct Choice {
   float weight;
 };
 
-// By a whole warp. Each lane below the number of choices gets one.
+// By a whole warp. Each lane below `active` gets one.
 __device__ Choice Choose(const float* logits, const Routing& routing, const float* bias,
                          uint32_t* keys) {
   const Scores scores(logits, routing);
@@ -82,11 +82,9 @@ __device__ Choice Choose(const float* logits, const Routing& routing, const floa
   const int expert = TakeBest(keys, routing);
   int place = 0;
   for (int i = 0; i < routing.active; ++i) place += __shfl_sync(kWholeWarp, expert, i) < expert;
-  const bool routed = Lane() < routing.active;
-  float weight = routed ? scores[expert] : 0;
+  float weight = Lane() < routing.active ? scores[expert] : 0;
   if (routing.normalises) weight /= WarpReduce(weight, Plus());
-  if (routed) return {place, expert, weight * routing.scale};
-  return {Lane(), routing.routed + Lane() - routing.active, 1};
+  return {place, expert, weight * routing.scale};
 }
 
 // A counting sort, by one block.
@@ -134,12 +132,16 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   const int row = static_cast<int>(blockIdx.x * (blockDim.x / kWarpThreads)) + warp;
   if (row < logits.rows) {
     uint32_t* keys = Smem<Shared>().keys + warp * routing.routed;
-    const Choice choice = rows[row].segment < 0
-                              ? Choice{Lane(), -1, 0}
-                              : Choose(logits.Row<float>(row), routing, bias, keys);
-    if (Lane() < routes.per_row) {
-      routes.experts[row * routes.per_row + choice.place] = choice.expert;
-      routes.weights[row * routes.per_row + choice.place] = choice.weight;
+    const bool padding = rows[row].segment < 0;
+    const auto store = [&](Choice choice) {
+      routes.experts[row * routes.per_row + choice.place] = padding ? -1 : choice.expert;
+      routes.weights[row * routes.per_row + choice.place] = padding ? 0 : choice.weight;
+    };
+    const Choice own =
+        padding ? Choice{Lane()} : Choose(logits.Row<float>(row), routing, bias, keys);
+    if (Lane() < routing.active) store(own);
+    for (int i = Lane(); i < routing.shared; i += kWarpThreads) {
+      store({routing.active + i, routing.routed + i, 1});
     }
   }
   if (gridDim.x == 1 || ArrivesLast(arrivals, gridDim.x)) {
@@ -157,7 +159,7 @@ absl::StatusOr<CudaRouter> CudaRouter::Create(CudaDevice& device) {
 void CudaRouter::Queue(const Row* rows, Tensor logits, const Routing& routing, const float* bias,
                        const Routes& routes) {
   LONGLEAF_CHECK(routing.active > 0 && routing.active <= routing.routed);
-  LONGLEAF_CHECK(routing.experts() <= kMaxExperts && routing.choices() <= kMaxChoices);
+  LONGLEAF_CHECK(routing.experts() <= kMaxExperts && routing.active <= kMaxActiveExperts);
   LONGLEAF_CHECK(routes.per_row == routing.choices());
   if (logits.rows == 0) return;
   const int warps =

@@ -56,7 +56,7 @@ class ExpertsTest : public OutputTest {
  protected:
   void SetUp() override {
     OutputTest::SetUp();
-    if (!HasFatalFailure()) Must(backend().Reserve({.choices = kMaxChoices}));
+    if (!HasFatalFailure()) Must(backend().Reserve({.choices = 2 * kMaxActiveExperts + 1}));
   }
 
   Routes NewRoutes(int rows, int per_row, int experts) {
@@ -142,7 +142,7 @@ TEST_P(ExpertsTest, RoutesMatchFloat64) {
       {{.routed = 128, .active = 8, .normalises = true}, 70, 2},
       {{128, 4, 1, kSigmoid, /*normalises=*/true, /*scale=*/2.5F}, 40, 8, true},
       {{.routed = 5, .active = 5, .score = kSigmoid, .scale = 0.5F}, 300},
-      {{.routed = kMaxExperts - 1, .active = kMaxChoices - 1, .shared = 1}, 9},
+      {{.routed = kMaxExperts - 33, .active = kMaxActiveExperts, .shared = 33}, 9},
       {{.routed = 8, .active = 2, .shared = 1}, 0, 4},
   };
   for (const auto& [routing, rows, padding, biased] : cases) {

@@ -39,7 +39,7 @@ struct Question {
 
 class ModelDrafter final : public Drafter {
  public:
-  ModelDrafter(const Rank& leader, Membership& membership)
+  ModelDrafter(const Rank& leader, RankMembership& membership)
       : setup_(leader.draft_setup()),
         residual_(leader.options().draft.verify == Verification::kResidual),
         runner_(*membership.draft_runner),
@@ -238,7 +238,7 @@ class ModelDrafter final : public Drafter {
 
 }  // namespace
 
-std::unique_ptr<Drafter> CreateModelDrafter(const Rank& leader, Membership& membership) {
+std::unique_ptr<Drafter> CreateModelDrafter(const Rank& leader, RankMembership& membership) {
   return std::make_unique<ModelDrafter>(leader, membership);
 }
 

@@ -27,7 +27,7 @@ absl::Status GroupFailure(const absl::Status& status) {
 
 }  // namespace
 
-CacheAccess::CacheAccess(Group& group, PageStore& store, Planner& planner)
+CacheAccess::CacheAccess(RankGroup& group, PageStore& store, Planner& planner)
     : group_(group),
       store_(store),
       transfer_(group, store, planner),

@@ -17,7 +17,7 @@ struct HashedTokens {
 // Engine describes the calls. UNAVAILABLE means that the group has failed.
 class CacheAccess {
  public:
-  CacheAccess(Group& group, PageStore& store, Planner& planner);
+  CacheAccess(RankGroup& group, PageStore& store, Planner& planner);
 
   EngineInfo Describe() const;
   // Fills in the bytes in use.
@@ -33,7 +33,7 @@ class CacheAccess {
   KvBudget Bytes(int ids, absl::FunctionRef<std::pair<int, int>(const PagePool&)> pages,
                  bool with_slice_cache) const;
 
-  Group& group_;
+  RankGroup& group_;
   PageStore& store_;
   PageTransfer transfer_;
   std::vector<KvShape> shapes_;  // By pool, the sum of the ranks' shapes.

@@ -15,7 +15,7 @@ namespace {
 constexpr double kCpuDoublingRows = 16;
 constexpr double kGpuDoublingRows = 128;
 
-std::unique_ptr<Drafter> CreateDrafter(const Group& group) {
+std::unique_ptr<Drafter> CreateDrafter(const RankGroup& group) {
   switch (group.leader().options().draft.kind) {
     case DrafterKind::kSuffix:
       return CreateSuffixDrafter();
@@ -40,7 +40,7 @@ HashedTokens Hash(const Prefix& prefix, const EngineInfo& info) {
 struct Engine::Loop {
   using Predicate = absl::FunctionRef<bool(const Sequence&)>;
 
-  std::unique_ptr<Group> group;
+  std::unique_ptr<RankGroup> group;
   const WorkerOptions& options = group->leader().options();
   const MemoryPlan& memory = group->membership().memory;
   PageStore store{memory.pools, memory.page_ids, options.prefix_cache};
@@ -106,7 +106,7 @@ Engine::Engine(std::unique_ptr<Loop> loop) : loop_(std::move(loop)) {}
 Engine::~Engine() = default;
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Rank& leader, std::vector<Link*> followers) {
-  ASSIGN_OR_RETURN(std::unique_ptr<Group> group, Group::Form(leader, std::move(followers)));
+  ASSIGN_OR_RETURN(std::unique_ptr<RankGroup> group, RankGroup::Form(leader, std::move(followers)));
   return std::unique_ptr<Engine>(new Engine(std::make_unique<Loop>(std::move(group))));
 }
 

@@ -4,9 +4,10 @@
 
 namespace longleaf {
 
-absl::StatusOr<std::unique_ptr<Group>> Group::Form(Rank& leader, std::vector<Link*> followers) {
-  std::unique_ptr<Group> group(new Group(leader, std::move(followers)));
-  absl::StatusOr<std::unique_ptr<Membership>> joined =
+absl::StatusOr<std::unique_ptr<RankGroup>> RankGroup::Form(Rank& leader,
+                                                           std::vector<Link*> followers) {
+  std::unique_ptr<RankGroup> group(new RankGroup(leader, std::move(followers)));
+  absl::StatusOr<std::unique_ptr<RankMembership>> joined =
       leader.Join(LeaderExchange(group->followers_));
   if (!joined.ok()) {
     group->Abort(joined.status());
@@ -16,7 +17,7 @@ absl::StatusOr<std::unique_ptr<Group>> Group::Form(Rank& leader, std::vector<Lin
   return group;
 }
 
-absl::Status Group::Run(StepPlan plan, const std::function<void(int, StepPlan&)>& personalise) {
+absl::Status RankGroup::Run(StepPlan plan, const std::function<void(int, StepPlan&)>& personalise) {
   for (int rank = static_cast<int>(followers_.size()); rank >= 0; --rank) {
     if (personalise) personalise(rank, plan);
     if (rank > 0) RETURN_IF_ERROR(followers_[rank - 1]->Send(EncodePlan(plan)));
@@ -31,7 +32,7 @@ absl::Status Group::Run(StepPlan plan, const std::function<void(int, StepPlan&)>
   return membership_->runner->Run(plan);
 }
 
-absl::StatusOr<std::vector<std::string>> Group::CollectExports() {
+absl::StatusOr<std::vector<std::string>> RankGroup::CollectExports() {
   std::vector<std::string> exports = {membership_->runner->exported()};
   for (Link* follower : followers_) {
     ASSIGN_OR_RETURN(exports.emplace_back(), follower->Receive());
@@ -39,12 +40,12 @@ absl::StatusOr<std::vector<std::string>> Group::CollectExports() {
   return exports;
 }
 
-void Group::Abort(const absl::Status& reason) {
+void RankGroup::Abort(const absl::Status& reason) {
   leader_.Abort(reason);
   for (Link* follower : followers_) follower->Close(reason);
 }
 
-void Group::Report(EngineStats& stats) const {
+void RankGroup::Report(EngineStats& stats) const {
   const FetchCounts fetches = membership_->runner->fetches();
   stats.fetch_hits = fetches.hits;
   stats.fetch_misses = fetches.misses;

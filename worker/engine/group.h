@@ -9,12 +9,13 @@
 namespace longleaf {
 
 // The ranks of a group, as their leader drives them.
-class Group {
+class RankGroup {
  public:
-  static absl::StatusOr<std::unique_ptr<Group>> Form(Rank& leader, std::vector<Link*> followers);
+  static absl::StatusOr<std::unique_ptr<RankGroup>> Form(Rank& leader,
+                                                         std::vector<Link*> followers);
 
   Rank& leader() const { return leader_; }
-  Membership& membership() const { return *membership_; }
+  RankMembership& membership() const { return *membership_; }
   std::span<const Sampled> sampled() const { return membership_->runner->sampled(); }
 
   // `personalise`, if given, adapts the plan to each rank in turn, the leader last.
@@ -29,13 +30,13 @@ class Group {
   void Report(EngineStats& stats) const;
 
  private:
-  Group(Rank& leader, std::vector<Link*> followers)
+  RankGroup(Rank& leader, std::vector<Link*> followers)
       : leader_(leader), followers_(std::move(followers)), layout_(leader.setup().LayoutOf(0)) {}
 
   Rank& leader_;
   std::vector<Link*> followers_;
   KvLayout layout_;
-  std::unique_ptr<Membership> membership_;
+  std::unique_ptr<RankMembership> membership_;
   int64_t bytes_to_device_ = 0;
   int64_t bytes_to_host_ = 0;
 };

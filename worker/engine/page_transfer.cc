@@ -5,7 +5,7 @@
 
 namespace longleaf {
 
-PageTransfer::PageTransfer(Group& group, PageStore& store, Planner& planner)
+PageTransfer::PageTransfer(RankGroup& group, PageStore& store, Planner& planner)
     : group_(group), store_(store), planner_(planner) {
   const Setup& setup = group.leader().setup();
   const std::vector<KvShape> shapes = setup.LayoutOf(0).shapes;

@@ -15,7 +15,7 @@ namespace longleaf {
 
 class PageTransfer {
  public:
-  PageTransfer(Group& group, PageStore& store, Planner& planner);
+  PageTransfer(RankGroup& group, PageStore& store, Planner& planner);
 
   int64_t page_bytes() const { return page_bytes_; }
 
@@ -33,7 +33,7 @@ class PageTransfer {
     int64_t size;
   };
 
-  Group& group_;
+  RankGroup& group_;
   PageStore& store_;
   Planner& planner_;
   int64_t page_bytes_ = 0;

@@ -45,9 +45,10 @@ void RefuseUnsupported(const ConfigReader& config, const ModelSpec& spec) {
     if (width % 16 != 0)
       config.Fail("hidden_size and each intermediate_size must be multiples of 16");
   }
-  if (spec.routing.experts() > kMaxExperts || spec.routing.choices() > kMaxChoices) {
-    config.Fail("a layer may have ", kMaxExperts, " experts and a token ", kMaxChoices,
-                ", shared ones included; check num_experts_per_tok and shared_intermediate_size");
+  if (spec.routing.experts() > kMaxExperts || spec.routing.active > kMaxActiveExperts) {
+    config.Fail("num_experts_per_tok may be at most ", kMaxActiveExperts,
+                ", and num_local_experts, with the ",
+                "shared expert's pieces of intermediate_size, at most ", kMaxExperts);
   }
 }
 

@@ -88,8 +88,8 @@ absl::StatusOr<LoadedModel> Rank::LoadModel(const WorkerOptions& options, int ra
   return loaded;
 }
 
-absl::StatusOr<std::unique_ptr<Membership>> Rank::Join(const Exchange& exchange) {
-  auto membership = std::make_unique<Membership>();
+absl::StatusOr<std::unique_ptr<RankMembership>> Rank::Join(const Exchange& exchange) {
+  auto membership = std::make_unique<RankMembership>();
   ASSIGN_OR_RETURN(membership->group, backend_->Connect({index_, options_.ranks, exchange,
                                                          options_.address, options_.share_memory}));
   {
@@ -126,7 +126,7 @@ absl::StatusOr<KvBudget> Rank::AgreeOnBudget(const Exchange& exchange) {
   return budget;
 }
 
-absl::Status Rank::StartDrafting(Membership& membership) {
+absl::Status Rank::StartDrafting(RankMembership& membership) {
   const Setup& setup = draft_.setup;
   KvBudget budget;
   for (const KvShape& shape : setup.LayoutOf(0).shapes) {
@@ -152,7 +152,7 @@ absl::Status Rank::Follow(Link& leader) {
 }
 
 absl::Status Rank::RunPlans(Link& leader) {
-  ASSIGN_OR_RETURN(const std::unique_ptr<Membership> membership,
+  ASSIGN_OR_RETURN(const std::unique_ptr<RankMembership> membership,
                    Join(FollowerExchange(leader, options_.ranks)));
   StepPlan last_pass;
   const auto step = [&]() -> absl::Status {

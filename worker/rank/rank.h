@@ -19,7 +19,7 @@ struct LoadedModel {
 };
 
 // A rank's part in one group. Destroying it leaves the group.
-struct Membership {
+struct RankMembership {
   MemoryPlan memory;
   std::shared_ptr<Collective> group;
   std::unique_ptr<Runner> runner;
@@ -37,7 +37,7 @@ class Rank {
   static absl::StatusOr<std::unique_ptr<Rank>> Load(const WorkerOptions& options, int index);
 
   // Connects to the other ranks, agrees on the KV's size with them, and allocates it.
-  absl::StatusOr<std::unique_ptr<Membership>> Join(const Exchange& exchange);
+  absl::StatusOr<std::unique_ptr<RankMembership>> Join(const Exchange& exchange);
   // Joins the leader's group and runs its plans, on the calling thread, until the link closes or
   // the group fails. Closes the link and returns the reason. May then be called again.
   absl::Status Follow(Link& leader);
@@ -65,7 +65,7 @@ class Rank {
 
   absl::StatusOr<LoadedModel> LoadModel(const WorkerOptions& options, int rank);
   absl::StatusOr<KvBudget> AgreeOnBudget(const Exchange& exchange);
-  absl::Status StartDrafting(Membership& membership);
+  absl::Status StartDrafting(RankMembership& membership);
   absl::Status RunPlans(Link& leader);
 
   WorkerOptions options_;

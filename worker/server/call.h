@@ -17,14 +17,14 @@
 
 namespace longleaf {
 
-class Call {
+class ServedCall {
  public:
-  virtual ~Call() = default;
+  virtual ~ServedCall() = default;
   // Ends the call early, unless it has ended. After this it leaves the engine alone.
   virtual void Interrupt(const absl::Status& reason) = 0;
 };
 
-using CallSet = absl::flat_hash_set<std::shared_ptr<Call>>;
+using CallSet = absl::flat_hash_set<std::shared_ptr<ServedCall>>;
 
 // What calls see of the group. Read and written on the loop only.
 struct Desk {
@@ -38,7 +38,7 @@ struct Desk {
 };
 
 template <class Reactor>
-class LoopCall : public Call,
+class LoopCall : public ServedCall,
                  public Reactor,
                  public std::enable_shared_from_this<LoopCall<Reactor>> {
  public:
@@ -94,7 +94,7 @@ class LoopCall : public Call,
     Post([this] { Interrupt(absl::CancelledError("the caller left, or its deadline passed")); });
   }
   void OnDone() final {
-    Post([this] { owner_->erase(std::shared_ptr<Call>(this->shared_from_this())); });
+    Post([this] { owner_->erase(std::shared_ptr<ServedCall>(this->shared_from_this())); });
   }
 
   CallSet* owner_ = nullptr;
