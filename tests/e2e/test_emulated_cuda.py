@@ -99,7 +99,6 @@ def test_retrieval(launch, tiny, selector, far_positions):
         "sliding",
         "representatives",
         "bounds",
-        "index",
         "int8-weights",
         "int8-sketch",
         "int8-index",

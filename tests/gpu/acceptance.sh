@@ -122,6 +122,7 @@ stage_failover() {
   interrupted=$!
   within 300 "the answer to begin" \
     counts_more "$front_port" generation_tokens_total "$generated" || return
+  disown "$last_rank" # Or bash reports its death, which reads like a failure.
   kill -KILL "$last_rank"
   unset "log_of[$last_rank]"
   killed_at=$SECONDS

@@ -129,9 +129,11 @@ def record_feature(path, checkpoint, flags, small_tier, length=240):
         judge = Reference(checkpoint)
     tokens = random_ids(length)
     logprobs = judge.logits(tokens[:-1]).log_softmax(-1)[range(length - 1), tokens[1:]].tolist()
-    limit = INT8_MEDIAN if flags.keys() & INT8.keys() else 2 * BF16_MEAN
+    # Twice the usual limits, since only the late rows count, and all of those choose blocks. With
+    # int8 weights M3 measures 0.07 to 0.11 there, and dense attention in its place 0.45 or more.
+    usual = INT8_MEDIAN if "quantize" in flags else BF16_MEAN * (2 if "kv_dtype" in flags else 1)
     lists = [",".join(map(str, numbers)) for numbers in (tokens, logprobs)]
-    lines = [[checkpoint.name], arguments(**flags), [*lists, str(limit), small_tier]]
+    lines = [[checkpoint.name], arguments(**flags), [*lists, str(2 * usual), small_tier]]
     path.write_text("".join(" ".join(words) + "\n" for words in lines))
 
 
