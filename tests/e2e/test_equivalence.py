@@ -80,8 +80,10 @@ def test_a_process_for_each_rank(launch, case, shared_memory):
 
 
 def test_preemption(launch, case):
-    host_pages = 12 if case.retrieves else 24 if case.fetches else 0
-    pools = {"device_kv": 24 * case.page_bytes, "host_kv": host_pages * case.page_bytes}
+    # An indexed model's dense layer needs room for two sequences to start.
+    device_pages = 32 if case.fetches and not case.retrieves else 24
+    host_pages = 12 if case.fetches else 0
+    pools = {"device_kv": device_pages * case.page_bytes, "host_kv": host_pages * case.page_bytes}
     server = case.serve(launch, step_tokens=32, **pools)
     # In some orders of arrival the requests happen to fit beside each other.
     assert any(case.check(server).metric("num_preemptions_total") > 0 for _ in range(30))
