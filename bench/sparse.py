@@ -12,7 +12,8 @@ from bench.server import Server
 from bench.shapes import random_server
 from bench.streams import decode_rate
 
-# The real model's KV heads, indexer and routing. Its one layer is sparse.
+# The real model's KV heads, indexer and routing. With a single layer, the server's own work for
+# a token would be half of a step.
 _MINIMAX: dict[str, Any] = {
     "model_type": "minimax_m3_vl_text",
     "vocab_size": 1024,
@@ -20,9 +21,9 @@ _MINIMAX: dict[str, Any] = {
     "eos_token_id": 1,
     "max_position_embeddings": 512 * K,
     "hidden_size": 384,
-    "num_hidden_layers": 1,
-    "layer_types": ["indexed_attention"],
-    "mlp_layer_types": ["sparse"],
+    "num_hidden_layers": 3,
+    "layer_types": ["indexed_attention"] * 3,
+    "mlp_layer_types": ["sparse"] * 3,
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "head_dim": 64,
@@ -80,6 +81,7 @@ def run(_: Model, options: Namespace) -> None:
     config, longest = _MINIMAX, length + K
     prompt = random.Random(0).choices(range(config["vocab_size"]), k=length + 1)
     dense = length * 4 * config["head_dim"] * config["num_key_value_heads"]
+    dense *= config["num_hidden_layers"]
     flags = {"threads": options.threads, "max_context": longest}
     with ExitStack() as stack:
         sparse = stack.enter_context(random_server(config, **flags))
