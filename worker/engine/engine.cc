@@ -12,8 +12,10 @@ namespace longleaf {
 namespace {
 
 // A first guess at the rows that double a step's time; the engine learns the rest.
-constexpr double kCpuDoublingRows = 16;
-constexpr double kGpuDoublingRows = 128;
+double DoublingRows(const Rank& leader) {
+  if (leader.on_gpu()) return 128;
+  return leader.kernel_path().starts_with("avx512") ? 16 : 6;
+}
 
 std::unique_ptr<Drafter> CreateDrafter(const RankGroup& group) {
   switch (group.leader().options().draft.kind) {
@@ -49,7 +51,7 @@ struct Engine::Loop {
                       {group->leader().setup().step_tokens, kMaxLogitRows, memory.max_running}};
   CacheAccess cache{*group, store, planner};
   std::unique_ptr<Drafter> drafter = CreateDrafter(*group);
-  StepCosts costs{group->leader().on_gpu() ? kGpuDoublingRows : kCpuDoublingRows};
+  StepCosts costs{DoublingRows(group->leader())};
   EngineStats stats;
 
   const EngineInfo info = cache.Describe();
