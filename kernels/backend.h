@@ -96,7 +96,8 @@ class Backend {
                      const Routes& routes) = 0;
   // As Multiply, but `out` has a row for each choice, computed with its expert's weights. `x` has a
   // row for each choice too, or one for each row of the step. Other experts are not read.
-  virtual void MultiplyRouted(Tensor x, const Matrix& weights, const Routes& routes, Tensor out) = 0;
+  virtual void MultiplyRouted(Tensor x, const Matrix& weights, const Routes& routes,
+                              Tensor out) = 0;
   // out[r] = the rows of `parts` for r's choices, weighted and added in order. Padding gets zeros.
   virtual void SumRouted(Tensor parts, const Routes& routes, Tensor out) = 0;
   // May overwrite the logits. A row's result never depends on the other rows.

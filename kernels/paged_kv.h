@@ -54,7 +54,8 @@ struct KvShape {
   bool int8 = false;
 
   int64_t PlaneBytes() const {
-    return int64_t{rule.block} * (int8 ? head_size + SizeOf(DType::kBF16) : head_size * SizeOf(type));
+    return int64_t{rule.block} *
+           (int8 ? head_size + SizeOf(DType::kBF16) : head_size * SizeOf(type));
   }
   int64_t SliceBytes() const { return 2 * PlaneBytes(); }
   int64_t HostPageBytes() const { return slices * SliceBytes(); }
@@ -96,9 +97,9 @@ struct KvConfig {
   KvShape shape;
   KvCapacity capacity;
   Rotary rotary;
-  int max_rows = 0;     // In a step, padding included.
-  int max_heads = 0;    // KV heads in one layer on this rank.
-  int max_context = 0;  // Positions.
+  int max_rows = 0;                       // In a step, padding included.
+  int max_heads = 0;                      // KV heads in one layer on this rank.
+  int max_context = 0;                    // Positions.
   std::vector<int32_t> summary_of_slice;  // Which of a page's summaries goes with each slice.
 };
 
@@ -163,7 +164,7 @@ class PagedKv {
 
   // Between passes, in this order. `batch` is the last pass's, not yet overwritten.
 
-  // For each of `rows`, which ascend: moves all that Write stored from its slot to its position. With
+  // For each of `rows`, which ascend: moves what Write stored from its slot to its position. With
   // representatives, then zeroes its position's importance and adds to each key in its window the
   // probability that it gave that key. Without them, rows already in place may be left out.
   virtual void Keep(const Batch& batch, std::span<const int32_t> rows) = 0;
