@@ -201,7 +201,8 @@ stage_sanitizer() {
   local few='*.GatedMatchesFloat64/gpu_exact:*RowOps*/gpu_exact:*.EditsChange*/gpu_exact'
   few+=':*.AStepFetchesABlockOnce/gpu_exact:*.AcceptedNodes*/gpu_exact'
   local more="$few:*.MatchesFloat64/gpu_exact:*.FiltersAndDraws*/gpu_exact"
-  more+=':*.MatchesTheDefinition/gpu_exact:*.TreesAndChains*/gpu_exact'
+  more+=':*.MatchesTheDefinition/gpu_exact:*.TreesAndChains*/gpu_exact:*ExpertsTest.Products*/gpu_exact:*ExpertsTest.Routes*/gpu_exact'
+  more+=':*.Int8Matches*/gpu_exact'
   if [[ -n $in_full ]]; then more='-*Nccl*'; fi
   gtest gpu_ops_test "$few" "$tool" --tool racecheck --error-exitcode 1 >"$results/racecheck.log" &
   gtest gpu_ops_test "$more" "$tool" --tool memcheck --error-exitcode 1 || status=1
