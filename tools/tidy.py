@@ -1,4 +1,4 @@
-"""Runs clang-tidy on each source file of a build that has not passed in its present form.
+"""Runs clang-tidy on the changed source files of a build that have not passed as they are.
 
 A pass is remembered under a hash of the file, the project's headers that it includes, its flags and
 the linter's settings. The checkout's path is left out, so all checkouts share what has passed.
@@ -68,11 +68,31 @@ def own_entries(build: Path) -> list[dict[str, str]]:
     return list(entries.values())
 
 
+def changed_files(root: Path, base: str) -> set[Path]:
+    """Since a commit, with those that are not committed yet."""
+    lists = (["diff", "--name-only", "-z", base], ["ls-files", "-z", "-o", "--exclude-standard"])
+    names = "".join(subprocess.check_output(["git", *each], cwd=root, text=True) for each in lists)
+    return {root / name for name in names.split("\0") if name}
+
+
+def covering(sources: list[Source], changed: set[Path]) -> list[Source]:
+    """The changed sources, and enough others to read every changed header."""
+    if any(path.name == ".clang-tidy" for path in changed):
+        return sources
+    chosen, unread = [], set(changed)
+    for source in sorted(sources, key=lambda each: each.path not in changed):
+        if read := unread & source.inputs():
+            chosen.append(source)
+            unread -= read
+    return chosen
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path, help="a build folder at the project's root")
     parser.add_argument("passes", type=Path, help="the folder that remembers passes")
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--since", default="", help="a commit; without one, all files are new")
     options = parser.parse_args()
     build = options.build.resolve()
 
@@ -84,8 +104,11 @@ def main() -> int:
     options.passes.mkdir(parents=True, exist_ok=True)
     version = subprocess.check_output([TIDY, "--version"]).splitlines()[0]
 
-    def check(entry: dict[str, str]) -> str:
-        source = Source(Path(entry["file"]), shlex.split(entry["command"]), build.parent)
+    sources = [Source(Path(e["file"]), shlex.split(e["command"]), build.parent) for e in entries]
+    if options.since:
+        sources = covering(sources, changed_files(build.parent, options.since))
+
+    def check(source: Source) -> str:
         mark = options.passes / source.fingerprint(version)
         if mark.exists():
             return "unchanged"
@@ -98,7 +121,7 @@ def main() -> int:
         return "clean"
 
     with ThreadPoolExecutor(options.jobs) as pool:
-        verdicts = list(pool.map(check, entries))
+        verdicts = list(pool.map(check, sources))
     counts = (f"{verdicts.count(name)} {name}" for name in ("clean", "unchanged", "failed"))
     print("clang-tidy:", ", ".join(counts))
     return 1 if "failed" in verdicts else 0
