@@ -15,10 +15,10 @@
 
 namespace longleaf {
 
-// The block's dynamic shared memory, uninitialised and aligned to 16 bytes.
+// The block's dynamic shared memory, uninitialised. Swizzled tiles need its 1,024-byte alignment.
 template <typename T>
 __device__ __forceinline__ T& Smem() {
-  extern __shared__ __align__(16) unsigned char dynamic_smem[];
+  extern __shared__ __align__(1024) unsigned char dynamic_smem[];
   return *reinterpret_cast<T*>(dynamic_smem);
 }
 
@@ -77,6 +77,13 @@ __device__ __forceinline__ float Exp2(float x) {
   return power;
 }
 
+// 1 / x in one instruction: good to one unit in the last place, and never subnormal.
+__device__ __forceinline__ float Reciprocal(float x) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
+  return reciprocal;
+}
+
 // (bits & mask) | set. Left to itself, the compiler spends an instruction on each constant.
 __device__ __forceinline__ uint32_t MaskAndSet(uint32_t bits, uint32_t mask, uint32_t set) {
   uint32_t result;
@@ -105,6 +112,44 @@ __device__ __forceinline__ void WaitCopies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
 }
 
+// An L2 policy, which changes no value: lines are evicted before all others, or else as usual.
+__device__ __forceinline__ uint64_t CreateCachePolicy(bool evict_first) {
+  uint64_t policy;
+  if (evict_first) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+// Reads 16 aligned bytes past L1. Being volatile, it stays on its side of WaitForPriorKernel.
+__device__ __forceinline__ uint4 LoadOnce(const void* global, uint64_t policy) {
+  uint4 v;
+  asm volatile(
+      "ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+      : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+      : "l"(global), "l"(policy)
+      : "memory");
+  return v;
+}
+
+// Returns once the stream's previous kernel has ended and its writes can be seen. A kernel with
+// LaunchShape::dependent must call it, or the next kernel's wait would not cover the previous one.
+// Until then it writes no global memory, and reads only what no kernel still running writes.
+__device__ __forceinline__ void WaitForPriorKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
+}
+
+// A dependent kernel may start once every block of this one has called this, or has ended.
+__device__ __forceinline__ void LaunchDependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" : : : "memory");
+#endif
+}
+
 // A clock that all multiprocessors share. Before Hopper it ticks about once a microsecond.
 __device__ __forceinline__ uint64_t Nanoseconds() {
   uint64_t now;
@@ -114,10 +159,21 @@ __device__ __forceinline__ uint64_t Nanoseconds() {
 
 template <typename... Params>
 [[nodiscard]] cudaError_t Launch(void (*kernel)(Params...), const LaunchShape& shape,
-                                 std::type_identity_t<Params>... args) {
-  void* pointers[] = {&args..., nullptr};
-  return cudaLaunchKernel(reinterpret_cast<const void*>(kernel), shape.grid, shape.block, pointers,
-                          shape.smem, shape.stream);
+                                 std::type_identity_t<const Params&>... args) {
+  void* pointers[] = {const_cast<Params*>(&args)..., nullptr};
+  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchConfig_t config = {shape.grid, shape.block, shape.smem, shape.stream, attributes, 0};
+  if (shape.dependent) {
+    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) {
+    cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
+    attribute.id = cudaLaunchAttributeClusterDimension;
+    attribute.val.clusterDim = {shape.cluster, 1, 1};
+  }
+  return cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), pointers);
 }
 
 }  // namespace longleaf

@@ -44,6 +44,8 @@ void LoadMatricesTransposed(uint32_t (&r)[kCount], const void* row) {
 
 inline float Exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 
+inline float Reciprocal(float x) { return fabsf(x) > 0x1p126F ? copysignf(0, x) : 1 / x; }
+
 inline uint32_t MaskAndSet(uint32_t bits, uint32_t mask, uint32_t set) {
   return (bits & mask) | set;
 }
@@ -60,6 +62,15 @@ void WaitCopies() {
   emulator::FinishCopyGroups(kPending);
 }
 
+inline uint64_t CreateCachePolicy(bool /*evict_first*/) { return 0; }
+
+inline uint4 LoadOnce(const void* global, uint64_t /*policy*/) {
+  return *static_cast<const uint4*>(global);
+}
+
+inline void WaitForPriorKernel() {}
+inline void LaunchDependents() {}
+
 inline uint64_t Nanoseconds() {
   timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
@@ -68,7 +79,7 @@ inline uint64_t Nanoseconds() {
 
 template <typename... Params>
 [[nodiscard]] cudaError_t Launch(void (*kernel)(Params...), const LaunchShape& shape,
-                                 std::type_identity_t<Params>... args) {
+                                 std::type_identity_t<const Params&>... args) {
   static_assert((std::is_trivially_destructible_v<Params> && ...));
   static_assert((sizeof(Params) + ... + 0) <= 32764, "over CUDA's limit for kernel parameters");
   return emulator::LaunchKernel(reinterpret_cast<const void*>(kernel), shape,
