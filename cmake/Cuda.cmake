@@ -37,3 +37,17 @@ function(longleaf_cuda_library name)
   # clang-tidy cannot read nvcc's command lines; it lints these sources in their emulated build.
   set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 endfunction()
+
+# longleaf_cuda_objects(name sources...): an object library of the back end's sources.
+function(longleaf_cuda_objects name)
+  add_library(${name} OBJECT ${ARGN})
+  target_link_libraries(${name} PUBLIC cuda_headers CUDA::cudart_static)
+  # Warning 2810 takes every assignment to an absl::Status for a discarded result.
+  target_compile_options(${name} PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-diag-suppress=2810;-Xptxas=--warn-on-spills>")
+  # A kernel that spills registers fails a developer's build, but not a user's with another toolkit.
+  if(LONGLEAF_TESTS)
+    target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warning-as-error>")
+  endif()
+  set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+endfunction()

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "kernels/batch.h"
 #include "kernels/collective.h"
+#include "kernels/cuda_kernels.h"
 #include "kernels/experts.h"
 #include "kernels/matrix.h"
 #include "kernels/paged_kv.h"
@@ -21,8 +22,9 @@ struct BackendOptions {
   int threads = 1;            // CPU.
   std::string cpu_kernels;    // CPU: a kernel path by name, or empty for the best.
   int device = 0;             // CUDA.
-  bool exact = false;         // CUDA.
+  bool exact = true;          // CUDA.
   bool graphs = true;         // CUDA.
+  CudaKernels cuda_kernels = CudaKernels::kAuto;
 };
 
 // The most that ops will be asked for, so that a step allocates nothing.
@@ -31,7 +33,6 @@ struct WorkLimits {
   int logit_rows = 0;  // Rows as wide as the vocabulary.
   int width = 0;       // Columns of any other tensor.
   int vocabulary = 0;
-  int choices = 1;  // Experts for each row.
 };
 
 struct DeviceInfo {
@@ -39,9 +40,14 @@ struct DeviceInfo {
   std::string kernel_path;  // Equal paths that are exact give equal bits.
   bool exact = true;        // A row's result does not depend on the rows or outputs beside it.
   bool is_host = true;      // Device memory is host memory, taken only when first touched.
+  // A first guess at the rows that double a decoding step's time; the engine learns the rest.
+  int doubling_rows = 128;
 };
 
-// Ops queue in order and return nothing; Finish reports the first failure. One thread calls at a
+// Names the work that was queued up to some moment.
+enum class Ticket : uint64_t {};
+
+// Ops queue in order and return nothing; Await reports the first failure. One thread calls at a
 // time, though not always the same one. A back end outlives all that it makes.
 class Backend {
  public:
@@ -68,28 +74,40 @@ class Backend {
   virtual int PadRows(int rows) const = 0;
   // Has read `from` when it returns.
   virtual void Upload(void* to, const void* from, size_t bytes) = 0;
-  // `to` is filled when Finish returns.
+  // `to` is filled when a later ticket has been awaited.
   virtual void Download(void* to, const void* from, size_t bytes) = 0;
   // Runs `ops`, or replays what they queued under the same key before. They must queue the same
   // work, on the same memory, whenever the key is the same. All ranks use the same keys for work
   // with collectives in it. `ops` neither upload nor download.
   virtual void Replay(uint64_t key, absl::FunctionRef<void()> ops) = 0;
-  // Waits for the queue, or until the group fails.
-  virtual absl::Status Finish(Collective& group) = 0;
+  virtual Ticket Mark() = 0;
+  // Waits for the ticket's work, or until the group fails. Work queued after it runs on.
+  virtual absl::Status Await(Ticket ticket, Collective& group) = 0;
+  absl::Status Finish(Collective& group) { return Await(Mark(), group); }
 
   // Ops. `x` has the back end's type; other tensors are float32 unless noted.
 
+  // Applies `count` edits to a page table. Edits of one entry are equal.
+  virtual void EditPageTable(PageRef* table, const PageTableEdit* edits, int count) = 0;
+  // Gives each of `count` rows whose token is Row::Drawn(i) the first draw of `results[i]`.
+  virtual void FillDrawnTokens(Row* rows, int count, const Sampled* results) = 0;
   // out[r] = 0 + table[rows[r].token - first_token], or zeros for a token that the table lacks.
   // Summing over ranks then gives the bits that one rank gives, also for -0.
   virtual void Embed(const Row* rows, const Matrix& table, int first_token, Tensor out) = 0;
   // residual += delta, unless `delta` has no data; then x = RmsNorm(residual) * gain.
-  virtual void AddAndNorm(Tensor residual, Tensor delta, const float* gain, float epsilon,
+  virtual void AddAndNorm(Tensor residual, PartialSums delta, const float* gain, float epsilon,
                           Tensor x) = 0;
   // to[r] = from[picks[r]], in the back end's type.
   virtual void PickRows(Tensor from, const int32_t* picks, Tensor to) = 0;
   // out = x * weights^T + bias, or with gating its result in the back end's type. Nothing past
   // `out`'s columns is written.
   virtual void Multiply(Tensor x, const Matrix& weights, Tensor out) = 0;
+  // As Multiply without gating, but the result may instead be left in parts, in the back end's own
+  // memory, until the next matmul. Their sum has the bits that Multiply gives.
+  virtual PartialSums MultiplyInParts(Tensor x, const Matrix& weights, Tensor out) {
+    Multiply(x, weights, out);
+    return out;
+  }
   // Fills `routes` from the router's logits, which it may overwrite. `bias` may be null. Even NaN
   // logits choose distinct experts.
   virtual void Route(const Row* rows, Tensor logits, const Routing& routing, const float* bias,

@@ -15,6 +15,9 @@ inline constexpr int kMaxTreeNodes = 64;
 // In a tree, bit i says that slot `committed + i` is the row itself or one of its ancestors: the
 // d-th set bit holds the key of position `committed + d`. Ancestors may come from an earlier step.
 struct Row {
+  // Stands for the token that an earlier step's sample draws, before the host has seen it.
+  static constexpr int32_t Drawn(int sample) { return ~sample; }
+
   int32_t token = 0;
   int32_t position = 0;
   int32_t slot = 0;
@@ -40,6 +43,11 @@ struct PageRef {
 
   LONGLEAF_SHARED bool on_device() const { return home >= 0; }
   LONGLEAF_SHARED int32_t host_place() const { return ~home; }
+};
+
+struct PageTableEdit {
+  int32_t entry = 0;
+  PageRef page;
 };
 
 // The arrays are in device memory and never move. A captured step is replayed with other contents,

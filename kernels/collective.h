@@ -37,11 +37,15 @@ class Collective {
   // Rank r has filled columns `owned[r]` of `whole`; afterwards every rank has them all. Ranges
   // start at multiples of 16 columns, and may be uneven, empty and in any order.
   virtual void AllGather(Tensor whole, std::span<const Range> owned) = 0;
+  // The same, but only rank 0 is sure to have them all.
+  virtual void Gather(Tensor whole, std::span<const Range> owned) = 0;
   // Sums float32 in place. All ranks get the same bits.
   virtual void AllReduce(Tensor values) = 0;
+  // The same in half the bytes, where bf16 holds every term and every sum exactly.
+  virtual void AllReduceInBf16(Tensor values) = 0;
 
   virtual absl::Status status() = 0;
-  // Time spent in the ops so far, waiting included, as of the last Backend::Finish. It may be
+  // Time spent in the ops so far, waiting included, as of the last Backend::Await. It may be
   // estimated from a sample of them.
   virtual double seconds() const = 0;
   // Makes waiting and later ops fail with `reason`. Unlike the rest, safe from any thread.

@@ -157,7 +157,7 @@ class PagedKv {
   // `qkv` is float32: a row holds the layer's queries, then its keys, then its values; with an
   // index, then an index query for each KV head and the one index key. Normalises and rotates,
   // stores keys and values, and keeps the queries for Attend.
-  virtual void Write(const Batch& batch, const AttentionLayer& layer, Tensor qkv) = 0;
+  virtual void Write(const Batch& batch, const AttentionLayer& layer, PartialSums qkv) = 0;
   // `out` has the store's type and a column for each channel of each query head. Padding rows get
   // anything.
   virtual void Attend(const Batch& batch, const AttentionLayer& layer, Tensor out) = 0;
@@ -186,7 +186,7 @@ class PagedKv {
   // The blocks, ascending, that the last Attend chose for a row and a KV head of its layer.
   virtual std::vector<int32_t> SelectedBlocks(int row, int head) = 0;
 
-  // As of the last Backend::Finish.
+  // As of the last Backend::Await, or later.
   virtual FetchCounts fetches() const = 0;
 };
 

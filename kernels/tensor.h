@@ -61,4 +61,15 @@ struct Tensor {
   }
 };
 
+// A float32 matrix that is the sum, in order, of `parts` matrices of its shape. A matmul that
+// splits its inputs between thread blocks leaves the sum to the kernel that reads it next.
+struct PartialSums : Tensor {
+  PartialSums() = default;
+  PartialSums(Tensor first, int parts = 1, int64_t part_stride = 0)  // NOLINT(*-explicit-*)
+      : Tensor(first), parts(parts), part_stride(part_stride) {}
+
+  int parts = 1;
+  int64_t part_stride = 0;  // In elements.
+};
+
 }  // namespace longleaf

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "kernels/attention_rule.h"
+#include "kernels/cuda_kernels.h"
 #include "kernels/tensor.h"
 
 namespace longleaf {
@@ -53,8 +54,10 @@ struct WorkerOptions {
 
   Device device = Device::kAuto;
   int gpu = 0;  // The rank's own.
-  bool exact = false;
+  bool exact = true;
   bool graphs = true;
+  CudaKernels cuda_kernels = CudaKernels::kAuto;
+  std::optional<bool> overlap;  // Plan a step while the one before it runs.
   int threads = 1;
   std::string cpu_kernels;  // Empty for the best.
 

@@ -18,13 +18,14 @@ namespace {
 struct KernelPath {
   std::string name;
   const VectorKernels& (*kernels)(DType);
+  int doubling_rows = 6;
 };
 
 std::vector<KernelPath> SupportedPaths() {
   std::vector<KernelPath> paths;
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
-    paths.push_back({"avx512-bf16", Avx512Bf16Kernels});
+    paths.push_back({"avx512-bf16", Avx512Bf16Kernels, 16});
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
       __builtin_cpu_supports("bmi2")) {
@@ -41,7 +42,8 @@ class CpuBackend final : public Backend {
   CpuBackend(const BackendOptions& options, const KernelPath& path)
       : device_{options.type, path.kernels(options.type), ThreadPool(options.threads)},
         info_{.name = Cat("CPU, ", options.threads, options.threads == 1 ? " thread" : " threads"),
-              .kernel_path = path.name},
+              .kernel_path = path.name,
+              .doubling_rows = path.doubling_rows},
         packer_(device_),
         multiplier_(device_),
         samplers_(options.threads, RowSampler(device_)) {}
@@ -67,7 +69,17 @@ class CpuBackend final : public Backend {
   }
   void Download(void* to, const void* from, size_t bytes) override { Upload(to, from, bytes); }
   void Replay(uint64_t /*key*/, absl::FunctionRef<void()> ops) override { ops(); }
-  absl::Status Finish(Collective& group) override { return group.status(); }
+  Ticket Mark() override { return {}; }
+  absl::Status Await(Ticket /*ticket*/, Collective& group) override { return group.status(); }
+
+  void EditPageTable(PageRef* table, const PageTableEdit* edits, int count) override {
+    for (const PageTableEdit& edit : std::span(edits, count)) table[edit.entry] = edit.page;
+  }
+  void FillDrawnTokens(Row* rows, int count, const Sampled* results) override {
+    for (Row& row : std::span(rows, count)) {
+      if (row.token < 0) row.token = results[~row.token].draws[0];
+    }
+  }
 
   void Embed(const Row* rows, const Matrix& table, int first_token, Tensor out) override {
     device_.ForRows(out.rows, [&](int row) {
@@ -80,7 +92,7 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void AddAndNorm(Tensor residual, Tensor delta, const float* gain, float epsilon,
+  void AddAndNorm(Tensor residual, PartialSums delta, const float* gain, float epsilon,
                   Tensor x) override {
     device_.ForRows(x.rows, [&](int row) {
       device_.kernels.add_and_norm(residual.Row<float>(row),

@@ -61,6 +61,9 @@ class CpuCollective final : public Collective {
     ShareStrips([this](int rank, size_t offset) { CopyIn(rank, offset); });
   }
 
+  void Gather(Tensor whole, std::span<const Range> owned) override { AllGather(whole, owned); }
+  void AllReduceInBf16(Tensor values) override { AllReduce(values); }
+
   void AllReduce(Tensor values) override {
     LONGLEAF_CHECK(values.type == DType::kF32);
     std::ranges::fill(strips_, Strip::Of(values));

@@ -39,7 +39,7 @@ class CpuKv final : public PagedKv {
     if (kv_.rule().summarizes() && kv_.rule().retrieve > 0) selector_.Plan(batch);
   }
 
-  void Write(const Batch& batch, const AttentionLayer& layer, Tensor qkv) override {
+  void Write(const Batch& batch, const AttentionLayer& layer, PartialSums qkv) override {
     writer_.Write(batch, layer, qkv);
   }
 

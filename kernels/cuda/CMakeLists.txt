@@ -5,21 +5,22 @@ if(NOT LONGLEAF_CUDA)
   return()
 endif()
 
-# tests/kernels builds the same list for the emulator.
-add_library(longleaf_cuda OBJECT
-  collective_kernels.cu communicator.cc cuda_backend.cc cuda_collective.cc device.cc
-  exact_product.cu graphs.cc library_product.cc lockstep.cc router.cu row_ops.cu sampler.cu
-  weights.cc
-  kv/attention.cu kv/index.cu kv/memory.cc kv/pinned_pool.cc kv/plan.cu kv/retrieved.cu
-  kv/selection.cu kv/upkeep.cu kv/visits.cu kv/write.cu paged_kv.cc
-)
-target_link_libraries(longleaf_cuda PUBLIC longleaf_kernels cuda_headers CUDA::cudart_static)
-# Warning 2810 takes every assignment to an absl::Status for a discarded result.
-target_compile_options(longleaf_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-diag-suppress=2810;-Xptxas=--warn-on-spills>")
-# A kernel that spills registers fails a developer's build, but not a user's with another toolkit.
-if(LONGLEAF_TESTS)
-  target_compile_options(longleaf_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warning-as-error>")
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cc *.cu)
+list(REMOVE_ITEM sources absent.cc)
+set(hopper_sources ${sources})
+list(FILTER hopper_sources INCLUDE REGEX "_sm90\\.cu$")
+list(FILTER sources EXCLUDE REGEX "_sm90\\.cu$")
+
+longleaf_cuda_objects(longleaf_cuda ${sources})
+target_link_libraries(longleaf_cuda PUBLIC longleaf_kernels)
+# tests/kernels builds the same sources for the emulator.
+set_target_properties(longleaf_cuda PROPERTIES ALL_SOURCES "${sources};${hopper_sources}")
+
+# These kernels use instructions that only sm_90a has.
+if(hopper_sources)
+  longleaf_cuda_objects(longleaf_cuda_sm90 ${hopper_sources})
+  target_link_libraries(longleaf_cuda_sm90 PUBLIC longleaf_kernels)
+  set_target_properties(longleaf_cuda_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_link_libraries(longleaf_cuda INTERFACE $<TARGET_OBJECTS:longleaf_cuda_sm90>)
+  add_dependencies(longleaf_cuda longleaf_cuda_sm90)
 endif()
-# clang-tidy cannot read nvcc's command lines; it lints these sources in their emulated build.
-set_target_properties(longleaf_cuda PROPERTIES EXPORT_COMPILE_COMMANDS OFF)

@@ -14,6 +14,7 @@
 #include "kernels/cuda/router.h"
 #include "kernels/cuda/row_ops.h"
 #include "kernels/cuda/sampler.h"
+#include "kernels/cuda/step_inputs.h"
 #include "kernels/cuda/weights.h"
 
 namespace longleaf {
@@ -94,16 +95,23 @@ class CudaBackend final : public Backend {
     use_graphs_ ? graphs_.Replay(key, ops) : ops();
     replaying_ = false;
   }
-  absl::Status Finish(Collective& group) override {
-    const absl::Status waited = device_->Wait();
+  Ticket Mark() override { return device_->Mark(); }
+  absl::Status Await(Ticket ticket, Collective& group) override {
+    const absl::Status waited = device_->Await(ticket);
     RETURN_IF_ERROR(group.status());
     return waited;
   }
 
+  void EditPageTable(PageRef* table, const PageTableEdit* edits, int count) override {
+    QueueEditPageTable(*device_, table, edits, count);
+  }
+  void FillDrawnTokens(Row* rows, int count, const Sampled* results) override {
+    QueueFillDrawnTokens(*device_, rows, count, results);
+  }
   void Embed(const Row* rows, const Matrix& table, int first_token, Tensor out) override {
     QueueEmbed(*device_, rows, table, first_token, out);
   }
-  void AddAndNorm(Tensor residual, Tensor delta, const float* gain, float epsilon,
+  void AddAndNorm(Tensor residual, PartialSums delta, const float* gain, float epsilon,
                   Tensor x) override {
     QueueAddAndNorm(*device_, residual, delta, gain, epsilon, x);
   }
@@ -168,6 +176,12 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(const BackendOptions&
                            "; use --dtype bf16, or --device cpu");
   }
   ASSIGN_OR_RETURN(std::unique_ptr<CudaDevice> device, CudaDevice::Open(options.device));
+  if (options.cuda_kernels == CudaKernels::kHopper && !device->is_hopper()) {
+    return InvalidArgument("--cuda-kernels hopper needs compute capability 9.0, and ",
+                           device->name(), " has ", device->capability() / 10, ".",
+                           device->capability() % 10, "; use auto or portable");
+  }
+  device->set_hopper(device->is_hopper() && options.cuda_kernels != CudaKernels::kPortable);
   ASSIGN_OR_RETURN(ExactProduct exact_product, ExactProduct::Create(*device));
   std::unique_ptr<LibraryProduct> library_product;
   if (!options.exact) {

@@ -84,6 +84,9 @@ class CudaCollective final : public Collective, private CudaDevice::Watch {
     });
   }
 
+  void Gather(Tensor whole, std::span<const Range> owned) override { AllGather(whole, owned); }
+  void AllReduceInBf16(Tensor values) override { AllReduce(values); }
+
   void AllReduce(Tensor values) override {
     if (Begin()) TimeSome([&] { Sum(values); });
   }
@@ -100,7 +103,7 @@ class CudaCollective final : public Collective, private CudaDevice::Watch {
   }
 
  private:
-  void BeforeWait() override {
+  void BeforeMark() override {
     bare_ops_ = 0;
     if (status().ok()) device_.Download(&reading_, stopwatch(), sizeof reading_);
   }

@@ -93,7 +93,7 @@ CudaDevice::CudaDevice(int ordinal, const cudaDeviceProp& properties)
 
 CudaDevice::~CudaDevice() {
   // Queued copies may still use the staging.
-  if (stream_) Poll().IgnoreError();
+  if (stream_) Poll(nullptr).IgnoreError();
 }
 
 void CudaDevice::MakeCurrent() { Check(cudaSetDevice(ordinal_), "selecting the GPU"); }
@@ -185,21 +185,25 @@ absl::Status CudaDevice::AllowSmem(const void* kernel, size_t bytes) {
                     Cat("giving a kernel ", bytes, " bytes of shared memory"));
 }
 
-std::byte* CudaDevice::Stage(size_t bytes) {
-  if (staged_bytes_ + bytes > kStagingBytes && !Drain().ok()) return nullptr;
-  std::byte* staged = staging_.get() + staged_bytes_;
-  staged_bytes_ += RoundUp(bytes, kStagingAlignment);
-  return staged;
+std::optional<uint64_t> CudaDevice::Stage(size_t bytes) {
+  const bool wraps = staged_end_ % kStagingBytes + bytes > kStagingBytes;
+  const uint64_t position = wraps ? RoundUp<uint64_t>(staged_end_, kStagingBytes) : staged_end_;
+  if (staged_begin_ == staged_end_) staged_begin_ = position;
+  if (position + bytes - staged_begin_ > kStagingBytes && !Retire(nullptr, position).ok()) {
+    return std::nullopt;
+  }
+  staged_end_ = position + RoundUp(bytes, kStagingAlignment);
+  return position;
 }
 
 void CudaDevice::Upload(void* to, const void* from, size_t bytes) {
   for (size_t done = 0; done < bytes; done += kStagingBytes) {
     const size_t piece = std::min(bytes - done, kStagingBytes);
-    std::byte* staged = Stage(piece);
-    if (staged == nullptr) return;
-    std::memcpy(staged, static_cast<const std::byte*>(from) + done, piece);
-    Check(cudaMemcpyAsync(static_cast<std::byte*>(to) + done, staged, piece, cudaMemcpyHostToDevice,
-                          stream()),
+    const std::optional<uint64_t> position = Stage(piece);
+    if (!position) return;
+    std::memcpy(Staged(*position), static_cast<const std::byte*>(from) + done, piece);
+    Check(cudaMemcpyAsync(static_cast<std::byte*>(to) + done, Staged(*position), piece,
+                          cudaMemcpyHostToDevice, stream()),
           "copying to the device");
   }
 }
@@ -207,20 +211,46 @@ void CudaDevice::Upload(void* to, const void* from, size_t bytes) {
 void CudaDevice::Download(void* to, const void* from, size_t bytes) {
   for (size_t done = 0; done < bytes; done += kStagingBytes) {
     const size_t piece = std::min(bytes - done, kStagingBytes);
-    std::byte* staged = Stage(piece);
-    if (staged == nullptr) return;
-    Check(cudaMemcpyAsync(staged, static_cast<const std::byte*>(from) + done, piece,
+    const std::optional<uint64_t> position = Stage(piece);
+    if (!position) return;
+    Check(cudaMemcpyAsync(Staged(*position), static_cast<const std::byte*>(from) + done, piece,
                           cudaMemcpyDeviceToHost, stream()),
           "copying from the device");
-    downloads_.push_back({static_cast<std::byte*>(to) + done, staged, piece});
+    downloads_.push_back({static_cast<std::byte*>(to) + done, *position, piece});
   }
 }
 
-absl::Status CudaDevice::Poll() {
+Ticket CudaDevice::Mark() {
+  if (watch_ != nullptr) watch_->BeforeMark();
+  const Ticket ticket{++marks_};
+  CudaEvent event;
+  if (!spare_events_.empty()) {
+    event = std::move(spare_events_.back());
+    spare_events_.pop_back();
+  } else if (absl::StatusOr<CudaEvent> created = CreateEvent(); Check(created.status())) {
+    event = *std::move(created);
+  }
+  if (event) Check(cudaEventRecord(event.get(), stream()), "marking the queue");
+  tickets_.push_back({ticket, std::move(event), staged_end_});
+  return ticket;
+}
+
+absl::Status CudaDevice::Await(Ticket ticket) {
+  std::optional<PendingTicket> last;
+  for (; !tickets_.empty() && tickets_.front().ticket <= ticket; tickets_.pop_front()) {
+    last = std::move(tickets_.front());
+  }
+  if (!last) return status_;  // A later ticket has been awaited.
+  absl::Status status = Retire(last->event.get(), last->staged_end);
+  if (last->event) spare_events_.push_back(std::move(last->event));
+  return status;
+}
+
+absl::Status CudaDevice::Poll(cudaEvent_t event) {
   cudaStream_t queue = stream();
   const absl::Time start = absl::Now();
   while (true) {
-    const cudaError_t state = cudaStreamQuery(queue);
+    const cudaError_t state = event != nullptr ? cudaEventQuery(event) : cudaStreamQuery(queue);
     if (state != cudaErrorNotReady) Check(state, "running queued work");
     // The watch comes last: a queue also empties when its collectives have been aborted.
     const absl::Duration waited = absl::Now() - start;
@@ -234,21 +264,17 @@ absl::Status CudaDevice::Poll() {
   }
 }
 
-absl::Status CudaDevice::Wait() {
-  if (watch_ != nullptr) watch_->BeforeWait();
-  return Drain();
-}
-
-absl::Status CudaDevice::Drain() {
-  const absl::Status status = Poll();
-  if (status.ok()) {
-    for (const PendingDownload& download : downloads_) {
-      std::memcpy(download.to, download.staged, download.bytes);
-    }
-    staged_bytes_ = 0;
+absl::Status CudaDevice::Retire(cudaEvent_t event, uint64_t staged_end) {
+  if (absl::Status status = Poll(event); !status.ok()) {
+    downloads_.clear();
+    return status;
   }
-  downloads_.clear();
-  return status;
+  for (; !downloads_.empty() && downloads_.front().staged_at < staged_end; downloads_.pop_front()) {
+    const PendingDownload& download = downloads_.front();
+    std::memcpy(download.to, Staged(download.staged_at), download.bytes);
+  }
+  staged_begin_ = std::max(staged_begin_, staged_end);
+  return absl::OkStatus();
 }
 
 }  // namespace longleaf

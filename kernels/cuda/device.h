@@ -3,7 +3,9 @@
 
 #include <cuda_runtime.h>
 
+#include <deque>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -40,13 +42,17 @@ class CudaDevice {
   int capability() const { return capability_; }  // 10 * major + minor.
   int multiprocessors() const { return multiprocessors_; }
   int smem_limit() const { return smem_limit_; }  // Bytes for a block, after AllowSmem.
+  // Whether the card can run the sm_90a kernels, and whether ops queued from now on use them.
+  bool is_hopper() const { return capability_ == 90; }
+  bool hopper() const { return hopper_; }
+  void set_hopper(bool hopper) { hopper_ = hopper; }
 
   // Points the calling thread at this GPU. stream() and every call below do so themselves.
   void MakeCurrent();
   // Where all ops queue.
   cudaStream_t stream();
 
-  // Keep the first failure, for Wait to report. They return whether this call succeeded.
+  // Keep the first failure, for Await to report. They return whether this call succeeded.
   bool Check(cudaError_t error, std::string_view what);
   bool Check(const absl::Status& status);
   const absl::Status& status() const { return status_; }
@@ -69,22 +75,24 @@ class CudaDevice {
     return AllowSmem(reinterpret_cast<const void*>(kernel), bytes);
   }
 
-  // Copies queue on stream(), through pinned staging, and cannot be captured. They wait for the
-  // queue only when more than kStagingBytes have been copied since the last Wait.
+  // Copies queue on stream(), through a ring of pinned staging, and cannot be captured. They wait
+  // for the queue only when the copies not yet awaited fill the ring.
   static constexpr size_t kStagingBytes = 32 << 20;
   // Has read `from` when it returns.
   void Upload(void* to, const void* from, size_t bytes);
-  // `to` is filled when Wait succeeds, and is not touched after Wait returns.
+  // `to` is filled when a later ticket is awaited with success, and not touched after any failure.
   void Download(void* to, const void* from, size_t bytes);
 
-  // Polls until stream() is idle or the watch fails, and returns the first failure.
-  absl::Status Wait();
+  Ticket Mark();
+  // Polls until the ticket's work is done or the watch fails, and returns the first failure.
+  absl::Status Await(Ticket ticket);
+  absl::Status Wait() { return Await(Mark()); }
 
   // A queue with collectives in it stalls for ever once a rank is lost, so their owner watches it.
   class Watch {
    public:
     // May queue downloads.
-    virtual void BeforeWait() = 0;
+    virtual void BeforeMark() = 0;
     // When it fails, it has unblocked the queue.
     virtual absl::Status KeepWaiting(absl::Duration waited) = 0;
 
@@ -97,28 +105,42 @@ class CudaDevice {
  private:
   struct PendingDownload {
     std::byte* to;
-    const std::byte* staged;
+    uint64_t staged_at;
     size_t bytes;
+  };
+  struct PendingTicket {
+    Ticket ticket;
+    CudaEvent event;
+    uint64_t staged_end;
   };
 
   CudaDevice(int ordinal, const cudaDeviceProp& properties);
   absl::Status AllowSmem(const void* kernel, size_t bytes);
-  // Room for at most kStagingBytes, or null after a failure.
-  std::byte* Stage(size_t bytes);
-  absl::Status Poll();
-  absl::Status Drain();
+  // The position of room for at most kStagingBytes, or nothing after a failure.
+  std::optional<uint64_t> Stage(size_t bytes);
+  std::byte* Staged(uint64_t position) const { return staging_.get() + position % kStagingBytes; }
+  // Waits for the event, or without one for the whole queue.
+  absl::Status Poll(cudaEvent_t event);
+  // Then ends the copies that were staged below `staged_end`.
+  absl::Status Retire(cudaEvent_t event, uint64_t staged_end);
 
   const int ordinal_;
   const std::string name_;
   const int capability_;
   const int multiprocessors_;
   const int smem_limit_;
+  bool hopper_ = false;
   absl::Status status_;
   Watch* watch_ = nullptr;
   CudaStream stream_;
   Buffer staging_;
-  size_t staged_bytes_ = 0;
-  std::vector<PendingDownload> downloads_;
+  // The ring's positions in use. They only grow, and wrap in Staged.
+  uint64_t staged_begin_ = 0;
+  uint64_t staged_end_ = 0;
+  std::deque<PendingDownload> downloads_;
+  uint64_t marks_ = 0;
+  std::deque<PendingTicket> tickets_;
+  std::vector<CudaEvent> spare_events_;
 };
 
 }  // namespace longleaf

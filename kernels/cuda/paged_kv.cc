@@ -56,7 +56,7 @@ class CudaKv final : public PagedKv {
     }
   }
 
-  void Write(const Batch& batch, const AttentionLayer& layer, Tensor qkv) override {
+  void Write(const Batch& batch, const AttentionLayer& layer, PartialSums qkv) override {
     device_.Check(WriteRows(queue(), store_, memory_.rotation, batch, Locate(layer), qkv),
                   "writing keys and values");
   }

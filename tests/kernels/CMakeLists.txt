@@ -1,5 +1,6 @@
 if(TARGET cuda_emulator)
-  get_target_property(cuda_sources longleaf_cuda SOURCES)
+  get_target_property(cuda_sources longleaf_cuda ALL_SOURCES)
+  list(REMOVE_ITEM cuda_sources "")
   list(TRANSFORM cuda_sources PREPEND ${PROJECT_SOURCE_DIR}/kernels/cuda/)
   add_library(longleaf_cuda_emulated OBJECT ${cuda_sources})
   target_link_libraries(longleaf_cuda_emulated PUBLIC longleaf_kernels)
@@ -8,11 +9,11 @@ endif()
 longleaf_test(cpu_collective_test SOURCES cpu_collective_test.cc DEPS longleaf_cpu_collective)
 
 # One suite for all back ends, compiled once. The binary that links it says which there are.
-add_library(op_suite OBJECT
-  backends.cc experts_test.cc product_reference.cc product_test.cc row_ops_test.cc sampler_test.cc
-  attention_reference.cc attention_test.cc index_test.cc kv_rig.cc retrieval_test.cc tiers_test.cc
-  tree_attention_test.cc
-)
+file(GLOB op_tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cc *_reference.cc *_rig.cc)
+set(emulator_tests ${op_tests})
+list(FILTER emulator_tests INCLUDE REGEX "emulated_test|self_check_test")
+list(FILTER op_tests EXCLUDE REGEX "emulated_test|self_check_test|_collective_test|cuda_step_test")
+add_library(op_suite OBJECT backends.cc ${op_tests})
 target_link_libraries(op_suite PUBLIC longleaf_kernels GTest::gmock)
 target_compile_options(op_suite PRIVATE -O0)
 set_source_files_properties(attention_reference.cc backends.cc kv_rig.cc product_reference.cc
@@ -24,7 +25,7 @@ set_source_files_properties(retrieval_test.cc PROPERTIES
 longleaf_test(ops_test SOURCES host_cases.cc DEPS op_suite longleaf_cpu)
 if(TARGET cuda_emulator)
   target_sources(op_suite PRIVATE cuda_collective_test.cc)
-  target_sources(ops_test PRIVATE cuda_emulated_test.cc)
+  target_sources(ops_test PRIVATE ${emulator_tests})
   target_link_libraries(ops_test PRIVATE longleaf_cuda_emulated)
   target_compile_definitions(ops_test PRIVATE LONGLEAF_EMULATED)
   longleaf_test(cuda_step_test SOURCES cuda_step_test.cc DEPS test_group longleaf_cuda_emulated)

@@ -9,7 +9,9 @@ namespace longleaf {
 std::vector<BackendCase> CpuCases() { return {}; }
 
 std::vector<BackendCase> CudaCases() {
-  return {{"gpu", CreateCudaBackend, {}}, {"gpu_exact", CreateCudaBackend, {.exact = true}}};
+  return {{"gpu_exact", CreateCudaBackend, {}},
+          {"gpu_portable_exact", CreateCudaBackend, {.cuda_kernels = CudaKernels::kPortable}},
+          {"gpu_library", CreateCudaBackend, {.exact = false}}};
 }
 
 }  // namespace longleaf

@@ -36,9 +36,12 @@ std::vector<BackendCase> CudaCases() {
     settings.memory_mib = 16 << 10;  // Room for offsets past 2^31. Only touched pages cost memory.
     settings.capability = capability;
     settings.multiprocessors = multiprocessors;
-    return BackendCase{name, CreateCudaBackend, {.exact = exact}, [settings] {
-                         return std::make_shared<emulator::ScopedSettings>(settings);
-                       }};
+    // By name, so that a wrong Hopper kernel fails its tests and does not fall back.
+    const CudaKernels kernels = capability == 90 ? CudaKernels::kHopper : CudaKernels::kAuto;
+    return BackendCase{
+        name, CreateCudaBackend, {.exact = exact, .cuda_kernels = kernels}, [settings] {
+          return std::make_shared<emulator::ScopedSettings>(settings);
+        }};
   };
   // Between them: both extreme orders and a random one, few and many multiprocessors, and the most
   // and the least shared memory.

@@ -11,12 +11,6 @@
 namespace longleaf {
 namespace {
 
-// A first guess at the rows that double a step's time; the engine learns the rest.
-double DoublingRows(const Rank& leader) {
-  if (leader.on_gpu()) return 128;
-  return leader.kernel_path().starts_with("avx512") ? 16 : 6;
-}
-
 std::unique_ptr<Drafter> CreateDrafter(const RankGroup& group) {
   switch (group.leader().options().draft.kind) {
     case DrafterKind::kSuffix:
@@ -51,7 +45,7 @@ struct Engine::Loop {
                       {group->leader().setup().step_tokens, kMaxLogitRows, memory.max_running}};
   CacheAccess cache{*group, store, planner};
   std::unique_ptr<Drafter> drafter = CreateDrafter(*group);
-  StepCosts costs{DoublingRows(group->leader())};
+  StepCosts costs{static_cast<double>(group->leader().doubling_rows())};
   EngineStats stats;
 
   const EngineInfo info = cache.Describe();

@@ -19,7 +19,7 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Create(ModelSpec spec, Weights wei
   const int vocabulary = spec.vocabulary;
   RETURN_IF_ERROR(backend.Reserve(
       {rows, logit_rows, std::max({width, qkv, hidden, spec.expert_width, spec.routing.routed}),
-       vocabulary, std::max(1, spec.routing.choices())}));
+       vocabulary}));
 
   std::unique_ptr<Model> model(new Model(std::move(spec), std::move(weights), backend));
   ASSIGN_OR_RETURN(model->residual_, model->Allocate(DType::kF32, rows, width));
@@ -61,7 +61,6 @@ absl::StatusOr<Tensor> Model::Allocate(DType type, int rows, int columns) {
 void Model::Forward(const Pass& pass) {
   const Range rows{0, pass.batches[0].row_count};
   const Tensor residual = residual_.Rows(rows);
-  const Tensor delta = delta_.Rows(rows);
   const Tensor x = normed_.Rows(rows);
   const Range vocabulary = weights_.vocabulary[weights_.rank];
 
@@ -71,13 +70,13 @@ void Model::Forward(const Pass& pass) {
   backend_.Embed(pass.batches[0].rows, weights_.embedding, vocabulary.begin, residual);
   pass.group.AllReduce(residual);
 
+  PartialSums delta;  // A block's output, which the next norm adds to the residual.
   for (int index = 0; index < std::ssize(weights_.layers); ++index) {
     const LayerWeights& layer = weights_.layers[index];
-    backend_.AddAndNorm(residual, index > 0 ? delta : Tensor{}, Floats(layer.attention_gain),
-                        spec_.epsilon, x);
-    Attend(pass, index, x, delta);
+    backend_.AddAndNorm(residual, delta, Floats(layer.attention_gain), spec_.epsilon, x);
+    delta = Attend(pass, index, x);
     backend_.AddAndNorm(residual, delta, Floats(layer.mlp_gain), spec_.epsilon, x);
-    FeedForward(pass, layer, x, delta);
+    delta = FeedForward(pass, layer, x);
   }
 
   if (pass.pick_count == 0) return;
@@ -90,7 +89,7 @@ void Model::Forward(const Pass& pass) {
   pass.group.AllGather(logits, weights_.vocabulary);
 }
 
-void Model::Attend(const Pass& pass, int index, Tensor x, Tensor delta) {
+PartialSums Model::Attend(const Pass& pass, int index, Tensor x) {
   const LayerWeights& layer = weights_.layers[index];
   const Tensor attended = attended_.Rows({0, x.rows});
   if (layer.kv_heads > 0) {
@@ -103,15 +102,15 @@ void Model::Attend(const Pass& pass, int index, Tensor x, Tensor delta) {
                                 .index_query_gain = Floats(layer.index_query_gain),
                                 .index_key_gain = Floats(layer.index_key_gain)};
     const Tensor qkv = qkv_.Rows({0, x.rows}).Columns({0, layer.qkv.outputs});
-    backend_.Multiply(x, layer.qkv, qkv);
-    pass.pools[pool]->Write(pass.batches[pool], slices, qkv);
+    pass.pools[pool]->Write(pass.batches[pool], slices,
+                            backend_.MultiplyInParts(x, layer.qkv, qkv));
     pass.pools[pool]->Attend(pass.batches[pool], slices,
                              attended.Columns(layer.attention_output.inputs[weights_.rank]));
   }
-  Project(pass.group, layer.attention_output, attended, delta);
+  return Project(pass.group, layer.attention_output, attended);
 }
 
-void Model::FeedForward(const Pass& pass, const LayerWeights& layer, Tensor x, Tensor delta) {
+PartialSums Model::FeedForward(const Pass& pass, const LayerWeights& layer, Tensor x) {
   const Range mine = layer.down.inputs[weights_.rank];
   const Tensor hidden = layer.down.routed ? expert_hidden_.Rows({0, x.rows * routes_.per_row})
                                           : hidden_.Rows({0, x.rows});
@@ -123,10 +122,16 @@ void Model::FeedForward(const Pass& pass, const LayerWeights& layer, Tensor x, T
   } else {
     backend_.Multiply(x, layer.gate_and_up, hidden.Columns(mine));
   }
-  Project(pass.group, layer.down, hidden, delta);
+  return Project(pass.group, layer.down, hidden);
 }
 
-void Model::Project(Collective& group, const Projection& projection, Tensor input, Tensor output) {
+PartialSums Model::Project(Collective& group, const Projection& projection, Tensor input) {
+  const Tensor output =
+      delta_.Rows({0, projection.routed ? input.rows / routes_.per_row : input.rows});
+  // With no collective in between, the next norm can add the parts.
+  if (projection.inputs.size() == 1 && !projection.routed) {
+    return backend_.MultiplyInParts(input, projection.matrix, output);
+  }
   const auto multiply = [&](Tensor from, Tensor to) {
     if (!projection.routed) return backend_.Multiply(from, projection.matrix, to);
     const Tensor parts = expert_outputs_.Rows({0, from.rows});
@@ -141,6 +146,7 @@ void Model::Project(Collective& group, const Projection& projection, Tensor inpu
     multiply(input, output.Columns(weights_.width[weights_.rank]));
     group.AllGather(output, weights_.width);
   }
+  return output;
 }
 
 }  // namespace longleaf

@@ -35,7 +35,7 @@ class Model {
                                                        Backend& backend, DType type, int rows,
                                                        int logit_rows);
 
-  // Queues the pass, after which every rank has the picked rows' logits.
+  // Queues the pass, after which rank 0 has the picked rows' logits.
   void Forward(const Pass& pass);
   Tensor Logits(int rows) const { return logits_.Rows({0, rows}); }
 
@@ -45,17 +45,17 @@ class Model {
 
   absl::StatusOr<Tensor> Allocate(DType type, int rows, int columns);
   absl::Status AllocateForExperts(DType type, int rows);
-  // Each leaves its block's output in `delta`.
-  void Attend(const Pass& pass, int index, Tensor x, Tensor delta);
-  void FeedForward(const Pass& pass, const LayerWeights& layer, Tensor x, Tensor delta);
-  void Project(Collective& group, const Projection& projection, Tensor input, Tensor output);
+  // Each returns its block's output, which lasts until the next matmul.
+  PartialSums Attend(const Pass& pass, int index, Tensor x);
+  PartialSums FeedForward(const Pass& pass, const LayerWeights& layer, Tensor x);
+  PartialSums Project(Collective& group, const Projection& projection, Tensor input);
 
   ModelSpec spec_;
   Weights weights_;
   Backend& backend_;
   std::vector<Buffer> memory_;
   Tensor residual_;
-  Tensor delta_;  // A block's output, which the next norm adds to the residual.
+  Tensor delta_;
   Tensor normed_;
   Tensor qkv_;
   Tensor attended_;

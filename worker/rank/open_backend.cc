@@ -29,7 +29,8 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(const WorkerOptions& option
                               .cpu_kernels = options.cpu_kernels,
                               .device = options.gpu,
                               .exact = options.exact,
-                              .graphs = options.graphs};
+                              .graphs = options.graphs,
+                              .cuda_kernels = options.cuda_kernels};
   const Choice choice = Choose(options);
   ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend,
                    choice.cuda ? CreateCudaBackend(wanted) : CreateCpuBackend(wanted));

@@ -15,7 +15,7 @@ namespace longleaf {
 namespace {
 
 // Raised by any change to the bytes of a page, or to how the kernels round.
-constexpr int kKvRevision = 2;
+constexpr int kKvRevision = 3;
 // A draft model reads only the end of a sequence, so it sets no limit on the context.
 constexpr int kDraftContext = 2048;
 constexpr int kDraftSequences = 4;  // Of that length; with more, drafts are dropped.

@@ -57,6 +57,7 @@ class Rank {
   // Such as "avx512-bf16". Exact groups with equal paths give equal bits.
   std::string kernel_path() const { return backend_->info().kernel_path; }
   bool exact() const { return backend_->info().exact; }
+  int doubling_rows() const { return backend_->info().doubling_rows; }
   // Names the model settings, the kernel path and the build.
   std::string kv_signature() const;
 
