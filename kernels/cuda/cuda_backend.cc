@@ -7,9 +7,9 @@
 #include "base/status.h"
 #include "kernels/cuda/cuda_collective.h"
 #include "kernels/cuda/device.h"
-#include "kernels/cuda/exact_product.h"
 #include "kernels/cuda/graphs.h"
-#include "kernels/cuda/library_product.h"
+#include "kernels/cuda/matmul/cublas.h"
+#include "kernels/cuda/matmul/mma.h"
 #include "kernels/cuda/paged_kv.h"
 #include "kernels/cuda/router.h"
 #include "kernels/cuda/row_ops.h"
@@ -20,7 +20,7 @@
 namespace longleaf {
 namespace {
 
-// So few rows wait only for the weights, and the exact product saves the gate's own kernel.
+// So few rows wait only for the weights, and the mma.sync kernel saves the gate's own kernel.
 constexpr int kMaxFusedRows = 16;
 
 DeviceInfo Describe(const CudaDevice& device, bool exact) {
@@ -32,14 +32,13 @@ DeviceInfo Describe(const CudaDevice& device, bool exact) {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(const BackendOptions& options, std::unique_ptr<CudaDevice> device,
-              ExactProduct exact_product, std::unique_ptr<LibraryProduct> library_product,
-              CudaRouter router)
+  CudaBackend(const BackendOptions& options, std::unique_ptr<CudaDevice> device, MmaMatmul mma,
+              std::unique_ptr<CublasMatmul> cublas, CudaRouter router)
       : device_(std::move(device)),
         info_(Describe(*device_, options.exact)),
         use_graphs_(options.graphs),
-        exact_product_(std::move(exact_product)),
-        library_product_(std::move(library_product)),
+        mma_(std::move(mma)),
+        cublas_(std::move(cublas)),
         router_(std::move(router)),
         sampler_(*device_),
         graphs_(*device_) {}
@@ -61,7 +60,7 @@ class CudaBackend final : public Backend {
                .logit_rows = std::max(limits_.logit_rows, limits.logit_rows),
                .width = std::max(limits_.width, limits.width),
                .vocabulary = std::max(limits_.vocabulary, limits.vocabulary)};
-    if (library_product_) {
+    if (cublas_) {
       pairs_.reset();
       const int64_t pairs = int64_t{limits_.rows} * GatedRows(limits_.width);
       ASSIGN_OR_RETURN(pairs_, device_->Allocate(pairs * SizeOf(DType::kBF16), "gated products"));
@@ -123,7 +122,7 @@ class CudaBackend final : public Backend {
     LONGLEAF_CHECK(out.columns == weights.outputs);
     LONGLEAF_CHECK(out.rows == x.rows && weights.experts == 1);
     if (x.rows == 0 || weights.outputs == 0) return;
-    if (!MultiplyByLibrary(x, weights, out)) exact_product_.Queue(x, weights, {}, out);
+    if (!MultiplyByLibrary(x, weights, out)) mma_.Queue(x, weights, {}, out);
   }
 
   void Route(const Row* rows, Tensor logits, const Routing& routing, const float* bias,
@@ -133,7 +132,7 @@ class CudaBackend final : public Backend {
   void MultiplyRouted(Tensor x, const Matrix& weights, const Routes& routes, Tensor out) override {
     LONGLEAF_CHECK(out.columns == weights.outputs);
     LONGLEAF_CHECK(out.rows == x.rows || out.rows == x.rows * routes.per_row);
-    if (x.rows > 0 && weights.outputs > 0) exact_product_.Queue(x, weights, routes, out);
+    if (x.rows > 0 && weights.outputs > 0) mma_.Queue(x, weights, routes, out);
   }
   void SumRouted(Tensor parts, const Routes& routes, Tensor out) override {
     QueueSumRouted(*device_, parts, routes, out);
@@ -143,13 +142,13 @@ class CudaBackend final : public Backend {
 
  private:
   bool MultiplyByLibrary(Tensor x, const Matrix& weights, Tensor out) {
-    if (!library_product_ || weights.int8 || weights.inputs == 0) return false;
-    if (!weights.gating) return library_product_->Queue(x, weights, out);
+    if (!cublas_ || weights.int8 || weights.inputs == 0) return false;
+    if (!weights.gating) return cublas_->Queue(x, weights, out);
     if (x.rows <= kMaxFusedRows) return false;
     LONGLEAF_CHECK(x.rows <= limits_.rows && weights.outputs <= limits_.width);
     const int columns = CountLines(weights);
     const Tensor pairs{pairs_.get(), DType::kBF16, x.rows, columns, columns};
-    if (!library_product_->Queue(x, weights, pairs)) return false;
+    if (!cublas_->Queue(x, weights, pairs)) return false;
     QueueGate(*device_, pairs, *weights.gating, out);
     return true;
   }
@@ -159,9 +158,9 @@ class CudaBackend final : public Backend {
   const bool use_graphs_;
   bool replaying_ = false;  // A captured copy would go on using staging that has been reused.
   WorkLimits limits_;
-  ExactProduct exact_product_;
-  std::unique_ptr<LibraryProduct> library_product_;  // Null when exact.
-  Buffer pairs_;                                     // The library's products, before the gate.
+  MmaMatmul mma_;
+  std::unique_ptr<CublasMatmul> cublas_;  // Null when exact.
+  Buffer pairs_;                          // The library's products, before the gate.
   CudaRouter router_;
   CudaSampler sampler_;
   GraphCache graphs_;
@@ -182,14 +181,14 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(const BackendOptions&
                            device->capability() % 10, "; use auto or portable");
   }
   device->set_hopper(device->is_hopper() && options.cuda_kernels != CudaKernels::kPortable);
-  ASSIGN_OR_RETURN(ExactProduct exact_product, ExactProduct::Create(*device));
-  std::unique_ptr<LibraryProduct> library_product;
+  ASSIGN_OR_RETURN(MmaMatmul mma, MmaMatmul::Create(*device));
+  std::unique_ptr<CublasMatmul> cublas;
   if (!options.exact) {
-    ASSIGN_OR_RETURN(library_product, LibraryProduct::Create(*device));
+    ASSIGN_OR_RETURN(cublas, CublasMatmul::Create(*device));
   }
   ASSIGN_OR_RETURN(CudaRouter router, CudaRouter::Create(*device));
-  return std::make_unique<CudaBackend>(options, std::move(device), std::move(exact_product),
-                                       std::move(library_product), std::move(router));
+  return std::make_unique<CudaBackend>(options, std::move(device), std::move(mma),
+                                       std::move(cublas), std::move(router));
 }
 
 }  // namespace longleaf

@@ -1,4 +1,4 @@
-// Products by cuBLASLt, whose order of summation may change with any of the shapes.
+// Matmuls by cuBLASLt, whose order of summation may change with any of the shapes.
 #pragma once
 
 #include <memory>
@@ -9,10 +9,10 @@
 
 namespace longleaf {
 
-class LibraryProduct {
+class CublasMatmul {
  public:
-  static absl::StatusOr<std::unique_ptr<LibraryProduct>> Create(CudaDevice& device);
-  ~LibraryProduct();
+  static absl::StatusOr<std::unique_ptr<CublasMatmul>> Create(CudaDevice& device);
+  ~CublasMatmul();
 
   // out = x * weights^T + bias, with a row of `weights` for each column of `out`, which is float32
   // or bf16. Nothing is empty. Returns false if the library has no kernel for these shapes.
@@ -20,7 +20,7 @@ class LibraryProduct {
 
  private:
   struct State;
-  explicit LibraryProduct(std::unique_ptr<State> state);
+  explicit CublasMatmul(std::unique_ptr<State> state);
 
   std::unique_ptr<State> state_;
 };

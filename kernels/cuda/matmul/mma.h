@@ -1,4 +1,4 @@
-// A tensor-core product whose result for a row and an output depends on nothing else.
+// A tensor-core matmul whose result for a row and an output depends on nothing else.
 #pragma once
 
 #include "absl/status/statusor.h"
@@ -11,15 +11,15 @@ namespace longleaf {
 // inputs at a time and in order; then the parts are added in order; last come the scale and the
 // bias. Every tile shape keeps to that, whether one block sums all the parts or each has its own
 // block.
-class ExactProduct {
+class MmaMatmul {
  public:
-  static absl::StatusOr<ExactProduct> Create(CudaDevice& device);
+  static absl::StatusOr<MmaMatmul> Create(CudaDevice& device);
 
   // As Backend::MultiplyRouted, or as Multiply if `routes` is empty. `out` has rows and columns.
   void Queue(Tensor x, const Matrix& weights, const Routes& routes, Tensor out);
 
  private:
-  explicit ExactProduct(CudaDevice& device) : device_(&device) {}
+  explicit MmaMatmul(CudaDevice& device) : device_(&device) {}
 
   CudaDevice* device_;
   Buffer partial_sums_;

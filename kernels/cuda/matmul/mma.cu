@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "base/status.h"
-#include "kernels/cuda/exact_product.h"
-#include "kernels/cuda/product_tile.cuh"
+#include "kernels/cuda/matmul/mma.h"
+#include "kernels/cuda/matmul/mma_tile.cuh"
 #include "kernels/cuda/weights.h"
 
 namespace longleaf {
@@ -12,16 +12,16 @@ using Bf16 = __nv_bfloat16;
 
 // Up to 64 rows the weights' bandwidth is the limit, so the pipelines are deep and several blocks
 // share a multiprocessor. All but the wide one fit the 99 KiB that the smallest cards give a block.
-using Tile16 = ProductTile<Bf16, 64, 16, 4, 1, 64, 5>;
-using Tile32 = ProductTile<Bf16, 64, 32, 4, 1, 64, 4>;
-using Tile64 = ProductTile<Bf16, 128, 64, 4, 1, 64, 4>;
-using Tile128 = ProductTile<Bf16, 128, 128, 2, 4, 64, 3>;
-using WideTile = ProductTile<Bf16, 256, 128, 4, 2, 32, 4>;
+using Tile16 = MmaTile<Bf16, 64, 16, 4, 1, 64, 5>;
+using Tile32 = MmaTile<Bf16, 64, 32, 4, 1, 64, 4>;
+using Tile64 = MmaTile<Bf16, 128, 64, 4, 1, 64, 4>;
+using Tile128 = MmaTile<Bf16, 128, 128, 2, 4, 64, 3>;
+using WideTile = MmaTile<Bf16, 256, 128, 4, 2, 32, 4>;
 // The first goes deeper, to keep as many bytes in flight. In the others a warp has 64 rows, over
 // which to spread the cost of widening the codes.
-using Int8Tile16 = ProductTile<int8_t, 64, 16, 4, 1, 128, 4>;
-using Int8Tile64 = ProductTile<int8_t, 128, 64, 4, 1, 64, 4>;
-using Int8Tile128 = ProductTile<int8_t, 128, 128, 4, 2, 64, 4>;
+using Int8Tile16 = MmaTile<int8_t, 64, 16, 4, 1, 128, 4>;
+using Int8Tile64 = MmaTile<int8_t, 128, 64, 4, 1, 64, 4>;
+using Int8Tile128 = MmaTile<int8_t, 128, 128, 4, 2, 64, 4>;
 
 constexpr int kMaxParts = 4;
 
@@ -31,7 +31,7 @@ int PartInputs(const MatrixShape& weights) {
                  weights.int8 ? Int8Tile16::kDepth : Tile16::kDepth);
 }
 
-struct Product {
+struct MatmulProblem {
   const uint4* weights;
   const float* scales;
   const float* bias;
@@ -53,7 +53,7 @@ struct Product {
   __device__ int OutRow(int slot) const { return routed() ? __ldg(grouped + slot) : slot; }
 };
 
-// Which tile a block computes. Slots are rows, or places in `grouped` when the product is routed.
+// Which tile a block computes. Slots are rows, or places in `grouped` when the matmul is routed.
 struct Assignment {
   int expert = 0;
   int first_line = 0;
@@ -63,7 +63,7 @@ struct Assignment {
 // Cuts each expert's slots into tiles, and finds the one numbered `tile`. Each warp works it out,
 // every lane counting for a run of experts.
 template <int kRows>
-__device__ Assignment FindRoutedRows(const Product& p, int tile) {
+__device__ Assignment FindRoutedRows(const MatmulProblem& p, int tile) {
   const int run = CeilDiv(p.experts, kWarpThreads);
   const int first = min(static_cast<int>(threadIdx.x % kWarpThreads) * run, p.experts);
   const int last = min(first + run, p.experts);
@@ -88,7 +88,7 @@ __device__ Assignment FindRoutedRows(const Product& p, int tile) {
 // Blocks that run together share the larger operand, which so comes from memory once. That is the
 // weights, unless they are an expert's: then few tiles of rows read them, and those are neighbours.
 template <class T>
-__device__ Assignment Assign(const Product& p) {
+__device__ Assignment Assign(const MatmulProblem& p) {
   const int fast = static_cast<int>(blockIdx.x);
   const int slow = static_cast<int>(blockIdx.y);
   if (!p.routed()) return {0, slow * T::kLines, {fast * T::kRows, p.out.rows}};
@@ -98,7 +98,7 @@ __device__ Assignment Assign(const Product& p) {
 }
 
 template <class T>
-__device__ Feeds<T> MakeFeeds(const Product& p, const Assignment& tile, int first_input) {
+__device__ Feeds<T> MakeFeeds(const MatmulProblem& p, const Assignment& tile, int first_input) {
   const int line_chunks = p.inputs / T::Weights::kChunkNumbers;
   const int row_chunks = static_cast<int>(p.x.stride / T::X::kChunkNumbers);
   const int64_t first_line = int64_t{tile.expert} * p.lines + tile.first_line;
@@ -114,7 +114,7 @@ __device__ Feeds<T> MakeFeeds(const Product& p, const Assignment& tile, int firs
 
 // When each part has its own block, the last to finish adds them all, in order, and returns true.
 template <class T>
-__device__ bool JoinParts(const Product& p, Totals<T>& totals) {
+__device__ bool JoinParts(const MatmulProblem& p, Totals<T>& totals) {
   const unsigned tile = blockIdx.y * gridDim.x + blockIdx.x;
   const auto slot = [&](unsigned part, int fragment) {
     return p.partial_sums + ((tile * gridDim.z + part) * T::kFragments + fragment) * T::kThreads +
@@ -135,7 +135,7 @@ __device__ bool JoinParts(const Product& p, Totals<T>& totals) {
 
 // A thread holds, from each fragment, two neighbouring rows of two lines that are 8 apart.
 template <class T>
-__device__ void StoreTotals(const Product& p, const Assignment& tile, Totals<T>& totals) {
+__device__ void StoreTotals(const MatmulProblem& p, const Assignment& tile, Totals<T>& totals) {
   static_assert(kGateRun == 8);
   const int lane = threadIdx.x % kWarpThreads;
   const int first_line = tile.first_line + T::WarpLine() + lane / 4;
@@ -176,7 +176,7 @@ __device__ void StoreTotals(const Product& p, const Assignment& tile, Totals<T>&
 }
 
 template <class T>
-__global__ void __launch_bounds__(T::kThreads) ProductKernel(Product p) {
+__global__ void __launch_bounds__(T::kThreads) MmaKernel(MatmulProblem p) {
   const Assignment tile = Assign<T>(p);
   if (tile.slots.size() == 0) return;
   const bool split = gridDim.z > 1;
@@ -198,34 +198,34 @@ bool Fits(const CudaDevice& device) {
 
 // The most tiles of rows that any routes can need: each chosen expert may leave one nearly empty.
 template <class T>
-int CountRowTiles(const Product& p) {
+int CountRowTiles(const MatmulProblem& p) {
   return (p.out.rows + std::min(p.experts, p.out.rows) * (T::kRows - 1)) / T::kRows;
 }
 
 template <class T>
-bool LeavesIdle(const CudaDevice& device, const Product& p) {
+bool LeavesIdle(const CudaDevice& device, const MatmulProblem& p) {
   return CountRowTiles<T>(p) * CeilDiv(p.lines, T::kLines) <= MaxSplitTiles(device);
 }
 
 template <class... Tiles>
 absl::Status Prepare(CudaDevice& device) {
   absl::Status status;
-  (status.Update(device.AllowSmem(ProductKernel<Tiles>, sizeof(typename Tiles::Shared))), ...);
+  (status.Update(device.AllowSmem(MmaKernel<Tiles>, sizeof(typename Tiles::Shared))), ...);
   return status;
 }
 
 template <class T>
-void LaunchTiles(CudaDevice& device, const Product& p) {
+void LaunchTiles(CudaDevice& device, const MatmulProblem& p) {
   const bool split = LeavesIdle<T>(device, p) && p.inputs > 0;
   dim3 grid(CountRowTiles<T>(p), CeilDiv(p.lines, T::kLines),
             split ? CeilDiv(p.inputs, p.part_inputs) : 1);
   if (p.routed()) std::swap(grid.x, grid.y);
   const LaunchShape shape{grid, dim3(T::kThreads), sizeof(typename T::Shared), device.stream()};
-  device.Check(Launch(ProductKernel<T>, shape, p), "multiplying matrices");
+  device.Check(Launch(MmaKernel<T>, shape, p), "multiplying matrices");
 }
 
 // Takes the smallest tile that holds `rows`, so that it reads the weights once.
-void LaunchProduct(CudaDevice& device, const Product& p, bool int8, int rows) {
+void LaunchSmallestTile(CudaDevice& device, const MatmulProblem& p, bool int8, int rows) {
   if (int8) {
     if (rows <= Int8Tile16::kRows) return LaunchTiles<Int8Tile16>(device, p);
     if (rows <= Int8Tile64::kRows) return LaunchTiles<Int8Tile64>(device, p);
@@ -243,22 +243,22 @@ void LaunchProduct(CudaDevice& device, const Product& p, bool int8, int rows) {
 
 }  // namespace
 
-absl::StatusOr<ExactProduct> ExactProduct::Create(CudaDevice& device) {
+absl::StatusOr<MmaMatmul> MmaMatmul::Create(CudaDevice& device) {
   RETURN_IF_ERROR((Prepare<Tile16, Tile32, Tile64, Tile128>(device)));
   RETURN_IF_ERROR((Prepare<Int8Tile16, Int8Tile64, Int8Tile128>(device)));
   if (Fits<WideTile>(device)) RETURN_IF_ERROR(Prepare<WideTile>(device));
 
-  ExactProduct product(device);
+  MmaMatmul matmul(device);
   const int64_t tiles = MaxSplitTiles(device);
   const int64_t tile_bytes = Tile128::kLines * Tile128::kRows * sizeof(float);
-  ASSIGN_OR_RETURN(product.partial_sums_,
+  ASSIGN_OR_RETURN(matmul.partial_sums_,
                    device.Allocate(tiles * kMaxParts * tile_bytes, "partial sums"));
-  ASSIGN_OR_RETURN(product.arrivals_, device.AllocateCounters(tiles));
-  return product;
+  ASSIGN_OR_RETURN(matmul.arrivals_, device.AllocateCounters(tiles));
+  return matmul;
 }
 
-void ExactProduct::Queue(Tensor x, const Matrix& weights, const Routes& routes, Tensor out) {
-  const Product p{
+void MmaMatmul::Queue(Tensor x, const Matrix& weights, const Routes& routes, Tensor out) {
+  const MatmulProblem p{
       .weights = reinterpret_cast<const uint4*>(weights.weights.get()),
       .scales = reinterpret_cast<const float*>(weights.scales.get()),
       .bias = reinterpret_cast<const float*>(weights.bias.get()),
@@ -280,7 +280,7 @@ void ExactProduct::Queue(Tensor x, const Matrix& weights, const Routes& routes, 
   const int rows = p.routed()
                        ? std::min(out.rows / routes.per_row, CeilDiv(3 * out.rows, 2 * p.experts))
                        : out.rows;
-  LaunchProduct(*device_, p, weights.int8, rows);
+  LaunchSmallestTile(*device_, p, weights.int8, rows);
 }
 
 }  // namespace longleaf

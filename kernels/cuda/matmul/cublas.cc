@@ -1,4 +1,4 @@
-#include "kernels/cuda/library_product.h"
+#include "kernels/cuda/matmul/cublas.h"
 
 #include <cublasLt.h>
 
@@ -66,7 +66,7 @@ absl::StatusOr<Owner> Make(auto create, auto... arguments) {
 absl::Status Set(const Description& description, cublasLtMatmulDescAttributes_t name, auto value) {
   return LtStatus(
       Lt().cublasLtMatmulDescSetAttribute(description.get(), name, &value, sizeof value),
-      "describing a product");
+      "describing a matmul");
 }
 
 absl::Status Set(const Preference& preference, cublasLtMatmulPreferenceAttributes_t name,
@@ -119,7 +119,7 @@ struct Plan {
 
 }  // namespace
 
-struct LibraryProduct::State {
+struct CublasMatmul::State {
   CudaDevice& device;
   Context context;
   Preference preference;
@@ -130,7 +130,7 @@ struct LibraryProduct::State {
   absl::StatusOr<bool> Multiply(Tensor x, const Matrix& weights, Tensor out);
 };
 
-absl::StatusOr<Plan> LibraryProduct::State::MakePlan(const Shape& shape, const void* bias) const {
+absl::StatusOr<Plan> CublasMatmul::State::MakePlan(const Shape& shape, const void* bias) const {
   Plan plan;
   ASSIGN_OR_RETURN(plan.description, Make<Description>(Lt().cublasLtMatmulDescCreate,
                                                        CUBLAS_COMPUTE_32F, CUDA_R_32F));
@@ -158,7 +158,7 @@ absl::StatusOr<Plan> LibraryProduct::State::MakePlan(const Shape& shape, const v
   return plan;
 }
 
-absl::StatusOr<bool> LibraryProduct::State::Multiply(Tensor x, const Matrix& weights, Tensor out) {
+absl::StatusOr<bool> CublasMatmul::State::Multiply(Tensor x, const Matrix& weights, Tensor out) {
   cudaStream_t stream = device.stream();
   const void* bias = weights.bias.get();
   const Shape shape{x.rows,     weights.inputs, out.columns,    x.stride,
@@ -186,21 +186,21 @@ absl::StatusOr<bool> LibraryProduct::State::Multiply(Tensor x, const Matrix& wei
   return true;
 }
 
-absl::StatusOr<std::unique_ptr<LibraryProduct>> LibraryProduct::Create(CudaDevice& device) {
+absl::StatusOr<std::unique_ptr<CublasMatmul>> CublasMatmul::Create(CudaDevice& device) {
   RETURN_IF_ERROR(Lt().library.status());
   device.MakeCurrent();
   auto state = std::make_unique<State>(State{device});
   ASSIGN_OR_RETURN(state->context, Make<Context>(Lt().cublasLtCreate));
   ASSIGN_OR_RETURN(state->preference, MakePreference());
   ASSIGN_OR_RETURN(state->workspace, device.Allocate(kWorkspaceBytes, "cuBLASLt's workspace"));
-  return std::unique_ptr<LibraryProduct>(new LibraryProduct(std::move(state)));
+  return std::unique_ptr<CublasMatmul>(new CublasMatmul(std::move(state)));
 }
 
-LibraryProduct::LibraryProduct(std::unique_ptr<State> state) : state_(std::move(state)) {}
+CublasMatmul::CublasMatmul(std::unique_ptr<State> state) : state_(std::move(state)) {}
 
-LibraryProduct::~LibraryProduct() { state_->device.MakeCurrent(); }
+CublasMatmul::~CublasMatmul() { state_->device.MakeCurrent(); }
 
-bool LibraryProduct::Queue(Tensor x, const Matrix& weights, Tensor out) {
+bool CublasMatmul::Queue(Tensor x, const Matrix& weights, Tensor out) {
   const absl::StatusOr<bool> queued = state_->Multiply(x, weights, out);
   return !state_->device.Check(queued.status()) || *queued;
 }

@@ -1,4 +1,4 @@
-// How a block sums one tile of a product: the copies to shared memory, and the tensor cores' loop.
+// How a block sums one tile of a matmul: the copies to shared memory, and the tensor cores' loop.
 #pragma once
 
 #include <type_traits>
@@ -28,7 +28,7 @@ struct Panel {
 // The weights are the tensor cores' first operand, so that few rows waste little of a fragment.
 template <class Weight, int kLines_, int kRows_, int kLineWarps, int kRowWarps_, int kDepth_,
           int kStages_>
-struct ProductTile {
+struct MmaTile {
   static constexpr bool kInt8 = std::is_same_v<Weight, int8_t>;
   static constexpr int kLines = kLines_;
   static constexpr int kRows = kRows_;
