@@ -12,10 +12,11 @@ if(NOT LONGLEAF_CUDA OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
 endif()
 
 add_library(emulated_runtime SHARED
-  copies.cc devices.cc graphs.cc memory.cc scheduler.cc simt.cc state.cc streams.cc tensor_core.cc)
+  barriers.cc cluster.cc copies.cc devices.cc graphs.cc grid.cc memory.cc scheduler.cc
+  shared_memory.cc state.cc streams.cc tensor_core.cc tma.cc wgmma.cc)
 target_include_directories(emulated_runtime PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(emulated_runtime PUBLIC cuda_headers Threads::Threads)
-target_compile_options(emulated_runtime PRIVATE -fno-semantic-interposition -fno-plt)
+target_compile_options(emulated_runtime PRIVATE -fno-semantic-interposition -fno-plt -fno-strict-aliasing)
 
 add_library(emulated_cublas_lt SHARED cublas_lt.cc)
 set_target_properties(emulated_cublas_lt PROPERTIES
@@ -41,7 +42,7 @@ function(longleaf_emulate target)
   set(emulator ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
   # A misaligned vector access faults on a GPU, so it does here.
   set(options -include ${emulator}/intrinsics.h -fno-strict-aliasing -Wno-unknown-pragmas
-              -fsanitize=alignment -fsanitize-undefined-trap-on-error)
+              -Wno-psabi -fsanitize=alignment -fsanitize-undefined-trap-on-error)
   set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${options}")
   target_include_directories(${target} BEFORE PRIVATE ${emulator}/twin)
   target_link_libraries(${target} PUBLIC cuda_emulator)

@@ -356,10 +356,12 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
                           workspace_bytes};
   if (const cublasStatus_t error = CheckOperands(product, operands, algorithm)) return error;
   ++Global().counters[CurrentDevice()].library_products;
-  const cudaError_t error = Enqueue(stream, [=] {
+  const auto run = [=] {
     Multiply(product, operands);
     if (algorithm.workspace_bytes > 0) std::memset(workspace, kPoison, algorithm.workspace_bytes);
-  });
+  };
+  const cudaError_t error =
+      EnqueueIssue(stream, [run] { return Task{.run = run, .is_kernel = true}; });
   return error == cudaSuccess ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_EXECUTION_FAILED;
 }
 

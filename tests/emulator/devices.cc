@@ -3,12 +3,15 @@
 
 #include <cstdio>
 #include <map>
+#include <string_view>
 #include <utility>
 
+#include "tests/emulator/grid.h"
 #include "tests/emulator/memory.h"
 #include "tests/emulator/simt.h"
 #include "tests/emulator/state.h"
 #include "tests/emulator/streams.h"
+#include "tests/emulator/tma.h"
 
 namespace longleaf::emulator {
 namespace {
@@ -82,6 +85,12 @@ cudaError_t CheckShape(const void* kernel, const LaunchShape& shape) {
       shape.block.x * shape.block.y * shape.block.z > 1024) {
     return Refuse(cudaErrorInvalidConfiguration, "a grid or block is empty or too large");
   }
+  if ((shape.dependent || shape.cluster > 1) && Global().settings.capability < 90) {
+    return Refuse(cudaErrorInvalidValue, "clusters and dependent launches need capability 9.0");
+  }
+  if (shape.cluster - 1 >= 8 || shape.grid.x % shape.cluster != 0) {
+    return Refuse(cudaErrorInvalidClusterSize, "a cluster has 1 to 8 blocks, and divides its grid");
+  }
   const auto limit = smem_limits.find({CurrentDevice(), kernel});
   if (shape.smem > (limit == smem_limits.end() ? kDefaultSmemLimit : limit->second)) {
     return Refuse(cudaErrorInvalidValue, "this much shared memory needs cudaFuncSetAttribute");
@@ -102,7 +111,8 @@ cudaError_t LaunchKernel(const void* kernel, const LaunchShape& shape,
       }
     }
     ++Global().counters[CurrentDevice()].kernel_launches;
-    return Enqueue(shape.stream, [shape, thread = std::move(thread)] { RunGrid(shape, thread); });
+    return EnqueueIssue(shape.stream,
+                        [shape, thread = std::move(thread)] { return GridTask(shape, thread); });
   });
 }
 
@@ -119,11 +129,17 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute
   });
 }
 
-cudaError_t cudaGetDriverEntryPointByVersion(const char* /*symbol*/, void** function,
+cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function,
                                              unsigned /*version*/, unsigned long long /*flags*/,
-                                             cudaDriverEntryPointQueryResult* /*found*/) {
-  *function = nullptr;
-  return cudaSuccess;
+                                             cudaDriverEntryPointQueryResult* found) {
+  if (std::string_view(symbol) != "cuTensorMapEncodeTiled") {
+    Fail(std::string(symbol) + " is not emulated");
+  }
+  return RuntimeCall([&] {
+    *function = reinterpret_cast<void*>(kEncodeTensorMap);
+    if (found != nullptr) *found = cudaDriverEntryPointSuccess;
+    return cudaSuccess;
+  });
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
@@ -182,6 +198,7 @@ const char* cudaGetErrorName(cudaError_t error) {
                                               NAMED(cudaErrorInvalidValue),
                                               NAMED(cudaErrorMemoryAllocation),
                                               NAMED(cudaErrorInvalidConfiguration),
+                                              NAMED(cudaErrorInvalidClusterSize),
                                               NAMED(cudaErrorInvalidPitchValue),
                                               NAMED(cudaErrorInsufficientDriver),
                                               NAMED(cudaErrorNoDevice),

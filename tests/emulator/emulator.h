@@ -14,7 +14,8 @@ struct Settings {
   int64_t multiprocessors = 4;
   int64_t hang_ms = 60000;  // A blocking call that sees no progress for this long is a deadlock.
   bool driver = true;
-  bool protect = true;  // Whether device memory faults outside its own device's work.
+  bool protect = true;        // Whether device memory faults outside its own device's work.
+  bool faulty_wgmma = false;  // Whether wgmma sums in another order than mma.sync.
 };
 
 Settings CurrentSettings();

@@ -16,6 +16,8 @@
 
 #undef __launch_bounds__
 #define __launch_bounds__(...)
+#undef __maxnreg__
+#define __maxnreg__(count)
 
 // Static shared memory could be neither poisoned nor guarded: use Smem<T>().
 #undef __shared__
@@ -112,8 +114,9 @@ std::common_type_t<A, B> max(A a, B b) {
   return std::max<std::common_type_t<A, B>>(a, b);
 }
 
-// Macros, because glibc declares these names for itself.
-#define __expf(x) expf(x)
+// Macros, because glibc declares these names for itself. __expf and __fdividef take the card's two
+// steps, so that they have the bits of a kernel that spells those out.
+#define __expf(x) exp2f(static_cast<float>(x) * 1.44269504F)
 #define __logf(x) logf(x)
 #define __log2f(x) log2f(x)
 #define __powf(x, y) powf(x, y)
@@ -127,7 +130,7 @@ inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fsub_rn(float a, float b) { return a - b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
-inline float __fdividef(float a, float b) { return a / b; }
+inline float __fdividef(float a, float b) { return a * (fabsf(b) > 0x1p126F ? 0 / b : 1 / b); }
 inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
 inline float __frcp_rn(float x) { return 1.0F / x; }
 inline float __fsqrt_rn(float x) { return sqrtf(x); }
@@ -140,6 +143,13 @@ inline float __int_as_float(int x) { return std::bit_cast<float>(x); }
 inline float __uint_as_float(unsigned x) { return std::bit_cast<float>(x); }
 inline long long __double_as_longlong(double x) { return std::bit_cast<long long>(x); }
 inline double __longlong_as_double(long long x) { return std::bit_cast<double>(x); }
+
+// Saturates, and takes NaN to 0.
+inline unsigned __float2uint_rn(float x) {
+  return static_cast<unsigned>(fmin(fmax(nearbyint(double{x}), 0.0), double{~0U}));
+}
+
+inline int __vimax3_s32(int a, int b, int c) { return std::max({a, b, c}); }
 
 inline int __popc(unsigned x) { return std::popcount(x); }
 inline int __popcll(unsigned long long x) { return std::popcount(x); }

@@ -164,7 +164,7 @@ cudaError_t EnqueueCollective(const RankPtr& rank, const Call& call) {
       const Clique& clique = *rank->clique;
       return rank->aborted || std::cmp_equal(clique.meetings.at(position).sent.size(), clique.size);
     };
-    return Task{run, ready};
+    return Task{.run = run, .ready = ready, .is_kernel = true};
   });
 }
 

@@ -66,9 +66,19 @@ Node* ChooseNext() {
   return best;
 }
 
+// Before a kernel does anything, those after it go as far as their dependency waits.
+void RunDependentsAhead(const Node& node) {
+  for (const Node* next : node.dependents) {
+    if (next->task.run_ahead && next->unfinished_dependencies == 1 && next->task.run_ahead()) {
+      RunDependentsAhead(*next);
+    }
+  }
+}
+
 void Run(Node* node) {
   if (node->task.run) {
     OpenDevice(node->device);
+    if (node->task.is_kernel) RunDependentsAhead(*node);
     node->task.run();
   }
   node->done = true;

@@ -12,6 +12,9 @@ namespace longleaf::emulator {
 struct Task {
   std::function<void()> run;    // Empty for a node that only joins others.
   std::function<bool()> ready;  // Empty unless it also waits for other ranks.
+  bool is_kernel = false;       // So a dependent launch may start before it has ended.
+  // Starts a dependent launch early, and says whether that in turn lets the next one start.
+  std::function<bool()> run_ahead;
 };
 
 struct Node;

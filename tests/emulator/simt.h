@@ -1,10 +1,12 @@
-// Runs a grid on the calling thread: one block at a time, one fiber for each of its threads. A warp
-// runs as far as it can before another starts, which is what exposes a missing barrier.
+// What an emulated kernel calls. A grid runs on the calling thread, one cluster of blocks at a
+// time, with a fiber for each of its threads. A warp runs as far as it can before another starts,
+// which is what exposes a missing barrier.
 #pragma once
 
 #include <vector_types.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <initializer_list>
 
@@ -24,8 +26,6 @@ inline constexpr unsigned kAllLanes = ~0U;
 // Checks a launch as the runtime would, and queues it. `pointers` are its pointer arguments.
 cudaError_t LaunchKernel(const void* kernel, const LaunchShape& shape,
                          std::initializer_list<const void*> pointers, std::function<void()> thread);
-
-void RunGrid(const LaunchShape& shape, const std::function<void()>& thread);
 
 // The rest is for kernels to call.
 
@@ -48,13 +48,16 @@ Votes JoinBlock(bool vote);
 
 // The block's shared memory, which must have at least `bytes`.
 void* SharedMemory(size_t bytes);
+uint32_t SharedAddress(const void* pointer);
 
-// Fails unless `pointer` is an aligned 16 bytes of the block's shared memory.
-void CheckSharedChunk(const void* pointer);
-
-// cp.async. The target is poisoned at the start and written at the wait; null reads as zeros.
+// cp.async. The source is read and the target poisoned at the start, and the target is written at
+// the wait. Null reads as zeros.
 void StartCopy(void* shared, const void* global);
 void CommitCopyGroup();
 void FinishCopyGroups(int keep);
+
+// griddepcontrol.
+void AwaitPriorGrid();
+void SignalDependents();
 
 }  // namespace longleaf::emulator

@@ -32,6 +32,7 @@ Settings SettingsFromEnvironment() {
   ReadVariable("HANG_MS", settings.hang_ms);
   ReadVariable("DRIVER", settings.driver);
   ReadVariable("PROTECT", settings.protect);
+  ReadVariable("FAULTY_WGMMA", settings.faulty_wgmma);
   return settings;
 }
 

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "tests/emulator/simt.h"
+#include "tests/emulator/cluster.h"
 
 namespace longleaf::emulator {
 namespace {
@@ -10,17 +10,14 @@ namespace {
 using Row = float __attribute__((vector_size(32)));
 using PackedRow = uint32_t __attribute__((vector_size(32)));
 
-// The warp's operands, gathered as lanes arrive. No other warp runs meanwhile, since a warp yields
-// only when all its lanes wait, and these instructions need them all.
 struct {
   uint32_t a[16][8];  // [row][pair of k]
   PackedRow b[8];     // [pair of k][column]
   Row c[16];
-  Row d[16];
 } tiles;
 
 void RequireWholeWarp(unsigned lanes) {
-  if (lanes != kAllLanes) FailInKernel("mma and ldmatrix need all 32 lanes");
+  if (lanes != kAllLanes) FailInKernel("mma, ldmatrix and stmatrix need all 32 lanes");
 }
 
 __attribute__((target_clones("avx2", "default"))) void MultiplyTiles() {
@@ -33,16 +30,35 @@ __attribute__((target_clones("avx2", "default"))) void MultiplyTiles() {
       sum += reinterpret_cast<Row>(a << 16) * reinterpret_cast<Row>(b << 16) +
              reinterpret_cast<Row>(a & 0xFFFF0000) * reinterpret_cast<Row>(b & 0xFFFF0000);
     }
-    tiles.d[row] = sum;
+    tiles.c[row] = sum;
   }
 }
 
-void Multiply(void* const* accumulators, unsigned lanes) {
+struct Fragments {
+  float* c;
+  const uint32_t* a;
+  uint32_t b[2];
+};
+
+void Multiply(void* const* operands, unsigned lanes) {
   RequireWholeWarp(lanes);
+  for (unsigned lane = 0; lane < kLanes; ++lane) {
+    const Fragments& own = *static_cast<const Fragments*>(operands[lane]);
+    const unsigned g = lane / 4;
+    const unsigned pair = lane % 4;
+#pragma GCC unroll 4
+    for (unsigned i = 0; i < 4; ++i) {
+      tiles.a[g + i % 2 * 8][pair + i / 2 * 4] = own.a[i];
+      tiles.c[g + i / 2 * 8][pair * 2 + i % 2] = own.c[i];
+    }
+    tiles.b[pair][g] = own.b[0];
+    tiles.b[pair + 4][g] = own.b[1];
+  }
   MultiplyTiles();
-  for (int lane = 0; lane < kLanes; ++lane) {
-    auto* c = static_cast<float*>(accumulators[lane]);
-    for (int i = 0; i < 4; ++i) c[i] = tiles.d[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+  for (unsigned lane = 0; lane < kLanes; ++lane) {
+    float* c = static_cast<const Fragments*>(operands[lane])->c;
+#pragma GCC unroll 4
+    for (unsigned i = 0; i < 4; ++i) c[i] = tiles.c[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
   }
 }
 
@@ -57,7 +73,7 @@ void LoadMatrices(void* const* operands, unsigned lanes) {
   uint16_t matrices[kCount][8][8];
   for (int lane = 0; lane < 8 * kCount; ++lane) {
     const void* row = static_cast<Load*>(operands[lane])->row;
-    CheckSharedChunk(row);
+    CheckShared(row, kChunk, kChunk);
     std::memcpy(matrices[lane / 8][lane % 8], row, sizeof matrices[0][0]);
   }
   for (int lane = 0; lane < kLanes; ++lane) {
@@ -71,19 +87,27 @@ void LoadMatrices(void* const* operands, unsigned lanes) {
   }
 }
 
+struct Store {
+  void* row;
+  const uint32_t* registers;
+};
+
+void StoreMatrices(void* const* operands, unsigned lanes) {
+  RequireWholeWarp(lanes);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    auto* row = static_cast<uint32_t*>(static_cast<Store*>(operands[lane])->row);
+    CheckShared(row, kChunk, kChunk);
+    for (int pair = 0; pair < 4; ++pair) {
+      row[pair] = static_cast<Store*>(operands[lane % 8 * 4 + pair])->registers[lane / 8];
+    }
+  }
+}
+
 }  // namespace
 
 void MultiplyFragments(float* c, const uint32_t* a, uint32_t b0, uint32_t b1) {
-  const int g = LaneId() / 4;
-  const int pair = LaneId() % 4;
-#pragma GCC unroll 4
-  for (int i = 0; i < 4; ++i) {
-    tiles.a[g + i % 2 * 8][pair + i / 2 * 4] = a[i];
-    tiles.c[g + i / 2 * 8][pair * 2 + i % 2] = c[i];
-  }
-  tiles.b[pair][g] = b0;
-  tiles.b[pair + 4][g] = b1;
-  JoinWarp(kAllLanes, Multiply, c);
+  Fragments fragments = {c, a, {b0, b1}};
+  JoinWarp(kAllLanes, Multiply, &fragments);
 }
 
 void LoadFragments(uint32_t* registers, int count, bool transposed, const void* row) {
@@ -91,6 +115,11 @@ void LoadFragments(uint32_t* registers, int count, bool transposed, const void* 
                                                    {LoadMatrices<4, false>, LoadMatrices<4, true>}};
   Load load{registers, row};
   JoinWarp(kAllLanes, kForms[count == 4][transposed], &load);
+}
+
+void StoreFragments(void* row, const uint32_t* registers) {
+  Store store{row, registers};
+  JoinWarp(kAllLanes, StoreMatrices, &store);
 }
 
 }  // namespace longleaf::emulator

@@ -22,9 +22,11 @@ const void* PointerOrNull(const T& argument) {
 
 template <typename T>
 T& Smem() {
-  static_assert(alignof(T) <= 16);
+  static_assert(alignof(T) <= 1024);
   return *static_cast<T*>(emulator::SharedMemory(sizeof(T)));
 }
+
+inline uint32_t SmemAddress(const void* pointer) { return emulator::SharedAddress(pointer); }
 
 inline void MmaBf16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   emulator::MultiplyFragments(c, a, b0, b1);
@@ -44,7 +46,7 @@ void LoadMatricesTransposed(uint32_t (&r)[kCount], const void* row) {
 
 inline float Exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 
-inline float Reciprocal(float x) { return fabsf(x) > 0x1p126F ? copysignf(0, x) : 1 / x; }
+inline float Reciprocal(float x) { return __fdividef(1, x); }
 
 inline uint32_t MaskAndSet(uint32_t bits, uint32_t mask, uint32_t set) {
   return (bits & mask) | set;
@@ -68,8 +70,8 @@ inline uint4 LoadOnce(const void* global, uint64_t /*policy*/) {
   return *static_cast<const uint4*>(global);
 }
 
-inline void WaitForPriorKernel() {}
-inline void LaunchDependents() {}
+inline void WaitForPriorKernel() { emulator::AwaitPriorGrid(); }
+inline void LaunchDependents() { emulator::SignalDependents(); }
 
 inline uint64_t Nanoseconds() {
   timespec now;
