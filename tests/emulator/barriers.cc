@@ -97,6 +97,8 @@ void CheckMbarrier(const uint64_t* barrier) {
   CheckShared(barrier, sizeof *barrier, sizeof *barrier);
 }
 
+void CheckInitialised(uint64_t* barrier) { StateOf(barrier); }
+
 void InitMbarrier(uint64_t* barrier, int arrivals) {
   RequireHopper();
   CheckMbarrier(barrier);

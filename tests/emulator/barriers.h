@@ -11,7 +11,10 @@ struct Cluster;
 // Fails on a card that has no sm_90a instructions.
 void RequireHopper();
 
+// Its address in the running block, and its contents in any.
 void CheckMbarrier(const uint64_t* barrier);
+void CheckInitialised(uint64_t* barrier);
+
 void CompleteBytes(Cluster& cluster, uint64_t* barrier, int bytes);
 std::string DescribeMbarrier(const void* barrier);
 

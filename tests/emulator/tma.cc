@@ -137,6 +137,7 @@ void Store(const BoxCopy& store) {
 }
 
 void StartLoad(const BoxCopy& load) {
+  CheckInitialised(load.barrier);
   std::memset(load.shared, kPoison, load.map.BoxBytes());
   running_cluster->loads.push_back(load);
 }

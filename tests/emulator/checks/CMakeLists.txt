@@ -1,6 +1,8 @@
 longleaf_test(emulator_test
-  SOURCES libraries_test.cc runtime_test.cc simt_test.cc DEPS emulator_test_kernels)
-longleaf_emulated_library(emulator_test_kernels SOURCES kernels.cu)
+  SOURCES hopper_test.cc libraries_test.cc runtime_test.cc simt_test.cc DEPS emulator_test_kernels)
+longleaf_emulated_library(emulator_test_kernels
+  SOURCES hopper_kernels.cu kernels.cu ${PROJECT_SOURCE_DIR}/kernels/cuda/tensor_map.cc
+  DEPS absl::statusor absl::str_format)
 
 if(DEFINED ENV{LONGLEAF_VENV})
   set(venv $ENV{LONGLEAF_VENV})
@@ -20,10 +22,15 @@ target_include_directories(cute_layout_test SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR
 foreach(directory ${CUDAToolkit_INCLUDE_DIRS})
   target_include_directories(cute_layout_test SYSTEM PRIVATE ${directory}/cccl)
 endforeach()
-target_link_libraries(cute_layout_test PRIVATE GTest::gtest_main)
+target_link_libraries(cute_layout_test PRIVATE emulator_test_kernels GTest::gtest_main)
 target_compile_options(cute_layout_test PRIVATE -O0)
 gtest_discover_tests(cute_layout_test DISCOVERY_MODE PRE_TEST)
 
-add_test(NAME CuteOracle.MachineCode COMMAND ${CMAKE_COMMAND}
-  -DNVCC=${CMAKE_CUDA_COMPILER} -DREADELF=${CMAKE_READELF} -DROOT=${PROJECT_SOURCE_DIR}
-  -DCUTLASS=${CUTLASS_INCLUDE_DIR} -P ${CMAKE_CURRENT_SOURCE_DIR}/compare_machine_code.cmake)
+function(compare_machine_code name probe architectures)
+  add_test(NAME CuteOracle.${name} COMMAND ${CMAKE_COMMAND}
+    -DNVCC=${CMAKE_CUDA_COMPILER} -DREADELF=${CMAKE_READELF} -DROOT=${PROJECT_SOURCE_DIR}
+    -DCUTLASS=${CUTLASS_INCLUDE_DIR} -DPROBE=${probe} "-DARCHITECTURES=${architectures}"
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/compare_machine_code.cmake)
+endfunction()
+compare_machine_code(MachineCode machine_code_probe "sm_80;sm_90")
+compare_machine_code(HopperMachineCode hopper_machine_code_probe sm_90a)
