@@ -35,6 +35,7 @@ struct DraftBudget {
   int spare_rows = 0;        // For all the trees' other nodes.
   std::optional<int> nodes;  // For each tree. Without it, whatever makes the step most productive.
   const StepCosts& costs;
+  double surcharge = 0;  // The share by which any tree at all lengthens the step.
 };
 
 // Runs on the engine's thread. Whatever it proposes, the answer stays the same.

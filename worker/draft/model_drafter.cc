@@ -187,17 +187,16 @@ class ModelDrafter final : public Drafter {
       sample.save_to = saved_++;
       draft.tree.SetDistribution(node, sample.save_to);
     }
-    std::vector<LogitEdit>& edits = planner_.plan().edits;
-    sample.first_edit = static_cast<int32_t>(edits.size());
+    std::vector<LogitEdit>& edits = samples_.edits;
+    const auto first_edit = std::ssize(edits);
     draft.write_edits(draft.tree.Path(node), edits);
     // The target may pad its vocabulary further.
     const auto unknown = [&](const LogitEdit& edit) {
       return edit.token >= setup_.spec.vocabulary;
     };
-    edits.erase(std::remove_if(edits.begin() + sample.first_edit, edits.end(), unknown),
-                edits.end());
-    sample.edits = static_cast<int32_t>(edits.size()) - sample.first_edit;
-    planner_.AddSample(row, sample);
+    edits.erase(std::remove_if(edits.begin() + first_edit, edits.end(), unknown), edits.end());
+    samples_.Add(sample);
+    planner_.Pick(row);
     questions_.push_back({&growth, shape_node});
   }
 
@@ -205,7 +204,7 @@ class ModelDrafter final : public Drafter {
   absl::Status Answer() {
     if (questions_.empty()) return absl::OkStatus();
     const auto start = std::chrono::steady_clock::now();
-    RETURN_IF_ERROR(runner_.Run(planner_.Take()));
+    RETURN_IF_ERROR(runner_.Run(planner_.Take(), std::exchange(samples_, {})));
     chooser_.ObserveLevel(
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
     for (size_t i = 0; i < questions_.size(); ++i) {
@@ -233,7 +232,8 @@ class ModelDrafter final : public Drafter {
 
   std::vector<int> shape_;  // Parent links, which ascend.
   std::vector<Question> questions_;
-  int saved_ = 0;  // Distributions, in this step.
+  SamplePlan samples_;  // A row for each question.
+  int saved_ = 0;       // Distributions, in this step.
 };
 
 }  // namespace

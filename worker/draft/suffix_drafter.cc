@@ -113,7 +113,8 @@ class SuffixDrafter final : public Drafter {
     size_t best = 0;
     for (size_t count = 1; count <= nodes.size(); ++count) {
       tokens += nodes[count - 1].first;
-      const double rate = tokens / budget.costs.Cost(budget.other_rows + static_cast<int>(count));
+      const double cost = budget.costs.Cost(budget.other_rows + static_cast<int>(count));
+      const double rate = tokens / (cost * (1 + budget.surcharge));
       if (rate > best_rate) std::tie(best_rate, best) = std::pair(rate, count);
     }
     return best;

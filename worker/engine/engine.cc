@@ -1,27 +1,12 @@
 #include "worker/engine/engine.h"
 
-#include "base/clock.h"
 #include "base/status.h"
-#include "worker/draft/model_drafter.h"
-#include "worker/draft/suffix_drafter.h"
 #include "worker/engine/cache_access.h"
 #include "worker/engine/mailbox.h"
-#include "worker/engine/step.h"
+#include "worker/engine/step_loop.h"
 
 namespace longleaf {
 namespace {
-
-std::unique_ptr<Drafter> CreateDrafter(const RankGroup& group) {
-  switch (group.leader().options().draft.kind) {
-    case DrafterKind::kSuffix:
-      return CreateSuffixDrafter();
-    case DrafterKind::kModel:
-      return CreateModelDrafter(group.leader(), group.membership());
-    case DrafterKind::kNone:
-      break;
-  }
-  return nullptr;
-}
 
 // Hashed on the caller's thread, so that a long prefix does not hold up a step.
 HashedTokens Hash(const Prefix& prefix, const EngineInfo& info) {
@@ -44,41 +29,26 @@ struct Engine::Loop {
   Scheduler scheduler{store,
                       {group->leader().setup().step_tokens, kMaxLogitRows, memory.max_running}};
   CacheAccess cache{*group, store, planner};
-  std::unique_ptr<Drafter> drafter = CreateDrafter(*group);
-  StepCosts costs{static_cast<double>(group->leader().doubling_rows())};
   EngineStats stats;
+  StepLoop steps{*group, store, planner, scheduler, stats, std::bind_front(&Loop::Deliver, this)};
+  std::function<void(double)> on_step;
 
   const EngineInfo info = cache.Describe();
   Mailbox mailbox{options.max_queue};
   std::atomic<RequestId> last_id = 0;
 
-  absl::Status Advance(const Schedule& schedule) {
-    Step step(schedule, store, planner);
-    if (drafter) RETURN_IF_ERROR(step.Speculate(*drafter, costs, options.draft.nodes));
-    const absl::Time start = absl::Now();
-    StepPlan plan = step.Plan();
-    const int rows = plan.RowCount();
-    RETURN_IF_ERROR(group->Run(std::move(plan)));
-    if (const auto batch = step.DecodingBatch()) costs.Observe(*batch, rows, SecondsSince(start));
-
-    std::vector<Step::Outcome> outcomes = step.Settle(group->sampled(), drafter.get());
-    step.Report(stats);
-    std::vector<const Sequence*> finished;
+  void Deliver(std::vector<Step::Outcome> outcomes, double seconds) {
+    if (on_step) on_step(seconds);
     for (const auto& [sequence, update] : outcomes) {
-      if (update.finish != Finish::kNotYet) finished.push_back(sequence);
+      sequence->ending = update.finish != Finish::kNotYet;
     }
-    const auto removed =
-        Remove([&](const Sequence& each) { return std::ranges::count(finished, &each) > 0; });
+    const auto removed = Remove([](const Sequence& sequence) { return sequence.ending; });
     for (auto& [sequence, update] : outcomes) sequence->listener(std::move(update));
-    return absl::OkStatus();
   }
 
   // Publishes at once, so that whoever hears of a request's end finds its pages returned.
   std::vector<std::unique_ptr<Sequence>> Remove(Predicate ended) {
-    std::vector<std::unique_ptr<Sequence>> removed = scheduler.Remove(ended);
-    for (const auto& sequence : removed) {
-      if (drafter) drafter->Forget(sequence->id);
-    }
+    std::vector<std::unique_ptr<Sequence>> removed = steps.Remove(ended);
     if (!removed.empty()) Publish();
     return removed;
   }
@@ -108,9 +78,11 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Rank& leader, std::vector
 
 absl::Status Engine::Run(const std::function<void(double)>& on_step) {
   Loop& loop = *loop_;
+  loop.on_step = on_step;
   for (bool idle = true;;) {
     Mailbox::Mail mail =
         loop.mailbox.Take(idle ? loop.scheduler.NextDeadline() : absl::InfinitePast());
+    if (idle) loop.steps.EndPhase(std::nullopt);
     for (auto& sequence : mail.arrivals) loop.scheduler.Add(std::move(sequence));
     for (const Mailbox::Task& task : mail.tasks) task();
     if (!mail.closed.ok()) {
@@ -119,15 +91,14 @@ absl::Status Engine::Run(const std::function<void(double)>& on_step) {
       return mail.closed;
     }
 
-    const absl::Time start = absl::Now();
+    const absl::Time now = absl::Now();
     loop.Fail(absl::StatusCode::kDeadlineExceeded, "the request's deadline has passed",
-              [&](const Sequence& sequence) { return sequence.request.deadline <= start; });
+              [&](const Sequence& sequence) { return sequence.request.deadline <= now; });
     const Schedule schedule = loop.scheduler.Next();
     loop.Publish();
-    idle = schedule.work.empty();
-    if (idle) continue;
-    if (const absl::Status status = loop.Advance(schedule); !status.ok()) Stop(status);
-    if (on_step) on_step(SecondsSince(start));
+    loop.steps.EndPhase(Phase::kSchedule);
+    idle = schedule.work.empty() && !loop.steps.in_flight();
+    if (const absl::Status status = loop.steps.Advance(schedule); !status.ok()) Stop(status);
   }
 }
 

@@ -17,7 +17,9 @@ absl::StatusOr<std::unique_ptr<RankGroup>> RankGroup::Form(Rank& leader,
   return group;
 }
 
-absl::Status RankGroup::Run(StepPlan plan, const std::function<void(int, StepPlan&)>& personalise) {
+absl::Status RankGroup::Launch(StepPlan plan, const Personalise& personalise) {
+  overlapped_ = plan.overlapped != 0;
+  last_ticket_.reset();
   for (int rank = static_cast<int>(followers_.size()); rank >= 0; --rank) {
     if (personalise) personalise(rank, plan);
     if (rank > 0) RETURN_IF_ERROR(followers_[rank - 1]->Send(EncodePlan(plan)));
@@ -29,7 +31,25 @@ absl::Status RankGroup::Run(StepPlan plan, const std::function<void(int, StepPla
     }
     bytes_to_host_ += bytes * std::ssize(plan.pools[pool].background_copies);
   }
-  return membership_->runner->Run(plan);
+  return membership_->runner->Launch(plan);
+}
+
+absl::StatusOr<Ticket> RankGroup::Sample(const SamplePlan& plan) {
+  RETURN_IF_ERROR(membership_->runner->Sample(plan));
+  return last_ticket_.emplace(membership_->runner->Mark());
+}
+
+absl::Status RankGroup::Collect(Ticket ticket) {
+  // The followers were promised another plan first, and get an empty one.
+  if (overlapped_ && ticket == last_ticket_) {
+    RETURN_IF_ERROR(Launch({.pools = std::vector<PoolPlan>(layout_.shapes.size())}));
+  }
+  return membership_->runner->Collect(ticket);
+}
+
+absl::Status RankGroup::Run(StepPlan plan, const Personalise& personalise) {
+  RETURN_IF_ERROR(Launch(std::move(plan), personalise));
+  return Collect(membership_->runner->Mark());
 }
 
 absl::StatusOr<std::vector<std::string>> RankGroup::CollectExports() {

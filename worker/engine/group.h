@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "worker/engine/stats.h"
@@ -18,9 +19,15 @@ class RankGroup {
   RankMembership& membership() const { return *membership_; }
   std::span<const Sampled> sampled() const { return membership_->runner->sampled(); }
 
-  // `personalise`, if given, adapts the plan to each rank in turn, the leader last.
-  absl::Status Run(StepPlan plan,
-                   const std::function<void(int rank, StepPlan& plan)>& personalise = nullptr);
+  // Adapts the plan to each rank in turn, the leader last.
+  using Personalise = std::function<void(int rank, StepPlan& plan)>;
+
+  // As Runner's, on all the ranks.
+  absl::Status Launch(StepPlan plan, const Personalise& personalise = nullptr);
+  absl::StatusOr<Ticket> Sample(const SamplePlan& plan);
+  absl::Status Collect(Ticket ticket);
+  // For a plan with nothing to sample.
+  absl::Status Run(StepPlan plan, const Personalise& personalise = nullptr);
   // By rank, after a plan with exports.
   absl::StatusOr<std::vector<std::string>> CollectExports();
   // Any thread may call.
@@ -37,6 +44,9 @@ class RankGroup {
   std::vector<Link*> followers_;
   KvLayout layout_;
   std::unique_ptr<RankMembership> membership_;
+  // Of the last plan launched.
+  bool overlapped_ = false;
+  std::optional<Ticket> last_ticket_;
   int64_t bytes_to_device_ = 0;
   int64_t bytes_to_host_ = 0;
 };

@@ -2,16 +2,24 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_set.h"
+
 namespace longleaf {
 namespace {
 
 // More would only share the same rows, and each would finish later.
 constexpr int kLongPromptsAtOnce = 2;
-// How far down the queue a short prompt may be found behind long ones.
-constexpr int kAdmissionLookahead = 64;
 
 bool Runs(const Sequence& sequence) { return sequence.state >= 0; }
 bool IsActive(const Sequence& sequence) { return Runs(sequence) && !sequence.paused; }
+
+// Requests that arrive together, and the choices of one request, read their common start once.
+bool WillShareNextPage(const Sequence& reader, const Sequence& waiter, int page_tokens) {
+  const int next = reader.table.full;
+  return IsActive(reader) && next < reader.table.hashes.size() &&
+         next < std::ssize(waiter.Reusable()) / page_tokens &&
+         reader.table.hashes[next] == waiter.table.hashes[next];
+}
 
 }  // namespace
 
@@ -40,6 +48,9 @@ std::vector<std::unique_ptr<Sequence>> Scheduler::Remove(
 Schedule Scheduler::Next() {
   rows_left_ = limits_.rows;
   logit_rows_left_ = limits_.logit_rows;
+  for (const auto& sequence : sequences_) {
+    if (sequence->ending) Evict(*sequence);
+  }
   ScheduleDecoding();
   Admit();
   SchedulePrompts();
@@ -55,7 +66,9 @@ void Scheduler::ScheduleDecoding() {
 void Scheduler::Admit() {
   int long_prompts = 0;
   int short_rows = 0;
+  std::vector<const Sequence*> readers;  // Those with a whole page of known tokens to compute.
   const auto count = [&](const Sequence& sequence) {
+    if (sequence.table.full < sequence.table.hashes.size()) readers.push_back(&sequence);
     if (sequence.gap() > limits_.rows) {
       ++long_prompts;
     } else if (sequence.gap() > 1) {
@@ -66,15 +79,15 @@ void Scheduler::Admit() {
     if (IsActive(*sequence)) count(*sequence);
   }
 
-  int seen = 0;
   for (const auto& entry : sequences_) {
     Sequence& sequence = *entry;
-    if (Runs(sequence) || sequence.paused) continue;
-    if (++seen > limits_.running + kAdmissionLookahead) return;
-    if (AwaitsSharedPage(sequence)) continue;
-    const auto cached = std::ssize(store_.FindPrefix(sequence.table.hashes, sequence.Reusable()));
-    const bool is_long = sequence.known() - cached * store_.page_tokens() > limits_.rows;
-    if (is_long ? long_prompts >= kLongPromptsAtOnce : short_rows >= limits_.rows) continue;
+    if (Runs(sequence) || sequence.paused || sequence.ending) continue;
+    if (IsLong(sequence) ? long_prompts >= kLongPromptsAtOnce : short_rows >= limits_.rows)
+      continue;
+    const auto reads_for_it = [&](const Sequence* reader) {
+      return WillShareNextPage(*reader, sequence, store_.page_tokens());
+    };
+    if (store_.caches_prefixes() && std::ranges::any_of(readers, reads_for_it)) continue;
 
     while (!TryAdmit(sequence)) {
       Sequence* victim = VictimFor(sequence, /*within_priority=*/false);
@@ -86,15 +99,12 @@ void Scheduler::Admit() {
   }
 }
 
-// Requests that arrive together, and the choices of one request, read their common start once.
-bool Scheduler::AwaitsSharedPage(const Sequence& sequence) const {
-  if (!store_.caches_prefixes()) return false;
-  const int pages = static_cast<int>(sequence.Reusable().size()) / store_.page_tokens();
-  return std::ranges::any_of(sequences_, [&](const auto& other) {
-    const int next = other->table.full;
-    return IsActive(*other) && next < std::min(pages, other->table.hashes.size()) &&
-           other->table.hashes[next] == sequence.table.hashes[next];
-  });
+// The cache loses a sequence from its end, so one page tells, and a long queue costs little.
+bool Scheduler::IsLong(const Sequence& sequence) const {
+  if (sequence.known() <= limits_.rows) return false;
+  const int pages = CeilDiv(sequence.known() - limits_.rows, store_.page_tokens());
+  return pages > std::ssize(sequence.Reusable()) / store_.page_tokens() ||
+         !store_.FindPage(sequence.table.hashes, sequence.tokens(), pages - 1);
 }
 
 // A prompt is admitted only if all of it will fit, beside what the others have yet to take.
@@ -122,9 +132,11 @@ bool Scheduler::TryAdmit(Sequence& sequence) {
 
 // The first in line is sure of half the rows, and the rest go to the shortest, so none starves.
 void Scheduler::SchedulePrompts() {
+  absl::flat_hash_set<const Sequence*> decoding(work_.size());
+  for (const Work& work : work_) decoding.insert(work.sequence);
   std::vector<Sequence*> prompts;
   for (const auto& sequence : sequences_) {
-    if (IsActive(*sequence) && std::ranges::count(work_, sequence.get(), &Work::sequence) == 0) {
+    if (IsActive(*sequence) && !decoding.contains(sequence.get())) {
       prompts.push_back(sequence.get());
     }
   }
@@ -196,9 +208,13 @@ absl::Time Scheduler::NextDeadline() const {
 
 void Scheduler::Report(EngineStats& stats) const {
   stats.running = states_.used();
-  stats.waiting = static_cast<int>(sequences_.size()) - stats.running;
+  stats.waiting = 0;
   stats.pending_tokens = 0;
-  for (const auto& sequence : sequences_) stats.pending_tokens += sequence->gap() - 1;
+  for (const auto& sequence : sequences_) {
+    if (sequence->ending) continue;
+    stats.waiting += Runs(*sequence) ? 0 : 1;
+    stats.pending_tokens += sequence->gap() - 1;
+  }
   stats.kv_usage = store_.Pressure();
   stats.preemptions = preemptions_;
   stats.prefix_queries = prefix_queries_;

@@ -49,7 +49,8 @@ class Scheduler {
 
   void ScheduleDecoding();
   void Admit();
-  bool AwaitsSharedPage(const Sequence& sequence) const;
+  // Whether more than a step of it is missing from the prefix cache.
+  bool IsLong(const Sequence& sequence) const;
   bool TryAdmit(Sequence& sequence);
   void SchedulePrompts();
   int Grant(const Sequence& sequence, int most) const;

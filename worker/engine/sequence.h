@@ -39,7 +39,8 @@ struct Sequence {
   std::pair<int, RequestId> Order() const { return {request.priority, id}; }
 
   const RequestId id;
-  Request request;  // Its tokens grow by the output.
+  // Its tokens grow by the output. While a step is in flight, the last may be a Row::Drawn.
+  Request request;
   Listener listener;
   const int given;  // Tokens that came with the request.
   const int limit;  // Tokens at which it ends for length.
@@ -48,10 +49,11 @@ struct Sequence {
 
   PageTable table;
   int computed = 0;
-  int scored = 0;  // Rows whose next token's score has been delivered.
+  int scored = 0;  // Rows whose next token's score has been asked for.
   int state = -1;  // Its place in the kernels' running state, while it has pages.
   bool started = false;
   bool paused = false;
+  bool ending = false;  // It needs no more steps, though its last may be in flight.
   Usage usage;
 };
 

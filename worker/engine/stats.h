@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 namespace longleaf {
@@ -14,6 +15,10 @@ struct EngineInfo {
   int64_t device_bytes = 0;  // KV capacity, summed over the ranks.
   int64_t host_bytes = 0;
 };
+
+// What the engine's thread does, in the order of a step. On a CPU, launching runs the pass.
+enum class Phase : uint8_t { kSchedule, kDraft, kPlan, kLaunch, kWait, kSettle };
+inline constexpr std::array kPhaseNames = {"schedule", "draft", "plan", "launch", "wait", "settle"};
 
 struct EngineStats {
   int running = 0;
@@ -30,6 +35,8 @@ struct EngineStats {
   int64_t drafts = 0;
   int64_t draft_tokens = 0;
   int64_t accepted_tokens = 0;
+  int64_t overlapped_steps = 0;  // Launched before the step before them had ended.
+  std::array<double, kPhaseNames.size()> phase_seconds{};
   int64_t fetch_hits = 0;  // These five are the leader's own rank's.
   int64_t fetch_misses = 0;
   int64_t bytes_to_device = 0;

@@ -5,6 +5,8 @@
 namespace longleaf {
 namespace {
 
+constexpr std::array kRootAlone = {0};
+
 SampleRow FiltersOf(const Sampling& sampling) {
   return {.temperature = sampling.temperature,
           .top_p = sampling.top_p,
@@ -31,121 +33,167 @@ void CountDraft(const TokenTree& tree, int accepted, auto& totals) {
 Step::Step(const Schedule& schedule, PageStore& store, Planner& planner)
     : store_(store), planner_(planner), spare_rows_(schedule.spare_rows) {
   for (const auto& [sequence, rows] : schedule.work) {
-    items_.push_back({sequence, rows, TokenTree(sequence->tokens().back())});
+    const bool catches_up = rows == sequence->gap();
+    items_.push_back({.sequence = sequence,
+                      .segment = static_cast<int>(items_.size()),
+                      .chain = {sequence->computed, sequence->computed + rows},
+                      .generates = catches_up && sequence->known() < sequence->limit,
+                      .ends = catches_up && sequence->known() + 1 >= sequence->limit,
+                      .tree = TokenTree(sequence->tokens().back())});
+    if (sequence->gap() > 1) decoding_batch_.reset();
+    if (decoding_batch_) decoding_batch_ = Mix(*decoding_batch_, sequence->id);
   }
 }
 
-absl::Status Step::Speculate(Drafter& drafter, const StepCosts& costs, std::optional<int> nodes) {
-  std::vector<Draft> drafts;
-  std::vector<Item*> owners;
+absl::StatusOr<Step::Proposal> Step::Propose(const Speculation& speculation) {
+  proposed_ = true;
+  Proposal proposal;
+  if (spare_rows_ == 0) return proposal;
   int rows = 0;
   for (Item& item : items_) {
     Sequence& sequence = *item.sequence;
     const Sampling& sampling = sequence.request.sampling;
-    rows += item.chain_rows;
+    rows += item.chain.size();
     const int levels =
         std::min(sequence.limit - sequence.known(), store_.MostLevels(sequence.computed));
     if (sequence.gap() > 1 || levels < 2) continue;
-    drafts.push_back({sequence.id, sequence.tokens(), FiltersOf(sampling), sampling.seed,
-                      sampling.choice, levels - 1,
-                      std::bind_front(&LogitEdits::Write, &sequence.edits), item.tree});
-    owners.push_back(&item);
+    item.drafted = true;
+    proposal.owners.push_back(&item);
+    proposal.drafts.push_back({sequence.id, sequence.tokens(), FiltersOf(sampling), sampling.seed,
+                               sampling.choice, levels - 1,
+                               std::bind_front(&LogitEdits::Write, &sequence.edits),
+                               TokenTree(sequence.tokens().back())});
   }
-  if (drafts.empty() || spare_rows_ == 0) return absl::OkStatus();
+  if (proposal.drafts.empty()) return proposal;
+  const auto& [drafter, costs, nodes, surcharge] = speculation;
+  RETURN_IF_ERROR(drafter.Propose(proposal.drafts, {rows, spare_rows_, nodes, costs, surcharge}));
+  return proposal;
+}
 
-  RETURN_IF_ERROR(drafter.Propose(drafts, {rows, spare_rows_, nodes, costs}));
-  for (size_t i = 0; i < drafts.size(); ++i) {
-    Sequence& sequence = *owners[i]->sequence;
-    owners[i]->drafted = true;
-    if (store_.Reserve(sequence.table, sequence.computed + drafts[i].planned_nodes)) {
-      owners[i]->tree = std::move(drafts[i].tree);
+absl::Status Step::Speculate(const Speculation& speculation) {
+  ASSIGN_OR_RETURN(Proposal proposal, Propose(speculation));
+  for (auto owner = proposal.owners.begin(); Draft & draft : proposal.drafts) {
+    Item& item = **owner++;
+    if (store_.Reserve(item.sequence->table, item.chain.begin + draft.planned_nodes)) {
+      item.tree = std::move(draft.tree);
     }
   }
   return absl::OkStatus();
 }
 
+absl::StatusOr<bool> Step::DraftsPay(const Speculation& speculation) {
+  if (proposed_) return HasTrees();
+  ASSIGN_OR_RETURN(const Proposal proposal, Propose(speculation));
+  return std::ranges::any_of(proposal.drafts,
+                             [](const Draft& draft) { return draft.tree.size() > 1; });
+}
+
 StepPlan Step::Plan() {
   for (Item& item : items_) PlanItem(item);
+  picks_ = static_cast<int>(planner_.plan().picks.size());
   return planner_.Take();
 }
 
 void Step::PlanItem(Item& item) {
-  const Sequence& sequence = *item.sequence;
-  const int start = sequence.computed;
+  Sequence& sequence = *item.sequence;
+  const auto [start, end] = item.chain;
   planner_.AddSegment(sequence.table, start, sequence.state);
   item.first_row = static_cast<int>(planner_.plan().rows.size());
-  item.first_sample = static_cast<int>(planner_.plan().samples.size());
+  item.first_sample = static_cast<int>(planner_.plan().picks.size());
 
   if (item.tree.size() > 1) {
     for (int node = 0; node < item.tree.size(); ++node) {
       const TokenTree::Node& guess = item.tree[node];
-      const int row =
-          planner_.AddNode(guess.token, start + guess.depth(), start + node, guess.ancestors);
-      planner_.AddSample(row, SampleAt(item, node));
+      planner_.Pick(
+          planner_.AddNode(guess.token, start + guess.depth(), start + node, guess.ancestors));
     }
     return;
   }
   int row = 0;
-  for (int position = start; position < start + item.chain_rows; ++position) {
+  item.scored.begin = sequence.scored;
+  for (int position = start; position < end; ++position) {
     row = planner_.AddChainRow(sequence.tokens()[position], position);
     if (!sequence.Scores(position)) continue;
-    planner_.AddSample(row, {.scored_token = sequence.tokens()[position + 1],
-                             .top_logprobs = sequence.request.logprobs.value_or(0)});
+    planner_.Pick(row);
+    ++sequence.scored;
   }
-  if (item.generates()) planner_.AddSample(row, SampleAt(item, 0));
+  item.scored.end = sequence.scored;
+  if (item.generates) planner_.Pick(row);
+}
+
+SamplePlan Step::PlanSamples() {
+  SamplePlan samples;
+  // The picks of sequences that were dropped draw nothing.
+  const auto skip_to = [&](int pick) {
+    while (std::ssize(samples.rows) < pick) samples.Add({});
+  };
+  for (const Item& item : items_) {
+    const Request& request = item.sequence->request;
+    skip_to(item.first_sample);
+    for (int position = item.scored.begin; position < item.scored.end; ++position) {
+      samples.Add({.scored_token = request.tokens[position + 1],
+                   .top_logprobs = request.logprobs.value_or(0)});
+    }
+    for (int node = 0; item.generates && node < item.tree.size(); ++node) {
+      AddSample(item, node, samples);
+    }
+  }
+  skip_to(picks_);
+  return samples;
 }
 
 // Each node samples as it would with no draft, after its own path.
-SampleRow Step::SampleAt(Item& item, int node) {
+void Step::AddSample(const Item& item, int node, SamplePlan& samples) {
   Sequence& sequence = *item.sequence;
   const Sampling& sampling = sequence.request.sampling;
   SampleRow sample = FiltersOf(sampling);
-  sample.noise =
-      NoiseKey(sampling.seed, sampling.choice, sequence.known() + item.tree[node].depth());
+  sample.noise = NoiseKey(sampling.seed, sampling.choice, item.chain.end + item.tree[node].depth());
   sample.draws = 1;
   sample.top_logprobs = sequence.request.logprobs.value_or(-1);
-
-  std::vector<LogitEdit>& edits = planner_.plan().edits;
-  sample.first_edit = static_cast<int32_t>(edits.size());
-  sequence.edits.Write(item.tree.Path(node), edits);
-  sample.edits = static_cast<int32_t>(edits.size()) - sample.first_edit;
-
   sample.drafted_from = item.tree[node].distribution;
   if (sample.drafted_from >= 0) {
     for (const int child : item.tree.Children(node)) {
       sample.children[sample.child_count++] = item.tree[child].token;
     }
   }
-  return sample;
+  sequence.edits.Write(item.tree.Path(node), samples.edits);
+  samples.Add(sample);
+}
+
+void Step::Anticipate() {
+  anticipated_ = true;
+  for (const Item& item : items_) {
+    Commit(item, kRootAlone);
+    if (item.generates) item.sequence->request.tokens.push_back(Row::Drawn(item.RootSample()));
+    item.sequence->ending = item.ends;
+  }
 }
 
 std::vector<Step::Outcome> Step::Settle(std::span<const Sampled> sampled, Drafter* drafter) {
   std::vector<Outcome> outcomes;
-  for (int segment = 0; segment < std::ssize(items_); ++segment) {
-    Item& item = items_[segment];
+  for (Item& item : items_) {
     Sequence& sequence = *item.sequence;
     Update update;
-    int sample = item.first_sample;
-    while (sequence.scored < sequence.computed + item.chain_rows &&
-           sequence.Scores(sequence.scored)) {
-      update.prompt_scores.push_back(TokenOf(sequence.tokens()[++sequence.scored],
-                                             sampled[sample++],
+    for (int i = 0; i < item.scored.size(); ++i) {
+      update.prompt_scores.push_back(TokenOf(sequence.tokens()[item.scored.begin + i + 1],
+                                             sampled[item.first_sample + i],
                                              sequence.request.logprobs.value_or(0)));
     }
-    const std::vector<int> path =
-        item.generates() ? Accept(item, sampled.subspan(sample), update) : std::vector{0};
+    std::vector<int> path = {0};
+    if (item.generates) {
+      if (anticipated_) sequence.request.tokens.pop_back();
+      path = Accept(item, sampled.subspan(item.RootSample()), update);
+    }
     item.accepted = static_cast<int>(path.size()) - 1;
     CountDraft(item.tree, item.accepted, sequence.usage);
-    Commit(item, segment, path);
+    if (!anticipated_) Commit(item, path);
     if (item.drafted) drafter->Observe(sequence.id, sequence.tokens().last(update.tokens.size()));
 
-    const bool is_complete = sequence.gap() == 0 || !update.tokens.empty();
-    if (update.finish == Finish::kNotYet && is_complete && sequence.known() >= sequence.limit) {
-      update.finish = Finish::kLength;
-    }
+    const bool is_full = item.ends || (item.generates && sequence.known() >= sequence.limit);
+    if (update.finish == Finish::kNotYet && is_full) update.finish = Finish::kLength;
     // Reading it all again after a preemption is no news to the client.
     if (sequence.known() > sequence.given && update.tokens.empty()) continue;
-    update.prompt_done = std::min(sequence.computed, sequence.given);
+    update.prompt_done = std::min(item.chain.end, sequence.given);
     update.usage = sequence.usage;
     outcomes.push_back({&sequence, std::move(update)});
   }
@@ -172,10 +220,10 @@ std::vector<int> Step::Accept(const Item& item, std::span<const Sampled> sampled
   return path;
 }
 
-void Step::Commit(const Item& item, int segment, std::span<const int> path) {
+void Step::Commit(const Item& item, std::span<const int> path) {
   Sequence& sequence = *item.sequence;
   StepPlan& next = planner_.plan();
-  const int rows = item.chain_rows + item.accepted;
+  const int rows = item.chain.size() + item.accepted;
   for (int i = 0; i < rows; ++i) {
     const int row = item.tree.size() > 1 ? path[i] : i;
     if (row != i || store_.SummaryLag() > 0) next.kept_rows.push_back(item.first_row + row);
@@ -183,7 +231,7 @@ void Step::Commit(const Item& item, int segment, std::span<const int> path) {
   sequence.computed += rows;
   for (const int index :
        store_.Commit(sequence.table, sequence.tokens().first(sequence.computed))) {
-    next.filled_pages.push_back({segment, index});
+    next.filled_pages.push_back({item.segment, index});
   }
 }
 
@@ -191,13 +239,12 @@ void Step::Report(EngineStats& stats) const {
   for (const Item& item : items_) CountDraft(item.tree, item.accepted, stats);
 }
 
-std::optional<uint64_t> Step::DecodingBatch() const {
-  uint64_t name = 0;
-  for (const Item& item : items_) {
-    if (item.sequence->gap() > 1) return std::nullopt;
-    name = Mix(name, item.sequence->id);
-  }
-  return name;
+void Step::Drop(const Sequence& sequence) {
+  std::erase_if(items_, [&](const Item& item) { return item.sequence == &sequence; });
+}
+
+bool Step::HasTrees() const {
+  return std::ranges::any_of(items_, [](const Item& item) { return item.tree.size() > 1; });
 }
 
 }  // namespace longleaf

@@ -11,6 +11,16 @@
 
 namespace longleaf {
 
+// How a step asks for draft trees.
+struct Speculation {
+  Drafter& drafter;
+  const StepCosts& costs;
+  std::optional<int> nodes;
+  double surcharge = 0;  // See DraftBudget.
+};
+
+// The calls come in the order below. A step may be planned while the one before it is in flight,
+// but that one is settled before PlanSamples.
 class Step {
  public:
   struct Outcome {
@@ -21,42 +31,64 @@ class Step {
   Step(const Schedule& schedule, PageStore& store, Planner& planner);
 
   // Turns the rows of decoding sequences into trees, where the drafter has any and pages allow.
-  absl::Status Speculate(Drafter& drafter, const StepCosts& costs, std::optional<int> nodes);
+  // Only while no step is in flight.
+  absl::Status Speculate(const Speculation& speculation);
   StepPlan Plan();
+  SamplePlan PlanSamples();
+  // Whether the step has trees, or would have had them if its tokens had been known in time.
+  absl::StatusOr<bool> DraftsPay(const Speculation& speculation);
+  // For a step without trees: commits its rows before they have run, and appends a stand-in for
+  // each token to be drawn, so that the next step can be planned.
+  void Anticipate();
   // Commits what was accepted, and leaves the upkeep of the KV in the planner's next plan.
   std::vector<Outcome> Settle(std::span<const Sampled> sampled, Drafter* drafter);
   // Adds the step's drafts to the totals, once it is settled.
   void Report(EngineStats& stats) const;
 
+  // Forgets a sequence that has ended after Plan. Its rows still run.
+  void Drop(const Sequence& sequence);
+  bool HasTrees() const;
   // Names the set of sequences if all are decoding, so that steps can be compared.
-  std::optional<uint64_t> DecodingBatch() const;
+  std::optional<uint64_t> decoding_batch() const { return decoding_batch_; }
 
  private:
   // A chain of known tokens, whose last is the root of a tree if it is the sequence's last.
   struct Item {
     Sequence* sequence;
-    int chain_rows;
+    int segment;
+    Range chain;     // Positions.
+    bool generates;  // Whether a token is drawn after the chain.
+    bool ends;       // Whether the sequence then reaches its limit, drafts aside.
     TokenTree tree;
     bool drafted = false;  // The drafter was asked.
     int accepted = 0;
     int first_row = 0;
     int first_sample = 0;
+    Range scored;  // Positions whose next token is scored. Their samples come first.
 
-    bool generates() const {
-      return chain_rows == sequence->gap() && sequence->known() < sequence->limit;
-    }
+    int RootSample() const { return first_sample + scored.size(); }
+  };
+  struct Proposal {
+    std::vector<Draft> drafts;
+    std::vector<Item*> owners;
   };
 
+  absl::StatusOr<Proposal> Propose(const Speculation& speculation);
   void PlanItem(Item& item);
-  SampleRow SampleAt(Item& item, int node);
+  static void AddSample(const Item& item, int node, SamplePlan& samples);
   // Returns the accepted nodes, from the root.
-  std::vector<int> Accept(const Item& item, std::span<const Sampled> sampled, Update& update);
-  void Commit(const Item& item, int segment, std::span<const int> path);
+  static std::vector<int> Accept(const Item& item, std::span<const Sampled> sampled,
+                                 Update& update);
+  void Commit(const Item& item, std::span<const int> path);
 
   PageStore& store_;
   Planner& planner_;
   std::vector<Item> items_;
   int spare_rows_;
+  std::optional<uint64_t> decoding_batch_ = 0;
+  int picks_ = 0;
+  bool proposed_ = false;
+  bool anticipated_ = false;
 };
 
 }  // namespace longleaf

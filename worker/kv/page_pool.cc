@@ -14,9 +14,10 @@ int FreeList::Take() {
   return number;
 }
 
-PagePool::PagePool(const PoolSpec& spec, OnLoss on_loss)
+PagePool::PagePool(const PoolSpec& spec, OnLoss on_loss, OnMove on_move)
     : spec_(spec),
       on_loss_(std::move(on_loss)),
+      on_move_(std::move(on_move)),
       device_{FreeList(spec.device_pages)},
       host_{FreeList(spec.host_pages)} {}
 
@@ -45,9 +46,11 @@ void PagePool::File(int page, int sign) {
 
 template <class Change>
 void PagePool::Edit(int page, Change change) {
+  const int32_t place = Place(page);
   File(page, -1);
   change(homes_[page]);
   File(page, +1);
+  if (Place(page) != place) on_move_(page, homes_[page].first_position / spec_.rule.block);
 }
 
 void PagePool::Add(int page, int first_position) {

@@ -48,8 +48,10 @@ class PagePool {
  public:
   // Told of a page that eviction has left with no home. It may call Erase.
   using OnLoss = std::function<void(int page)>;
+  // Told of each change to a page's Place, with the page's index in its sequences.
+  using OnMove = std::function<void(int page, int index)>;
 
-  PagePool(const PoolSpec& spec, OnLoss on_loss);
+  PagePool(const PoolSpec& spec, OnLoss on_loss, OnMove on_move);
 
   const PoolSpec& spec() const { return spec_; }
   int pinned() const { return pinned_; }
@@ -111,6 +113,7 @@ class PagePool {
 
   PoolSpec spec_;
   OnLoss on_loss_;
+  OnMove on_move_;
   std::vector<Home> homes_;  // By page.
   Tier device_;
   Tier host_;

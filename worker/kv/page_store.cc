@@ -24,9 +24,10 @@ PageStore::PageStore(std::span<const PoolSpec> pools, int page_ids, bool caches_
   LONGLEAF_CHECK(pools.size() <= kMaxPools);
   for (const PoolSpec& spec : pools) {
     // Without a sliding pool's share, a page still serves the prefixes that end well after it.
-    pools_.emplace_back(spec, [this, slides = spec.slides()](int page) {
+    const auto on_loss = [this, slides = spec.slides()](int page) {
       if (!slides) Forget(page);
-    });
+    };
+    pools_.emplace_back(spec, on_loss, std::bind_front(&RankTables::NoteMove, &rank_tables_));
   }
 }
 
@@ -155,14 +156,12 @@ bool PageStore::Reserve(PageTable& table, int slots) {
     table.pages.push_back(NewPage(index));
     Refer(table, index, +1);
   }
-  for (size_t pool = 0; pool < pools_.size(); ++pool) {
-    const int size = static_cast<int>(table.pages.size());
-    const auto bring = [&](Range indices) {
-      for (int i = indices.begin; i < indices.end; ++i) pools_[pool].BringToDevice(table.pages[i]);
-    };
-    bring({0, std::min(size, pools_[pool].spec().SinkPages())});
-    bring({table.first_near[pool], size});
+  for (int pool = 0; pool < std::ssize(pools_); ++pool) {
+    for (int index = table.brought; index < std::ssize(table.pages); ++index) {
+      if (IsPinned(table, pool, index)) pools_[pool].BringToDevice(table.pages[index]);
+    }
   }
+  table.brought = static_cast<int>(table.pages.size());
   return true;
 }
 
@@ -171,6 +170,8 @@ std::vector<int> PageStore::Commit(PageTable& table, Tokens tokens) {
   while (std::ssize(table.pages) > std::max(table.full, CeilDiv(committed, page_tokens_))) {
     Refer(table, static_cast<int>(table.pages.size()) - 1, -1);
     table.pages.pop_back();
+    table.brought = static_cast<int>(table.pages.size());
+    table.copy.current = std::min(table.copy.current, table.brought);
   }
   table.hashes.Extend(tokens);
   std::vector<int> filled;
@@ -194,6 +195,7 @@ bool PageStore::Publish(PageTable& table, Tokens tokens, int index) {
     for (PagePool& pool : pools_) pool.HandOver(page, *twin);
     Refer(table, index, -1);
     table.pages[index] = *twin;
+    table.copy.current = std::min(table.copy.current, index);
     Refer(table, index, +1);
   } else if (index_.Insert(hash, TokensOf(tokens, index), page)) {
     pages_[page].hash = hash;
@@ -210,6 +212,8 @@ void PageStore::Release(PageTable& table) {
   table.pages.clear();
   table.full = 0;
   table.first_near = {};
+  table.brought = 0;
+  rank_tables_.Free(table.copy);
 }
 
 void PageStore::SetKept(int page, bool kept) {

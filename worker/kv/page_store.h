@@ -9,6 +9,7 @@
 
 #include "worker/kv/page_pool.h"
 #include "worker/kv/prefix_index.h"
+#include "worker/kv/rank_tables.h"
 
 namespace longleaf {
 
@@ -19,6 +20,8 @@ struct PageTable {
   std::vector<int> pages;
   int full = 0;  // Pages whose tokens are all committed, and which therefore never change.
   std::array<int, kMaxPools> first_near{};  // By pool; see PoolSpec::FirstNearPage.
+  int brought = 0;  // Of the first so many pages, those that are pinned are on the device.
+  TableCopy copy;
 };
 
 // Pages that sequences have yet to take, by pool.
@@ -77,6 +80,7 @@ class PageStore {
 
   void SetKept(int page, bool kept);
   PageRef Ref(int pool, int page) const;
+  RankTables& rank_tables() { return rank_tables_; }
   PoolCopies TakeCopies(int pool) { return pools_[pool].TakeCopies(); }
   // Adds page `index` of `tokens`, which is not cached yet, as a kept page whose bytes are about to
   // be imported, with a device place in each pool that is `present`. Nothing if there is no room.
@@ -104,6 +108,7 @@ class PageStore {
   int page_tokens_;
   int page_ids_;
   bool caches_prefixes_;
+  RankTables rank_tables_;
   std::deque<PagePool> pools_;
   std::vector<Page> pages_;  // By id.
   FreeList ids_;

@@ -4,15 +4,12 @@
 
 namespace longleaf {
 
-void Planner::AddSegment(const PageTable& table, int committed, int state) {
+void Planner::AddSegment(PageTable& table, int committed, int state) {
   plan_.segments.push_back({.first_row = static_cast<int32_t>(plan_.rows.size()),
                             .committed = committed,
                             .stored = table.full * store_.page_tokens(),
-                            .first_entry = static_cast<int32_t>(plan_.pools[0].table.size()),
                             .state = state});
-  for (int pool = 0; pool < std::ssize(plan_.pools); ++pool) {
-    for (const int page : table.pages) plan_.pools[pool].table.push_back(store_.Ref(pool, page));
-  }
+  tables_.push_back(&table);
 }
 
 int Planner::AddNode(int32_t token, int position, int slot, uint64_t ancestors) {
@@ -22,10 +19,20 @@ int Planner::AddNode(int32_t token, int position, int slot, uint64_t ancestors) 
   return static_cast<int>(plan_.rows.size()) - 1;
 }
 
-int Planner::AddSample(int row, const SampleRow& sample) {
-  plan_.picks.push_back(row);
-  plan_.samples.push_back(sample);
-  return static_cast<int>(plan_.samples.size()) - 1;
+void Planner::EditTables() {
+  RankTables& copies = store_.rank_tables();
+  for (PageTable* table : tables_) copies.Fit(table->copy, static_cast<int>(table->pages.size()));
+  plan_.table_entries = copies.capacity();
+  for (auto segment = plan_.segments.begin(); PageTable * table : std::exchange(tables_, {})) {
+    const int first = table->copy.entries.begin;
+    segment++->first_entry = first;
+    for (const int index : copies.Refresh(table->copy, table->pages)) {
+      for (int pool = 0; pool < std::ssize(plan_.pools); ++pool) {
+        plan_.pools[pool].table_edits.push_back(
+            {first + index, store_.Ref(pool, table->pages[index])});
+      }
+    }
+  }
 }
 
 StepPlan Planner::Take() {
@@ -34,6 +41,7 @@ StepPlan Planner::Take() {
     plan_.pools[pool].copies = std::move(copies.ordered);
     plan_.pools[pool].background_copies = std::move(copies.background);
   }
+  EditTables();
   return std::exchange(plan_, {.pools = std::vector<PoolPlan>(plan_.pools.size())});
 }
 

@@ -13,20 +13,22 @@ class Planner {
   // The plan being written.
   StepPlan& plan() { return plan_; }
 
-  // Starts a sequence's rows. Every page must have been reserved by now, for all sequences, since
-  // reserving moves pages.
-  void AddSegment(const PageTable& table, int committed, int state);
+  // Starts a sequence's rows, for which it has reserved pages. The table lasts until Take.
+  void AddSegment(PageTable& table, int committed, int state);
   // These return the row's index.
   int AddChainRow(int32_t token, int position) { return AddNode(token, position, position, 0); }
   int AddNode(int32_t token, int position, int slot, uint64_t ancestors);
-  // Returns the sample's index.
-  int AddSample(int row, const SampleRow& sample);
+  void Pick(int row) { plan_.picks.push_back(row); }
 
-  // Completes the plan with the copies that are due, and starts the next.
+  // Completes the plan with the copies and the changes to page tables that are due, and starts the
+  // next.
   StepPlan Take();
 
  private:
+  void EditTables();
+
   PageStore& store_;
+  std::vector<PageTable*> tables_;  // By segment.
   StepPlan plan_{.pools = std::vector<PoolPlan>(store_.pools().size())};
 };
 

@@ -154,13 +154,18 @@ absl::Status Rank::Follow(Link& leader) {
 absl::Status Rank::RunPlans(Link& leader) {
   ASSIGN_OR_RETURN(const std::unique_ptr<RankMembership> membership,
                    Join(FollowerExchange(leader, options_.ranks)));
+  Runner& runner = *membership->runner;
   StepPlan last_pass;
+  Ticket last_ticket = runner.Mark();
   const auto step = [&]() -> absl::Status {
     ASSIGN_OR_RETURN(const std::string message, leader.Receive());
     ASSIGN_OR_RETURN(StepPlan plan, DecodePlan(message));
     RETURN_IF_ERROR(CheckPlan(plan, last_pass, setup(), membership->memory));
-    RETURN_IF_ERROR(membership->runner->Run(plan));
-    if (plan.HasExports()) RETURN_IF_ERROR(leader.Send(membership->runner->exported()));
+    RETURN_IF_ERROR(runner.Launch(plan));
+    // Waiting is how a rank notices its own failures, so it waits whenever the leader may.
+    const Ticket before = std::exchange(last_ticket, runner.Mark());
+    RETURN_IF_ERROR(runner.Collect(plan.overlapped != 0 ? before : last_ticket));
+    if (plan.HasExports()) RETURN_IF_ERROR(leader.Send(runner.exported()));
     if (!plan.segments.empty()) last_pass = std::move(plan);
     return absl::OkStatus();
   };

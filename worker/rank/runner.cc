@@ -1,14 +1,36 @@
 #include "worker/rank/runner.h"
 
+#include <array>
 #include <bit>
 
 #include "base/status.h"
 
 namespace longleaf {
+namespace {
 
-Runner::Runner(KvLayout layout, int rank, Model& model, Backend& backend, Collective& group)
+// Several arrays that travel in one upload.
+class Packet {
+ public:
+  // Appends `items`, followed by default ones up to `count`, and returns their offset.
+  template <class T>
+  size_t Add(const std::vector<T>& items, size_t count) {
+    const size_t offset = RoundUp<size_t>(bytes_.size(), 16);
+    bytes_.resize(offset + count * sizeof(T));
+    T* const first = reinterpret_cast<T*>(bytes_.data() + offset);
+    std::uninitialized_fill(std::uninitialized_copy(items.begin(), items.end(), first),
+                            first + count, T{});
+    return offset;
+  }
+  std::span<const std::byte> bytes() const { return bytes_; }
+
+ private:
+  std::vector<std::byte> bytes_;
+};
+
+}  // namespace
+
+Runner::Runner(KvLayout layout, Model& model, Backend& backend, Collective& group)
     : layout_(std::move(layout)),
-      leads_(rank == 0),
       model_(model),
       backend_(backend),
       group_(group),
@@ -21,7 +43,7 @@ Runner::Runner(KvLayout layout, int rank, Model& model, Backend& backend, Collec
 absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(const Setup& setup, const MemoryPlan& memory,
                                                        int rank, Model& model, Backend& backend,
                                                        Collective& group) {
-  std::unique_ptr<Runner> runner(new Runner(setup.LayoutOf(rank), rank, model, backend, group));
+  std::unique_ptr<Runner> runner(new Runner(setup.LayoutOf(rank), model, backend, group));
   for (int pool = 0; pool < std::ssize(memory.pools); ++pool) {
     const KvConfig config{.shape = runner->layout_.shapes[pool],
                           .capacity = memory.CapacityOf(pool),
@@ -35,11 +57,19 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(const Setup& setup, const
   return runner;
 }
 
-absl::Status Runner::Run(const StepPlan& plan) {
+// A step that was never collected may still have a download aimed at `sampled_`.
+Runner::~Runner() { backend_.Finish(group_).IgnoreError(); }
+
+absl::Status Runner::Launch(const StepPlan& plan) {
   exported_.clear();
-  for (int pool = 0; pool < std::ssize(pools_); ++pool) RETURN_IF_ERROR(Maintain(plan, pool));
-  if (!plan.segments.empty()) RETURN_IF_ERROR(Forward(plan));
-  return backend_.Finish(group_);
+  for (int pool = 0; pool < std::ssize(plan.pools); ++pool) RETURN_IF_ERROR(Maintain(plan, pool));
+  return plan.segments.empty() ? absl::OkStatus() : Forward(plan);
+}
+
+absl::Status Runner::Run(const StepPlan& plan, const SamplePlan& samples) {
+  RETURN_IF_ERROR(Launch(plan));
+  RETURN_IF_ERROR(Sample(samples));
+  return Collect(Mark());
 }
 
 FetchCounts Runner::fetches() const {
@@ -78,21 +108,38 @@ absl::Status Runner::Maintain(const StepPlan& plan, int pool) {
 absl::Status Runner::Forward(const StepPlan& plan) {
   const int rows = backend_.PadRows(plan.RowCount());
   const int picks = plan.picks.empty() ? 0 : backend_.PadRows(static_cast<int>(plan.picks.size()));
-  Batch batch{.row_count = rows,
+  const bool picks_all = std::ssize(plan.picks) == plan.RowCount();
+
+  // What a captured pass reads comes first, at offsets that depend on `rows` alone.
+  Packet inputs;
+  const size_t rows_at = inputs.Add(plan.rows, rows);
+  const size_t segments_at = inputs.Add(plan.segments, rows);
+  const size_t picks_at = picks_all ? 0 : inputs.Add(plan.picks, picks);
+  std::array<size_t, kMaxPools> edits_at{};
+  for (size_t pool = 0; pool < pools_.size(); ++pool) {
+    const std::vector<PageTableEdit>& edits = plan.pools[pool].table_edits;
+    edits_at[pool] = inputs.Add(edits, edits.size());
+    RETURN_IF_ERROR(Grow(tables_[pool], plan.table_entries * sizeof(PageRef), pass_generation_));
+  }
+  RETURN_IF_ERROR(Upload(pass_inputs_, inputs.bytes(), pass_generation_));
+
+  Row* const device_rows = pass_inputs_.At<Row>(rows_at);
+  const int32_t* const picked = picks_all ? nullptr : pass_inputs_.At<int32_t>(picks_at);
+  Batch batch{.rows = device_rows,
+              .segments = pass_inputs_.At<Segment>(segments_at),
+              .row_count = rows,
               .short_segments = std::ranges::all_of(plan.segments, [](const Segment& segment) {
                 return segment.rows <= kMaxTreeNodes;
               })};
-  ASSIGN_OR_RETURN(Row* const device_rows, Upload(rows_, plan.rows, rows, pass_generation_));
-  ASSIGN_OR_RETURN(batch.segments, Upload(segments_, plan.segments, rows, pass_generation_));
-  const int32_t* picked = nullptr;
-  if (std::ssize(plan.picks) < plan.RowCount()) {
-    ASSIGN_OR_RETURN(picked, Upload(picks_, plan.picks, picks, pass_generation_));
-  }
-  batch.rows = device_rows;
   for (size_t pool = 0; pool < pools_.size(); ++pool) {
-    const std::vector<PageRef>& table = plan.pools[pool].table;
-    ASSIGN_OR_RETURN(batch.pages, Upload(tables_[pool], table, table.size(), pass_generation_));
+    backend_.EditPageTable(tables_[pool].At<PageRef>(),
+                           pass_inputs_.At<PageTableEdit>(edits_at[pool]),
+                           static_cast<int>(plan.pools[pool].table_edits.size()));
+    batch.pages = tables_[pool].At<PageRef>();
     batches_[pool] = batch;
+  }
+  if (std::ranges::any_of(plan.rows, [](const Row& row) { return row.token < 0; })) {
+    backend_.FillDrawnTokens(device_rows, plan.RowCount(), results_.At<Sampled>());
   }
 
   const auto pass = [&] {
@@ -102,27 +149,31 @@ absl::Status Runner::Forward(const StepPlan& plan) {
     model_.Forward({group_, pools_, batches_, layout_.layers, picked, picks});
   };
   // Only decoding and verification repeat their shapes often enough to be worth capturing.
-  if (batch.short_segments && picked == nullptr) {
+  if (batch.short_segments && picks_all) {
     backend_.Replay(Mix(pass_generation_, rows), pass);
   } else {
     pass();
   }
-  RETURN_IF_ERROR(group_.status());
-  return leads_ && picks > 0 ? Sample(plan, picks) : absl::OkStatus();
+  return group_.status();
 }
 
-absl::Status Runner::Sample(const StepPlan& plan, int rows) {
-  SampleBatch batch{.distributions = distributions_};
-  ASSIGN_OR_RETURN(batch.rows, Upload(samples_, plan.samples, rows, sample_generation_));
-  ASSIGN_OR_RETURN(batch.edits, Upload(edits_, plan.edits, plan.edits.size(), sample_generation_));
+absl::Status Runner::Sample(const SamplePlan& plan) {
+  if (plan.rows.empty()) return absl::OkStatus();
+  const int rows = backend_.PadRows(static_cast<int>(plan.rows.size()));
+  Packet inputs;
+  const size_t rows_at = inputs.Add(plan.rows, rows);
+  const size_t edits_at = inputs.Add(plan.edits, plan.edits.size());
   RETURN_IF_ERROR(Grow(results_, rows * sizeof(Sampled), sample_generation_));
-  batch.results = reinterpret_cast<Sampled*>(results_.memory.get());
+  RETURN_IF_ERROR(Upload(sample_inputs_, inputs.bytes(), sample_generation_));
+  const SampleBatch batch{sample_inputs_.At<SampleRow>(rows_at),
+                          sample_inputs_.At<LogitEdit>(edits_at), results_.At<Sampled>(),
+                          distributions_};
 
   Tensor logits = model_.Logits(rows);
   // A draft model may pad its vocabulary further than its target does.
   if (distributions_.columns > 0) logits.columns = std::min(logits.columns, distributions_.columns);
   backend_.Replay(Mix(sample_generation_, rows), [&] { backend_.Sample(logits, batch); });
-  sampled_.resize(plan.samples.size());
+  sampled_.resize(plan.rows.size());
   backend_.Download(sampled_.data(), batch.results, sampled_.size() * sizeof(Sampled));
   return absl::OkStatus();
 }
@@ -137,13 +188,10 @@ absl::Status Runner::Grow(Array& array, size_t bytes, uint64_t& generation) {
   return absl::OkStatus();
 }
 
-template <class T>
-absl::StatusOr<T*> Runner::Upload(Array& array, std::vector<T> items, size_t count,
-                                  uint64_t& generation) {
-  RETURN_IF_ERROR(Grow(array, count * sizeof(T), generation));
-  items.resize(count);
-  if (count > 0) backend_.Upload(array.memory.get(), items.data(), count * sizeof(T));
-  return reinterpret_cast<T*>(array.memory.get());
+absl::Status Runner::Upload(Array& array, std::span<const std::byte> bytes, uint64_t& generation) {
+  RETURN_IF_ERROR(Grow(array, bytes.size(), generation));
+  backend_.Upload(array.memory.get(), bytes.data(), bytes.size());
+  return absl::OkStatus();
 }
 
 }  // namespace longleaf

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/status.h"
+#include "worker/kv/rank_tables.h"
 
 namespace longleaf {
 namespace {
@@ -16,11 +17,13 @@ void Transfer(Plan& plan, Codec& codec) {
   codec.Array(plan.segments);
   codec.Array(plan.picks);
   codec.Value(plan.import_position);
+  codec.Value(plan.table_entries);
+  codec.Value(plan.overlapped);
   codec.Size(plan.pools, kMaxPools);
   for (auto& pool : plan.pools) {
     codec.Array(pool.copies);
     codec.Array(pool.background_copies);
-    codec.Array(pool.table);
+    codec.Array(pool.table_edits);
     codec.Array(pool.exports);
     codec.Array(pool.imports);
     codec.Array(pool.import_bytes);
@@ -67,7 +70,7 @@ struct Decoder {
 
 bool Below(int64_t value, int64_t end) { return value >= 0 && value < end; }
 
-bool FitsPool(const PoolPlan& plan, const PoolSpec& pool, int page_ids) {
+bool FitsPool(const PoolPlan& plan, const PoolSpec& pool, int page_ids, int table_entries) {
   const auto copy_fits = [&](const PageCopy& copy) {
     return Below(copy.device_place, pool.device_pages) && Below(copy.host_place, pool.host_pages);
   };
@@ -75,9 +78,13 @@ bool FitsPool(const PoolPlan& plan, const PoolSpec& pool, int page_ids) {
     return Below(page.id, page_ids) && page.home < pool.device_pages &&
            page.host_place() < pool.host_pages;
   };
+  const auto edit_fits = [&](const PageTableEdit& edit) {
+    return Below(edit.entry, table_entries) && has_home(edit.page);
+  };
   return std::ranges::all_of(plan.copies, copy_fits) &&
          std::ranges::all_of(plan.background_copies, copy_fits) &&
-         std::ranges::all_of(plan.table, has_home) && std::ranges::all_of(plan.exports, has_home) &&
+         std::ranges::all_of(plan.table_edits, edit_fits) &&
+         std::ranges::all_of(plan.exports, has_home) &&
          std::ranges::all_of(plan.imports, has_home) && plan.imports.size() <= 1;
 }
 
@@ -92,11 +99,11 @@ bool SegmentsFit(const StepPlan& plan, const Setup& setup, const MemoryPlan& mem
     rows += segment.rows;
     const int64_t end =
         int64_t{segment.first_entry} + memory.pools[0].Pages(segment.committed + segment.rows);
-    for (const PoolPlan& pool : plan.pools) {
-      if (end > std::ssize(pool.table)) return false;
-    }
+    if (end > plan.table_entries) return false;
   }
-  return std::ssize(plan.picks) <= std::min(rows, kMaxLogitRows) &&
+  const int most_pages = memory.pools[0].Pages(setup.max_context) + kMaxTreeNodes;
+  return plan.table_entries <= RankTables::MostEntries(memory.max_running, most_pages) &&
+         std::ssize(plan.picks) <= std::min(rows, kMaxLogitRows) &&
          std::ranges::all_of(plan.picks, [&](int32_t row) { return Below(row, rows); });
 }
 
@@ -130,7 +137,7 @@ absl::StatusOr<StepPlan> DecodePlan(std::string_view bytes) {
 absl::Status CheckPlan(const StepPlan& plan, const StepPlan& last, const Setup& setup,
                        const MemoryPlan& memory) {
   const auto fits = [&](const PoolPlan& pool, const PoolSpec& spec) {
-    return FitsPool(pool, spec, memory.page_ids);
+    return FitsPool(pool, spec, memory.page_ids, plan.table_entries);
   };
   if (!std::ranges::equal(plan.pools, memory.pools, fits)) {
     return InvalidArgument("the step plan names pages that this rank does not have");

@@ -16,7 +16,7 @@ namespace longleaf {
 struct PoolPlan {
   std::vector<PageCopy> copies;
   std::vector<PageCopy> background_copies;
-  std::vector<PageRef> table;
+  std::vector<PageTableEdit> table_edits;
   std::vector<PageRef> exports;
   std::vector<PageRef> imports;         // At most one.
   std::vector<std::byte> import_bytes;  // This rank's slices of it.
@@ -31,19 +31,34 @@ struct StepPlan {
   std::vector<PoolPlan> pools;
   int32_t import_position = 0;
 
+  int32_t table_entries = 0;  // See RankTables.
   std::vector<Segment> segments;
   std::vector<int32_t> picks;  // Rows whose logits are wanted, ascending.
-
-  // Only the leader has these. The rows reach the others through the collective.
+  // Only the leader has these. They reach the others through the collective.
   std::vector<Row> rows;
-  std::vector<SampleRow> samples;  // One for each pick.
-  std::vector<LogitEdit> edits;
+
+  // Not 0 if the leader will send another plan before it waits for this one.
+  int32_t overlapped = 0;
 
   bool HasExports() const {
     return std::ranges::any_of(pools, [](const PoolPlan& pool) { return !pool.exports.empty(); });
   }
   int RowCount() const {
     return segments.empty() ? 0 : segments.back().first_row + segments.back().rows;
+  }
+};
+
+// What the leader samples from a pass's logits. It is written while the pass runs, since it may
+// depend on tokens that the step before has only just drawn.
+struct SamplePlan {
+  std::vector<SampleRow> rows;  // One for each pick.
+  std::vector<LogitEdit> edits;
+
+  // The row's edits are those appended since the last row's.
+  void Add(SampleRow row) {
+    row.first_edit = rows.empty() ? 0 : rows.back().first_edit + rows.back().edits;
+    row.edits = static_cast<int32_t>(edits.size()) - row.first_edit;
+    rows.push_back(row);
   }
 };
 

@@ -27,10 +27,12 @@ void AddTotals(EngineStats& to, const EngineStats& from) {
        {&EngineStats::prefix_queries, &EngineStats::prefix_hits, &EngineStats::preemptions,
         &EngineStats::drafts, &EngineStats::draft_tokens, &EngineStats::accepted_tokens,
         &EngineStats::fetch_hits, &EngineStats::fetch_misses, &EngineStats::bytes_to_device,
-        &EngineStats::bytes_to_host}) {
+        &EngineStats::bytes_to_host, &EngineStats::overlapped_steps}) {
     to.*total += from.*total;
   }
   to.collective_seconds += from.collective_seconds;
+  std::ranges::transform(to.phase_seconds, from.phase_seconds, to.phase_seconds.begin(),
+                         std::plus());
 }
 
 // The family's type decides which of the two values is shown.
@@ -40,6 +42,14 @@ ClientMetric Sample(double value, std::vector<ClientMetric::Label> labels = {}) 
 
 std::vector<ClientMetric> ByTier(double device, double host) {
   return {Sample(device, {{"tier", "device"}}), Sample(host, {{"tier", "host"}})};
+}
+
+std::vector<ClientMetric> ByPhase(const EngineStats& stats) {
+  std::vector<ClientMetric> samples;
+  for (size_t phase = 0; phase < kPhaseNames.size(); ++phase) {
+    samples.push_back(Sample(stats.phase_seconds[phase], {{"phase", kPhaseNames[phase]}}));
+  }
+  return samples;
 }
 
 MetricFamily Gauge(const char* name, double value, const char* help) {
@@ -75,6 +85,10 @@ std::vector<MetricFamily> EngineFamilies(const EngineStats& stats, const EngineI
       Counter("spec_decode_num_draft_tokens_total", stats.draft_tokens, "Tokens drafted."),
       Counter("spec_decode_num_accepted_tokens_total", stats.accepted_tokens,
               "Drafted tokens accepted."),
+      {"step_phase_seconds_total", "Time of the engine's thread in each phase of a step.",
+       MetricType::Counter, ByPhase(stats)},
+      Counter("overlapped_steps_total", stats.overlapped_steps,
+              "Steps that were launched while the one before was in flight."),
       Counter("collective_seconds_total", stats.collective_seconds,
               "Time that rank 0 spent in collectives, waiting included."),
   };

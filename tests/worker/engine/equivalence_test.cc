@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <functional>
+#include <latch>
 #include <map>
 
 #include "kernels/cuda/cuda_backend.h"
@@ -25,6 +26,12 @@ constexpr bool kBrief = false;
 constexpr int kOutput = kBrief ? 10 : 50;
 
 bool CanRun(int ranks) { return kDevice == Device::kCpu || *CountCudaDevices() >= ranks; }
+
+bool HasHopper() {
+  static const bool has =
+      kDevice == Device::kCuda && CreateCudaBackend({.cuda_kernels = CudaKernels::kHopper}).ok();
+  return has;
+}
 
 #define SKIP_WITHOUT_GPUS_FOR(ranks) \
   if (!CanRun(ranks))                \
@@ -99,6 +106,8 @@ class Equivalence : public ::testing::TestWithParam<Setting> {
   static WorkerOptions Options() {
     WorkerOptions options = TinyOptions(GetParam().config);
     options.device = kDevice;
+    // By name, which skips the check at start-up and cannot fall back.
+    if (HasHopper()) options.cuda_kernels = CudaKernels::kHopper;
     options.attention = GetParam().attention;
     options.int8 = GetParam().int8;
     options.max_context = 320;
@@ -116,6 +125,9 @@ class Equivalence : public ::testing::TestWithParam<Setting> {
     if (!answers.empty()) return answers;
     WorkerOptions options = Options();
     options.prefix_cache = false;
+    options.overlap = false;
+    // On Hopper the other cases run its kernels, so each also compares the two sets.
+    options.cuda_kernels = CudaKernels::kPortable;
     TestGroup group(options);
     for (const Request& request : Requests()) {
       answers.push_back(group.Generate(request));
@@ -186,6 +198,15 @@ TEST_P(Equivalence, ThreadsTransportsAndGraphs) {
   }
 }
 
+// The reference's own kernels, in a batch, with trees and in other steps.
+TEST_P(Equivalence, PortableKernels) {
+  Expect("portable", [](WorkerOptions& options) {
+    options.cuda_kernels = CudaKernels::kPortable;
+    options.step_tokens = 100;
+    options.draft = {.kind = DrafterKind::kSuffix, .nodes = 8};
+  });
+}
+
 TEST_P(Equivalence, StepSizesBatchMatesAndPrefixHits) {
   for (const int rows : {kBrief ? 19 : 1, 7 * kOutput / 10, 100}) {
     const EngineStats stats =
@@ -211,6 +232,60 @@ TEST_P(Equivalence, PreemptionAndTierSizes) {
   if (!kBrief) {
     EXPECT_GT(preemptions, 0);
   }
+}
+
+// The other cases overlap steps on a GPU, and not on the CPU.
+TEST_P(Equivalence, Overlap) {
+  const bool overlap = kDevice == Device::kCpu;
+  const auto change = [&](WorkerOptions& options) {
+    options.overlap = overlap;
+    options.ranks = CanRun(2) ? 2 : 1;
+    options.step_tokens = 40;
+    options.draft = {.kind = DrafterKind::kSuffix};
+  };
+  EXPECT_EQ(Expect("overlap", change).overlapped_steps > 0, overlap);
+}
+
+TEST_P(Equivalence, StopsCancelsAndPreemptionWithAStepInFlight) {
+  WorkerOptions options = Options();
+  options.overlap = true;
+  options.max_running = 3;
+  TestGroup group(options);
+  std::vector<Request> requests = Requests();
+  std::vector<Answer> expected = reference_;
+
+  // One stops at its third token or sooner. The next step already has a row for it.
+  const int32_t stop = expected[1].tokens[2].id;
+  requests[1].stop_tokens = {stop};
+  std::vector<Token>& kept = expected[1].tokens;
+  kept.erase(std::ranges::find(kept, stop, &Token::id) + 1, kept.end());
+  expected[1].finish = Finish::kStop;
+
+  // When the fourth has two tokens it is cancelled, and urgent requests take all the places.
+  Request urgent = requests[3];
+  urgent.priority = -1;
+  std::vector<Answer> urgent_answers(options.max_running);
+  std::latch urgent_done(options.max_running);
+  const auto interrupt = [&](size_t index, RequestId id, const Answer& answer) {
+    if (index != 3 || answer.tokens.size() != 2 || answer.finish != Finish::kNotYet) return;
+    group.engine().Cancel(id);
+    for (Answer& each : urgent_answers) {
+      const auto listen = [&](Update update) {
+        if (each.Add(std::move(update))) urgent_done.count_down();
+      };
+      ASSERT_TRUE(group.engine().Submit(urgent, listen).ok());
+    }
+  };
+  expected[3].tokens.resize(2);
+  expected[3].finish = Finish::kError;
+
+  EXPECT_EQ(group.Generate(requests, interrupt), expected);
+  urgent_done.wait();
+  EXPECT_EQ(urgent_answers, std::vector(options.max_running, reference_[3]));
+  const EngineStats stats = group.engine().stats();
+  EXPECT_GT(stats.overlapped_steps, kOutput);
+  EXPECT_GT(stats.preemptions, 0);
+  EXPECT_EQ(stats.kv_usage, 0);
 }
 
 TEST_P(Equivalence, Drafts) {

@@ -55,6 +55,12 @@ TEST_F(SchedulerTest, LongAndShortPromptsShareTheRows) {
   EXPECT_THAT(Step(), ElementsAre(Pair(1, 32), Pair(2, 22), Pair(4, 10)));
 }
 
+TEST_F(SchedulerTest, AShortPromptIsFoundBehindAnyNumberOfLongOnes) {
+  for (int i = 0; i < 330; ++i) Add(300);
+  Add(3);
+  EXPECT_EQ(Step()[331], 3);
+}
+
 TEST_F(SchedulerTest, APromptThatWaitsForPagesIsNotOvertaken) {
   Add(800);
   Add(900);

@@ -58,6 +58,15 @@ std::vector<int32_t> RandomTokens(int count, uint64_t seed, int vocabulary) {
   return tokens;
 }
 
+bool Answer::Add(Update update) {
+  std::ranges::move(update.prompt_scores, std::back_inserter(prompt_scores));
+  std::ranges::move(update.tokens, std::back_inserter(tokens));
+  finish = update.finish;
+  error = update.error;
+  usage = update.usage;
+  return finish != Finish::kNotYet;
+}
+
 std::vector<int32_t> Answer::Ids() const {
   std::vector<int32_t> ids;
   for (const Token& token : tokens) ids.push_back(token.id);
@@ -89,29 +98,29 @@ TestGroup::TestGroup(const WorkerOptions& options) {
 
 TestGroup::~TestGroup() { engine_->Stop(absl::CancelledError("the test is over")); }
 
-std::vector<Answer> TestGroup::Generate(const std::vector<Request>& requests) {
+std::vector<Answer> TestGroup::Generate(const std::vector<Request>& requests,
+                                        const Observer& observer) {
   std::vector<Answer> answers(requests.size());
+  std::vector<RequestId> ids(requests.size());
   const auto done = std::make_shared<std::latch>(std::ssize(requests));
-  const auto submit = [&](const Request& request, Answer& answer) {
-    const auto id = engine_->Submit(request, [&answer, done](Update update) {
-      std::ranges::move(update.prompt_scores, std::back_inserter(answer.prompt_scores));
-      std::ranges::move(update.tokens, std::back_inserter(answer.tokens));
-      answer.finish = update.finish;
-      answer.error = update.error;
-      answer.usage = update.usage;
-      if (update.finish != Finish::kNotYet) done->count_down();
+  const auto submit = [&](size_t i) {
+    const auto id = engine_->Submit(requests[i], [&, i, done](Update update) {
+      const bool ended = answers[i].Add(std::move(update));
+      if (observer) observer(i, ids[i], answers[i]);
+      if (ended) done->count_down();
     });
-    if (id.ok()) return;
-    answer = {.finish = Finish::kError, .error = id.status()};
-    done->count_down();
+    if (id.ok()) {
+      ids[i] = *id;
+    } else {
+      answers[i] = {.finish = Finish::kError, .error = id.status()};
+      done->count_down();
+    }
   };
   // A request that has already expired ends without a step, on the engine's thread.
   const auto submitted = std::make_shared<std::latch>(1);
   OrThrow(engine_->Submit({.tokens = {0}, .deadline = absl::UnixEpoch()},
                           [&, submitted](const Update& /*update*/) {
-                            for (size_t i = 0; i < requests.size(); ++i) {
-                              submit(requests[i], answers[i]);
-                            }
+                            for (size_t i = 0; i < requests.size(); ++i) submit(i);
                             submitted->count_down();
                           }));
   submitted->wait();

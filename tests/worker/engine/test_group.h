@@ -28,6 +28,8 @@ struct Answer {
   absl::Status error;
   Usage usage;
 
+  // Returns whether that was the last update.
+  bool Add(Update update);
   std::vector<int32_t> Ids() const;
   // Bit for bit, in all that a client is told about the text.
   bool operator==(const Answer& other) const {
@@ -42,8 +44,13 @@ class TestGroup {
   ~TestGroup();
 
   Engine& engine() { return *engine_; }
+  // Called on the engine's thread after each update, with the request's index and its answer so
+  // far.
+  using Observer = std::function<void(size_t index, RequestId id, const Answer& answer)>;
+
   // Submits all the requests between two steps, and waits for their ends.
-  std::vector<Answer> Generate(const std::vector<Request>& requests);
+  std::vector<Answer> Generate(const std::vector<Request>& requests,
+                               const Observer& observer = nullptr);
   Answer Generate(const Request& request) { return Generate(std::vector{request})[0]; }
 
  private:

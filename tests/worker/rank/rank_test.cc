@@ -101,14 +101,19 @@ TEST(MemoryPlan, GivesIndexedLayersTheirShareOfTheDeviceWhenThereIsNoHostTier) {
 TEST(StepPlan, AFollowerRefusesWhatItCannotRun) {
   const longleaf::Setup setup = *SettleOptions(TinyOptions(), false);
   const MemoryPlan memory = *PlanMemory(setup, {4 * kTinyPageBytes, 0}, 1);
-  StepPlan plan{.pools = {{.table = {{0, 3, 1}}}}, .segments = {{.rows = 16}}, .picks = {15}};
+  StepPlan plan{.pools = {{.table_edits = {{0, {0, 3, 1}}}}},
+                .table_entries = 1,
+                .segments = {{.rows = 16}},
+                .picks = {15}};
   const std::string bytes = EncodePlan(plan);
   EXPECT_EQ(CheckPlan(*DecodePlan(bytes), {}, setup, memory), absl::OkStatus());
   for (size_t size = 0; size < bytes.size(); ++size) {
     EXPECT_FALSE(DecodePlan(bytes.substr(0, size)).ok());
   }
   for (const auto spoil :
-       {+[](StepPlan& p) { p.pools[0].table[0].home = 4; },
+       {+[](StepPlan& p) { p.pools[0].table_edits[0].page.home = 4; },
+        +[](StepPlan& p) { p.pools[0].table_edits[0].entry = 1; },
+        +[](StepPlan& p) { p.table_entries = 1 << 30; },
         +[](StepPlan& p) { p.segments[0].rows = 17; }, +[](StepPlan& p) { p.picks[0] = 16; },
         +[](StepPlan& p) { p.kept_rows = {0}; },
         +[](StepPlan& p) { p.pools[0].copies = {{0, 0}}; }}) {

@@ -1,0 +1,281 @@
+// Random operations on the scheduler, its steps and their plans, beside a trivial model.
+#include <gtest/gtest.h>
+
+#include <map>
+#include <random>
+
+#include "worker/engine/step.h"
+
+namespace longleaf {
+namespace {
+
+constexpr int kBlock = 16;
+constexpr int kVocabulary = 7;
+
+// The model: the next token is a hash of all that a row can see.
+int32_t NextToken(Tokens seen) {
+  uint64_t hash = 0;
+  for (const int32_t token : seen) hash = Mix(hash, token);
+  return static_cast<int32_t>(hash % kVocabulary);
+}
+
+int FirstSeen(const PoolSpec& spec, int position) {
+  return spec.slides() ? spec.rule.WindowEdge(position) : 0;
+}
+
+std::vector<int32_t> ExpectedOutput(const Request& request, const PoolSpec& spec) {
+  std::vector<int32_t> tokens = request.tokens;
+  for (int count = 0; count < request.max_tokens; ++count) {
+    const int position = static_cast<int>(tokens.size()) - 1;
+    tokens.push_back(NextToken(Tokens(tokens).subspan(FirstSeen(spec, position))));
+    if (std::ranges::count(request.stop_tokens, tokens.back()) > 0) break;
+  }
+  return {tokens.begin() + std::ssize(request.tokens), tokens.end()};
+}
+
+// A rank whose KV is the tokens themselves. It knows only what the plans tell it.
+class FakeRank {
+ public:
+  explicit FakeRank(const PoolSpec& spec) : spec_(spec) {}
+
+  void Launch(StepPlan plan) {
+    const PoolPlan& pool = plan.pools[0];
+    for (const auto* copies : {&pool.copies, &pool.background_copies}) {
+      for (const PageCopy& copy : *copies) {
+        auto& on_device = places_[copy.device_place];
+        auto& on_host = places_[~copy.host_place];
+        (copy.to_device != 0 ? on_device : on_host) = copy.to_device != 0 ? on_host : on_device;
+      }
+    }
+    if (plan.table_entries != std::ssize(table_)) table_.assign(plan.table_entries, std::nullopt);
+    for (const PageTableEdit& edit : pool.table_edits) table_.at(edit.entry) = edit.page;
+
+    for (Row& row : plan.rows) {
+      if (row.token < 0) row.token = results_.at(~row.token).draws[0];
+      const Segment& segment = plan.segments[row.segment];
+      if (row.slot >= segment.stored) Slot(segment, row.slot) = row.token;
+    }
+    logits_.clear();
+    for (const int pick : plan.picks) {
+      const Row& row = plan.rows[pick];
+      std::vector<int32_t> seen;
+      for (int slot = FirstSeen(spec_, row.position); slot <= row.position; ++slot) {
+        seen.push_back(Slot(plan.segments[row.segment], slot));
+      }
+      logits_.push_back(NextToken(seen));
+    }
+  }
+
+  void Sample(const SamplePlan& plan) {
+    ASSERT_EQ(plan.rows.size(), logits_.size());
+    results_.assign(logits_.size(), {});
+    for (size_t i = 0; i < logits_.size(); ++i) {
+      results_[i].draws[0] = plan.rows[i].draws > 0 ? logits_[i] : -1;
+      results_[i].top_tokens[0] = -1;
+    }
+  }
+
+  std::span<const Sampled> results() const { return results_; }
+
+ private:
+  int32_t& Slot(const Segment& segment, int slot) {
+    const std::optional<PageRef> page = table_.at(segment.first_entry + slot / kBlock);
+    if (!page) throw std::logic_error("a row reads an entry that no plan has written");
+    return places_[page->home][slot % kBlock];
+  }
+
+  PoolSpec spec_;
+  std::vector<std::optional<PageRef>> table_;
+  std::map<int, std::array<int32_t, kBlock>> places_;  // By PageRef::home.
+  std::vector<int32_t> logits_;
+  std::vector<Sampled> results_;
+};
+
+struct Client {
+  Request request;
+  std::vector<int32_t> output;
+  std::vector<int32_t> scored;
+};
+
+class Simulation {
+ public:
+  struct Counts {
+    int64_t finished = 0;
+    int64_t cancelled_in_flight = 0;
+    int64_t stopped_in_flight = 0;
+    int64_t preempted_in_flight = 0;
+  };
+
+  Simulation(const PoolSpec& spec, StepLimits limits, int seed, Counts& counts)
+      : spec_(spec),
+        limits_(limits),
+        store_({&spec_, 1}, spec.Capacity() + 8, seed % 4 != 0),
+        random_(seed),
+        counts_(counts) {}
+
+  void Act() {
+    const int action = Below(20);
+    if (action < 3 && clients_.size() < 12) return Submit();
+    if (action > 4 || clients_.empty()) {
+      Advance();
+      return;
+    }
+    const RequestId id = std::next(clients_.begin(), Below(clients_.size()))->first;
+    if (action == 3) {
+      scheduler_.Find(id)->paused = Below(3) == 0;
+    } else if (Below(3) == 0) {
+      counts_.cancelled_in_flight += scheduler_.Find(id)->tokens().back() < 0 ? 1 : 0;
+      Remove(id);
+    }
+  }
+
+  void ExpectAllToFinish() {
+    for (const auto& [id, client] : clients_) scheduler_.Find(id)->paused = false;
+    while (!clients_.empty()) ASSERT_TRUE(Advance()) << "sequences wait, and nothing runs";
+    EXPECT_EQ(store_.referenced(), 0);
+  }
+
+ private:
+  int Below(size_t end) { return static_cast<int>(random_() % end); }
+
+  // Prompts are mostly one of two texts, so that they share pages.
+  void Submit() {
+    const EngineInfo info{.max_sequence = store_.LongestSequence(), .page_tokens = kBlock};
+    const int room = std::min(info.max_sequence, 320);
+    Request request{
+        .max_tokens = Below(40), .score_prompt = Below(6) == 0, .priority = Below(3) / 2};
+    request.tokens.assign(1 + Below(room - request.max_tokens), Below(2));
+    request.tokens[Below(request.tokens.size())] = Below(kVocabulary);
+    if (Below(2) == 0) request.stop_tokens = {Below(kVocabulary)};
+    clients_[++last_id_] = {request};
+    scheduler_.Add(std::make_unique<Sequence>(last_id_, request, nullptr, info));
+  }
+
+  void Remove(RequestId id) {
+    for (const auto& sequence : scheduler_.Remove([&](auto& each) { return each.id == id; })) {
+      if (last_) last_->Drop(*sequence);
+      if (next_) next_->Drop(*sequence);
+    }
+    clients_.erase(id);
+  }
+
+  // In StepLoop's order, but overlapping at random. False if there was nothing to do.
+  bool Advance() {
+    const int64_t preemptions = Stats().preemptions;
+    const Schedule schedule = scheduler_.Next();
+    if (last_) counts_.preempted_in_flight += Stats().preemptions - preemptions;
+    EXPECT_LE(Stats().running, limits_.running);
+    if (schedule.work.empty() && !last_) return false;
+
+    if (!schedule.work.empty()) {
+      for (const Work& work : schedule.work) EXPECT_FALSE(work.sequence->paused);
+      StepPlan plan = next_.emplace(schedule, store_, planner_).Plan();
+      EXPECT_LE(plan.RowCount(), limits_.rows);
+      EXPECT_LE(plan.picks.size(), limits_.logit_rows);
+      rank_.Launch(std::move(plan));
+    }
+    if (last_) Settle();
+    if (!next_) return true;
+    Step& step = last_.emplace(*std::move(next_));
+    next_.reset();
+    rank_.Sample(step.PlanSamples());
+    Below(4) > 0 ? step.Anticipate() : Settle();
+    return true;
+  }
+
+  void Settle() {
+    const std::vector<Step::Outcome> outcomes = last_->Settle(rank_.results(), nullptr);
+    last_.reset();
+    for (const auto& [sequence, update] : outcomes) {
+      Client& client = clients_.at(sequence->id);
+      for (const Token& token : update.tokens) client.output.push_back(token.id);
+      for (const Token& token : update.prompt_scores) client.scored.push_back(token.id);
+      if (update.finish == Finish::kNotYet) continue;
+      const Request& request = client.request;
+      EXPECT_EQ(client.output, ExpectedOutput(request, spec_));
+      EXPECT_EQ(client.scored, std::vector(request.score_prompt ? request.tokens.begin() + 1
+                                                                : request.tokens.end(),
+                                           request.tokens.end()));
+      ++counts_.finished;
+      counts_.stopped_in_flight += update.finish == Finish::kStop && next_ ? 1 : 0;
+      Remove(sequence->id);
+    }
+  }
+
+  EngineStats Stats() const {
+    EngineStats stats;
+    scheduler_.Report(stats);
+    return stats;
+  }
+
+  const PoolSpec spec_;
+  const StepLimits limits_;
+  PageStore store_;
+  Planner planner_{store_};
+  Scheduler scheduler_{store_, limits_};
+  FakeRank rank_{spec_};
+  std::optional<Step> last_;
+  std::optional<Step> next_;
+  std::map<RequestId, Client> clients_;
+  RequestId last_id_ = 0;
+  std::mt19937 random_;
+  Counts& counts_;
+};
+
+TEST(Scheduler, RandomOperationsGiveTheModelsAnswers) {
+  const AttentionRule dense{.block = kBlock};
+  const AttentionRule sliding{.block = kBlock, .window = 21};
+  const AttentionRule tiered{
+      .block = kBlock, .window = 32, .selector = Selector::kBounds, .sinks = 16};
+  const std::vector<PoolSpec> pools = {
+      {dense, 60}, {dense, 12}, {dense, 12, 20}, {sliding, 8}, {tiered, 10, 30}};
+  const std::vector<StepLimits> limits = {{64, 8, 8}, {7, 3, 5}, {200, 200, 2}};
+  Simulation::Counts counts;
+  for (int seed = 0; seed < 30 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Simulation simulation(pools[seed % pools.size()], limits[seed % limits.size()], seed, counts);
+    for (int i = 0; i < 1000 && !HasFailure(); ++i) simulation.Act();
+    simulation.ExpectAllToFinish();
+  }
+  EXPECT_GT(counts.finished, 500);
+  EXPECT_GT(counts.cancelled_in_flight, 20);
+  EXPECT_GT(counts.stopped_in_flight, 20);
+  EXPECT_GT(counts.preempted_in_flight, 20);
+}
+
+// Steps of one sequence, with no rank.
+class PageTables : public ::testing::Test {
+ protected:
+  StepPlan Read(PageTable& table, int committed, int end) {
+    EXPECT_TRUE(store_.Reserve(table, end));
+    planner_.AddSegment(table, committed, 0);
+    StepPlan plan = planner_.Take();
+    store_.Commit(table, Tokens(tokens_).first(end));
+    return plan;
+  }
+
+  static constexpr int kPages = 40'000;
+  const std::vector<int32_t> tokens_ = std::vector<int32_t>(size_t{kPages} * kBlock);
+  const PoolSpec pool_{{.block = kBlock}, kPages};
+  PageStore store_{{&pool_, 1}, kPages, false};
+  Planner planner_{store_};
+};
+
+TEST_F(PageTables, APlanCarriesOnlyTheNewPages) {
+  PageTable table{HashChain("", kBlock)};
+  const int end = 3000 * kBlock;
+  EXPECT_EQ(Read(table, 0, end - 1).pools[0].table_edits.size(), 3000);
+  EXPECT_EQ(Read(table, end - 1, end).pools[0].table_edits.size(), 0);
+  EXPECT_EQ(Read(table, end, end + 1).pools[0].table_edits.size(), 1);
+}
+
+TEST_F(PageTables, AllAreSentAgainWhenTheRanksArrayGrows) {
+  PageTable small{HashChain("", kBlock)};
+  PageTable large = small;
+  const int before = Read(small, 0, 40).table_entries;
+  EXPECT_GT(Read(large, 0, 20'000 * kBlock).table_entries, before);
+  EXPECT_EQ(Read(small, 40, 41).pools[0].table_edits.size(), 3);
+}
+
+}  // namespace
+}  // namespace longleaf

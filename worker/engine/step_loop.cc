@@ -1,0 +1,129 @@
+#include "worker/engine/step_loop.h"
+
+#include "base/status.h"
+#include "worker/draft/model_drafter.h"
+#include "worker/draft/suffix_drafter.h"
+
+namespace longleaf {
+namespace {
+
+// What follows a tree depends on how much of it was accepted, so the device waits for the host. On
+// an H100 that wait is 5 to 13% of a step.
+constexpr double kLostOverlap = 0.08;
+
+std::unique_ptr<Drafter> CreateDrafter(const RankGroup& group) {
+  switch (group.leader().options().draft.kind) {
+    case DrafterKind::kSuffix:
+      return CreateSuffixDrafter();
+    case DrafterKind::kModel:
+      return CreateModelDrafter(group.leader(), group.membership());
+    case DrafterKind::kNone:
+      break;
+  }
+  return nullptr;
+}
+
+// A CPU has finished a pass when its launch returns, and a draft model waits for the device.
+bool Overlaps(const Rank& leader) {
+  const WorkerOptions& options = leader.options();
+  return options.overlap.value_or(leader.on_gpu()) && options.draft.kind != DrafterKind::kModel;
+}
+
+}  // namespace
+
+StepLoop::StepLoop(RankGroup& group, PageStore& store, Planner& planner, Scheduler& scheduler,
+                   EngineStats& stats, Deliver deliver)
+    : group_(group),
+      store_(store),
+      planner_(planner),
+      scheduler_(scheduler),
+      stats_(stats),
+      deliver_(std::move(deliver)),
+      drafter_(CreateDrafter(group)),
+      overlaps_(Overlaps(group.leader())),
+      costs_(group.leader().doubling_rows()) {}
+
+absl::Status StepLoop::Advance(const Schedule& schedule) {
+  if (!schedule.work.empty()) RETURN_IF_ERROR(Launch(schedule));
+  if (last_) RETURN_IF_ERROR(SettleLast());
+  if (!next_) return absl::OkStatus();
+
+  Flight& flight = last_.emplace(*std::move(next_));
+  next_.reset();
+  RETURN_IF_ERROR(Sample(flight));
+  ASSIGN_OR_RETURN(const bool runs_ahead, MayRunAhead(flight.step));
+  if (!runs_ahead) return SettleLast();
+  flight.step.Anticipate();
+  EndPhase(Phase::kSettle);
+  return absl::OkStatus();
+}
+
+absl::Status StepLoop::Launch(const Schedule& schedule) {
+  Step step(schedule, store_, planner_);
+  if (drafter_ && !last_) RETURN_IF_ERROR(step.Speculate(speculation()));
+  EndPhase(Phase::kDraft);
+
+  StepPlan plan = step.Plan();
+  plan.overlapped = overlaps_ && !step.HasTrees() ? 1 : 0;
+  next_.emplace(Flight{std::move(step), plan.RowCount(), phase_start_});
+  stats_.overlapped_steps += last_ ? 1 : 0;
+  EndPhase(Phase::kPlan);
+
+  RETURN_IF_ERROR(group_.Launch(std::move(plan)));
+  EndPhase(Phase::kLaunch);
+  return absl::OkStatus();
+}
+
+absl::Status StepLoop::Sample(Flight& flight) {
+  const SamplePlan samples = flight.step.PlanSamples();
+  EndPhase(Phase::kPlan);
+  ASSIGN_OR_RETURN(flight.ticket, group_.Sample(samples));
+  EndPhase(Phase::kLaunch);
+  return absl::OkStatus();
+}
+
+// A step that is planned ahead has no drafts, since its tokens are not known.
+absl::StatusOr<bool> StepLoop::MayRunAhead(Step& step) {
+  if (!overlaps_ || !drafter_) return overlaps_;
+  ASSIGN_OR_RETURN(const bool drafts_pay, step.DraftsPay(speculation()));
+  EndPhase(Phase::kDraft);
+  return !drafts_pay;
+}
+
+absl::Status StepLoop::SettleLast() {
+  RETURN_IF_ERROR(group_.Collect(last_->ticket));
+  EndPhase(Phase::kWait);
+  const double seconds = absl::ToDoubleSeconds(phase_start_ - last_->start);
+  if (next_) next_->start = phase_start_;
+  if (const auto batch = last_->step.decoding_batch()) costs_.Observe(*batch, last_->rows, seconds);
+
+  std::vector<Step::Outcome> outcomes = last_->step.Settle(group_.sampled(), drafter_.get());
+  last_->step.Report(stats_);
+  last_.reset();
+  deliver_(std::move(outcomes), seconds);
+  EndPhase(Phase::kSettle);
+  return absl::OkStatus();
+}
+
+std::vector<std::unique_ptr<Sequence>> StepLoop::Remove(
+    absl::FunctionRef<bool(const Sequence&)> ended) {
+  std::vector<std::unique_ptr<Sequence>> removed = scheduler_.Remove(ended);
+  for (const auto& sequence : removed) {
+    if (drafter_) drafter_->Forget(sequence->id);
+    if (last_) last_->step.Drop(*sequence);
+    if (next_) next_->step.Drop(*sequence);
+  }
+  return removed;
+}
+
+void StepLoop::EndPhase(std::optional<Phase> phase) {
+  const absl::Time start = std::exchange(phase_start_, absl::Now());
+  if (!phase) return;
+  stats_.phase_seconds[static_cast<size_t>(*phase)] += absl::ToDoubleSeconds(phase_start_ - start);
+}
+
+Speculation StepLoop::speculation() const {
+  return {*drafter_, costs_, group_.leader().options().draft.nodes, overlaps_ ? kLostOverlap : 0};
+}
+
+}  // namespace longleaf
