@@ -36,7 +36,7 @@ constexpr Sizes kMiniature = {.width = 64,
 
 WorkLimits LimitsFor(const Sizes& sizes) {
   return {sizes.step_rows, sizes.batch, std::max(sizes.mlp_width, sizes.qkv_width()),
-          sizes.vocabulary, sizes.routing.choices()};
+          sizes.vocabulary};
 }
 
 // Of one expert.
