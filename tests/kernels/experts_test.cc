@@ -54,11 +54,6 @@ std::vector<std::vector<int32_t>> Groups(const Choices& choices, int experts) {
 
 class ExpertsTest : public OutputTest {
  protected:
-  void SetUp() override {
-    OutputTest::SetUp();
-    if (!HasFatalFailure()) Must(backend().Reserve({.choices = 2 * kMaxActiveExperts + 1}));
-  }
-
   Routes NewRoutes(int rows, int per_row, int experts) {
     const auto array = [&](int count) { return bench().NewArray(std::vector(count, -7)); };
     return {per_row, array(rows * per_row), bench().NewArray(std::vector(rows * per_row, NAN)),
