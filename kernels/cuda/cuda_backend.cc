@@ -8,20 +8,15 @@
 #include "kernels/cuda/cuda_collective.h"
 #include "kernels/cuda/device.h"
 #include "kernels/cuda/graphs.h"
-#include "kernels/cuda/matmul/cublas.h"
-#include "kernels/cuda/matmul/mma.h"
+#include "kernels/cuda/matmul/matmul.h"
 #include "kernels/cuda/paged_kv.h"
 #include "kernels/cuda/router.h"
 #include "kernels/cuda/row_ops.h"
 #include "kernels/cuda/sampler.h"
 #include "kernels/cuda/step_inputs.h"
-#include "kernels/cuda/weights.h"
 
 namespace longleaf {
 namespace {
-
-// So few rows wait only for the weights, and the mma.sync kernel saves the gate's own kernel.
-constexpr int kMaxFusedRows = 16;
 
 DeviceInfo Describe(const CudaDevice& device, bool exact) {
   return {.name = Cat(device.name(), " (GPU ", device.ordinal(), ")"),
@@ -32,13 +27,12 @@ DeviceInfo Describe(const CudaDevice& device, bool exact) {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(const BackendOptions& options, std::unique_ptr<CudaDevice> device, MmaMatmul mma,
-              std::unique_ptr<CublasMatmul> cublas, CudaRouter router)
+  CudaBackend(const BackendOptions& options, std::unique_ptr<CudaDevice> device, CudaMatmul matmul,
+              CudaRouter router)
       : device_(std::move(device)),
         info_(Describe(*device_, options.exact)),
         use_graphs_(options.graphs),
-        mma_(std::move(mma)),
-        cublas_(std::move(cublas)),
+        matmul_(std::move(matmul)),
         router_(std::move(router)),
         sampler_(*device_),
         graphs_(*device_) {}
@@ -51,7 +45,7 @@ class CudaBackend final : public Backend {
     return device_->Allocate(bytes, "the model's buffers");
   }
   absl::StatusOr<Matrix> LoadMatrix(const MatrixSource& source) override {
-    return UploadMatrix(*device_, source);
+    return matmul_.LoadMatrix(source);
   }
 
   absl::Status Reserve(const WorkLimits& limits) override {
@@ -60,11 +54,7 @@ class CudaBackend final : public Backend {
                .logit_rows = std::max(limits_.logit_rows, limits.logit_rows),
                .width = std::max(limits_.width, limits.width),
                .vocabulary = std::max(limits_.vocabulary, limits.vocabulary)};
-    if (cublas_) {
-      pairs_.reset();
-      const int64_t pairs = int64_t{limits_.rows} * GatedRows(limits_.width);
-      ASSIGN_OR_RETURN(pairs_, device_->Allocate(pairs * SizeOf(DType::kBF16), "gated products"));
-    }
+    RETURN_IF_ERROR(matmul_.Reserve(limits_));
     return sampler_.Reserve(limits_.logit_rows, limits_.vocabulary);
   }
 
@@ -119,10 +109,7 @@ class CudaBackend final : public Backend {
   }
 
   void Multiply(Tensor x, const Matrix& weights, Tensor out) override {
-    LONGLEAF_CHECK(out.columns == weights.outputs);
-    LONGLEAF_CHECK(out.rows == x.rows && weights.experts == 1);
-    if (x.rows == 0 || weights.outputs == 0) return;
-    if (!MultiplyByLibrary(x, weights, out)) mma_.Queue(x, weights, {}, out);
+    matmul_.Multiply(x, weights, out);
   }
 
   void Route(const Row* rows, Tensor logits, const Routing& routing, const float* bias,
@@ -130,9 +117,7 @@ class CudaBackend final : public Backend {
     router_.Queue(rows, logits, routing, bias, routes);
   }
   void MultiplyRouted(Tensor x, const Matrix& weights, const Routes& routes, Tensor out) override {
-    LONGLEAF_CHECK(out.columns == weights.outputs);
-    LONGLEAF_CHECK(out.rows == x.rows || out.rows == x.rows * routes.per_row);
-    if (x.rows > 0 && weights.outputs > 0) mma_.Queue(x, weights, routes, out);
+    matmul_.MultiplyRouted(x, weights, routes, out);
   }
   void SumRouted(Tensor parts, const Routes& routes, Tensor out) override {
     QueueSumRouted(*device_, parts, routes, out);
@@ -141,26 +126,12 @@ class CudaBackend final : public Backend {
   void Sample(Tensor logits, const SampleBatch& batch) override { sampler_.Queue(logits, batch); }
 
  private:
-  bool MultiplyByLibrary(Tensor x, const Matrix& weights, Tensor out) {
-    if (!cublas_ || weights.int8 || weights.inputs == 0) return false;
-    if (!weights.gating) return cublas_->Queue(x, weights, out);
-    if (x.rows <= kMaxFusedRows) return false;
-    LONGLEAF_CHECK(x.rows <= limits_.rows && weights.outputs <= limits_.width);
-    const int columns = CountLines(weights);
-    const Tensor pairs{pairs_.get(), DType::kBF16, x.rows, columns, columns};
-    if (!cublas_->Queue(x, weights, pairs)) return false;
-    QueueGate(*device_, pairs, *weights.gating, out);
-    return true;
-  }
-
   const std::unique_ptr<CudaDevice> device_;
   const DeviceInfo info_;
   const bool use_graphs_;
   bool replaying_ = false;  // A captured copy would go on using staging that has been reused.
   WorkLimits limits_;
-  MmaMatmul mma_;
-  std::unique_ptr<CublasMatmul> cublas_;  // Null when exact.
-  Buffer pairs_;                          // The library's products, before the gate.
+  CudaMatmul matmul_;
   CudaRouter router_;
   CudaSampler sampler_;
   GraphCache graphs_;
@@ -181,14 +152,11 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(const BackendOptions&
                            device->capability() % 10, "; use auto or portable");
   }
   device->set_hopper(device->is_hopper() && options.cuda_kernels != CudaKernels::kPortable);
-  ASSIGN_OR_RETURN(MmaMatmul mma, MmaMatmul::Create(*device));
-  std::unique_ptr<CublasMatmul> cublas;
-  if (!options.exact) {
-    ASSIGN_OR_RETURN(cublas, CublasMatmul::Create(*device));
-  }
+  RETURN_IF_ERROR(PrepareRowOps(*device));
+  ASSIGN_OR_RETURN(CudaMatmul matmul, CudaMatmul::Create(*device, options.exact));
   ASSIGN_OR_RETURN(CudaRouter router, CudaRouter::Create(*device));
-  return std::make_unique<CudaBackend>(options, std::move(device), std::move(mma),
-                                       std::move(cublas), std::move(router));
+  return std::make_unique<CudaBackend>(options, std::move(device), std::move(matmul),
+                                       std::move(router));
 }
 
 }  // namespace longleaf

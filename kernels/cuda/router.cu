@@ -128,6 +128,8 @@ __device__ void Group(const Routes& routes, int choices, int experts) {
 __global__ void __launch_bounds__(kMaxBlockThreads)
     RouteKernel(const Row* rows, Tensor logits, Routing routing, const float* bias, Routes routes,
                 unsigned* arrivals) {
+  LaunchDependents();
+  WaitForPriorKernel();
   const int warp = static_cast<int>(threadIdx.x / kWarpThreads);
   const int row = static_cast<int>(blockIdx.x * (blockDim.x / kWarpThreads)) + warp;
   if (row < logits.rows) {
@@ -165,7 +167,7 @@ void CudaRouter::Queue(const Row* rows, Tensor logits, const Routing& routing, c
   const int warps =
       std::min({logits.rows, kMaxBlockThreads / kWarpThreads, kMaxKeys / routing.routed});
   const LaunchShape shape{dim3(CeilDiv(logits.rows, warps)), dim3(warps * kWarpThreads),
-                          sizeof(Shared), device_->stream()};
+                          sizeof(Shared), device_->stream(), /*dependent=*/device_->hopper()};
   device_->Check(Launch(RouteKernel, shape, rows, logits, routing, bias, routes,
                         reinterpret_cast<unsigned*>(arrivals_.get())),
                  "choosing experts");

@@ -1,7 +1,12 @@
+// Each kernel lets the next one start at once. Before it waits for the previous one, it reads only
+// weights, which no kernel writes.
 #include <algorithm>
 
 #include "base/check.h"
+#include "base/status.h"
 #include "kernels/cuda/block.cuh"
+#include "kernels/cuda/matmul/gate.cuh"
+#include "kernels/cuda/matmul/problem.h"
 #include "kernels/cuda/row_ops.h"
 #include "kernels/cuda/weights.h"
 
@@ -14,12 +19,35 @@ using Bf16 = __nv_bfloat16;
 template <class Visit>
 __device__ void ForEachOctet(int columns, Visit visit) {
   const int step = static_cast<int>(blockDim.x) * Octet::kSize;
+#pragma unroll 1
   for (int i = static_cast<int>(threadIdx.x) * Octet::kSize; i < columns; i += step) visit(i);
+}
+
+// No branch parts the loads, so they wait for memory together.
+__device__ Octet LoadSum(const PartialSums& sums, int row, int column) {
+  const float* first = sums.Row<float>(row) + column;
+  // Adding -0 changes no number, not even a zero's sign.
+  const auto load = [&](int part, int half) {
+    const auto* from = reinterpret_cast<const float4*>(first + part * sums.part_stride);
+    return part < sums.parts ? from[half] : float4{-0.0F, -0.0F, -0.0F, -0.0F};
+  };
+  Octet sum;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    static_assert(kMaxParts == 4);
+    const float4 a = load(0, half), b = load(1, half), c = load(2, half), d = load(3, half);
+    sum[4 * half] = a.x + b.x + c.x + d.x;
+    sum[4 * half + 1] = a.y + b.y + c.y + d.y;
+    sum[4 * half + 2] = a.z + b.z + c.z + d.z;
+    sum[4 * half + 3] = a.w + b.w + c.w + d.w;
+  }
+  return sum;
 }
 
 // With `scales`, the table holds codes.
 __global__ void __launch_bounds__(kMaxBlockThreads)
     EmbedKernel(const Row* rows, const void* table, const float* scales, Range tokens, Tensor out) {
+  LaunchDependents();
   const int line = rows[blockIdx.x].token - tokens.begin;
   const bool held = line >= 0 && line < tokens.size();
   const int64_t first = int64_t{line} * out.columns;
@@ -39,17 +67,20 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
 
 // A thread keeps its first octet and those gains in registers. Up to 8,192 columns it has no other,
 // and so waits for memory only once.
-__global__ void __launch_bounds__(kMaxBlockThreads)
-    AddAndNormKernel(Tensor residual, Tensor delta, const float* gain, float epsilon, Tensor x) {
+__global__ void __launch_bounds__(kMaxBlockThreads, 1)
+    AddAndNormKernel(Tensor residual, PartialSums delta, const float* gain, float epsilon,
+                     Tensor x) {
+  LaunchDependents();
   float* row = residual.Row<float>(blockIdx.x);
   const int first = static_cast<int>(threadIdx.x) * Octet::kSize;
   Octet first_values = {};
   const Octet first_gains = first < residual.columns ? LoadOctet(gain + first) : Octet();
+  WaitForPriorKernel();
   float squares = 0;
   ForEachOctet(residual.columns, [&](int column) {
     Octet v = LoadOctet(row + column);
     if (delta.data != nullptr) {
-      const Octet change = LoadOctet(delta.Row<float>(blockIdx.x) + column);
+      const Octet change = LoadSum(delta, blockIdx.x, column);
       for (int i = 0; i < Octet::kSize; ++i) v[i] += change[i];
       StoreOctet(row + column, v);
     }
@@ -68,6 +99,8 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
 
 __global__ void __launch_bounds__(kMaxBlockThreads)
     PickRowsKernel(Tensor from, const int32_t* picks, Tensor to) {
+  LaunchDependents();
+  WaitForPriorKernel();
   const uint4* source = from.Row<uint4>(picks[blockIdx.x]);
   ForEachOctet(to.columns, [&](int column) {
     to.Row<uint4>(blockIdx.x)[column / Octet::kSize] = source[column / Octet::kSize];
@@ -76,6 +109,8 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
 
 __global__ void __launch_bounds__(kMaxBlockThreads)
     SumRoutedKernel(Tensor parts, Routes routes, Tensor out) {
+  LaunchDependents();
+  WaitForPriorKernel();
   const int first = static_cast<int>(blockIdx.x) * routes.per_row;
   const int end = routes.experts[first] < 0 ? first : first + routes.per_row;
   ForEachOctet(out.columns, [&](int column) {
@@ -89,6 +124,30 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   });
 }
 
+constexpr int kSumThreads = 128;
+
+// The rows of `sums` have room for whole octets; those of `out` may end anywhere.
+__global__ void __launch_bounds__(kSumThreads)
+    SumPartsKernel(PartialSums sums, const float* bias, Tensor out) {
+  LaunchDependents();
+  const int column = static_cast<int>(blockIdx.y * kSumThreads + threadIdx.x) * Octet::kSize;
+  if (column >= out.columns) return;
+  Octet biases = {};
+#pragma unroll
+  for (int i = 0; i < Octet::kSize; ++i) {
+    if (bias != nullptr && column + i < out.columns) biases[i] = bias[column + i];
+  }
+  WaitForPriorKernel();
+  Octet v = LoadSum(sums, blockIdx.x, column);
+  for (int i = 0; i < Octet::kSize; ++i) v[i] += biases[i];
+  float* to = out.Row<float>(blockIdx.x) + column;
+  if (column + Octet::kSize <= out.columns) return StoreOctet(to, v);
+#pragma unroll
+  for (int i = 0; i < Octet::kSize; ++i) {
+    if (column + i < out.columns) to[i] = v[i];
+  }
+}
+
 constexpr int kGateThreads = 256;
 
 __global__ void __launch_bounds__(kGateThreads)
@@ -99,7 +158,7 @@ __global__ void __launch_bounds__(kGateThreads)
   const Bf16* pair = pairs.Row<Bf16>(blockIdx.x) + 2 * column;
   Octet v = LoadOctet(pair);
   const Octet up = LoadOctet(pair + kGateRun);
-  for (int i = 0; i < kGateRun; ++i) v[i] = Gate(v[i], up[i], gating);
+  for (int i = 0; i < kGateRun; ++i) v[i] = ApplyGate(v[i], up[i], gating);
   Bf16* to = out.Row<Bf16>(blockIdx.x) + column;
   if (column + kGateRun <= out.columns) return StoreOctet(to, v);
 #pragma unroll
@@ -110,38 +169,64 @@ __global__ void __launch_bounds__(kGateThreads)
 
 // A block for each row. Its size follows the columns alone, and with it the order of a row's sum.
 template <class... Params>
-void LaunchOverRows(CudaDevice& device, void (*kernel)(Params...), Tensor rows, const char* what,
-                    std::type_identity_t<Params>... args) {
+void LaunchOverRows(CudaDevice& device, void (*kernel)(Params...), Tensor rows, bool dependent,
+                    const char* what, std::type_identity_t<Params>... args) {
   if (rows.rows == 0 || rows.columns == 0) return;
   LONGLEAF_CHECK(rows.columns % Octet::kSize == 0);
   const int threads =
       std::min(RoundUp(rows.columns / Octet::kSize, kWarpThreads), kMaxBlockThreads);
-  const LaunchShape shape{dim3(rows.rows), dim3(threads), sizeof(ReduceScratch), device.stream()};
+  const LaunchShape shape{dim3(rows.rows), dim3(threads), sizeof(ReduceScratch), device.stream(),
+                          dependent};
   device.Check(Launch(kernel, shape, args...), what);
 }
 
 }  // namespace
 
+// Kernels share a multiprocessor only if they agree on how much of its L1 is shared memory.
+absl::Status PrepareRowOps(CudaDevice& device) {
+  if (!device.is_hopper()) return absl::OkStatus();
+  device.MakeCurrent();
+  const auto prepare = [](auto kernel) {
+    return CudaStatus(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
+                                           cudaFuncAttributePreferredSharedMemoryCarveout,
+                                           cudaSharedmemCarveoutMaxShared),
+                      "dividing a kernel's L1");
+  };
+  RETURN_IF_ERROR(prepare(AddAndNormKernel));
+  RETURN_IF_ERROR(prepare(PickRowsKernel));
+  return prepare(SumPartsKernel);
+}
+
 void QueueEmbed(CudaDevice& device, const Row* rows, const Matrix& table, int first_token,
                 Tensor out) {
   LONGLEAF_CHECK(table.outputs == 0 || table.inputs == out.columns);
-  LaunchOverRows(device, EmbedKernel, out, "embedding tokens", rows, table.weights.get(),
-                 reinterpret_cast<const float*>(table.scales.get()),
+  // A plain launch, so that all later kernels may read the step's inputs before they wait.
+  LaunchOverRows(device, EmbedKernel, out, /*dependent=*/false, "embedding tokens", rows,
+                 table.weights.get(), reinterpret_cast<const float*>(table.scales.get()),
                  Range{first_token, first_token + table.outputs}, out);
 }
 
-void QueueAddAndNorm(CudaDevice& device, Tensor residual, Tensor delta, const float* gain,
+void QueueAddAndNorm(CudaDevice& device, Tensor residual, PartialSums delta, const float* gain,
                      float epsilon, Tensor x) {
-  LaunchOverRows(device, AddAndNormKernel, residual, "normalising rows", residual, delta, gain,
-                 epsilon, x);
+  LONGLEAF_CHECK(delta.parts <= kMaxParts);
+  LaunchOverRows(device, AddAndNormKernel, residual, device.hopper(), "normalising rows", residual,
+                 delta, gain, epsilon, x);
 }
 
 void QueuePickRows(CudaDevice& device, Tensor from, const int32_t* picks, Tensor to) {
-  LaunchOverRows(device, PickRowsKernel, to, "picking rows", from, picks, to);
+  LaunchOverRows(device, PickRowsKernel, to, device.hopper(), "picking rows", from, picks, to);
 }
 
 void QueueSumRouted(CudaDevice& device, Tensor parts, const Routes& routes, Tensor out) {
-  LaunchOverRows(device, SumRoutedKernel, out, "summing the experts' results", parts, routes, out);
+  LaunchOverRows(device, SumRoutedKernel, out, device.hopper(), "summing the experts' results",
+                 parts, routes, out);
+}
+
+void QueueSumParts(CudaDevice& device, PartialSums sums, const float* bias, Tensor out) {
+  LONGLEAF_CHECK(sums.parts <= kMaxParts && sums.stride % Octet::kSize == 0);
+  const dim3 grid(out.rows, CeilDiv(out.columns, kSumThreads * Octet::kSize));
+  const LaunchShape shape{grid, dim3(kSumThreads), 0, device.stream(), device.hopper()};
+  device.Check(Launch(SumPartsKernel, shape, sums, bias, out), "adding partial sums");
 }
 
 void QueueGate(CudaDevice& device, Tensor pairs, const Gating& gating, Tensor out) {

@@ -6,13 +6,18 @@
 
 namespace longleaf {
 
+// Lets these kernels start on a multiprocessor where a matmul still runs.
+absl::Status PrepareRowOps(CudaDevice& device);
+
 void QueueEmbed(CudaDevice& device, const Row* rows, const Matrix& table, int first_token,
                 Tensor out);
-void QueueAddAndNorm(CudaDevice& device, Tensor residual, Tensor delta, const float* gain,
+void QueueAddAndNorm(CudaDevice& device, Tensor residual, PartialSums delta, const float* gain,
                      float epsilon, Tensor x);
 void QueuePickRows(CudaDevice& device, Tensor from, const int32_t* picks, Tensor to);
 void QueueSumRouted(CudaDevice& device, Tensor parts, const Routes& routes, Tensor out);
-// `pairs` is the bf16 product with a gated matrix, in the order of its rows.
+// out = the sum of the parts + bias, which may be null.
+void QueueSumParts(CudaDevice& device, PartialSums sums, const float* bias, Tensor out);
+// `pairs` is the bf16 matmul with a gated matrix, in the order of its rows.
 void QueueGate(CudaDevice& device, Tensor pairs, const Gating& gating, Tensor out);
 
 }  // namespace longleaf

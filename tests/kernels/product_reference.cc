@@ -58,6 +58,15 @@ std::vector<float> RandomUnevenNumbers(std::mt19937& random, size_t count) {
   return numbers;
 }
 
+std::vector<float> RandomCancellingRows(std::mt19937& random, int rows, int columns) {
+  std::vector<float> numbers = RandomUnevenNumbers(random, static_cast<size_t>(rows) * columns);
+  for (auto row = numbers.begin(); row != numbers.end(); row += columns) {
+    row[0] = 0x1p16F;
+    row[columns - 1] = -row[0];
+  }
+  return numbers;
+}
+
 std::vector<float> Dequantized(Tensor line) {
   std::vector<int8_t> codes(line.columns);
   const float scale = QuantizeLine(line, codes);
@@ -104,6 +113,13 @@ void HostMatrix::FillWithNan(int expert) {
   std::fill_n(numbers_.begin() + expert * count, count, NAN);
 }
 
+void HostMatrix::RepeatFirstInput() {
+  for (size_t first = 0; first < numbers_.size(); first += shape_.inputs) {
+    numbers_[first + shape_.inputs - 1] = numbers_[first];
+    kept_[first + shape_.inputs - 1] = kept_[first];
+  }
+}
+
 std::vector<Estimate> HostMatrix::Multiply(const float* x, int expert,
                                            const Roundings& roundings) const {
   const double x_error = roundings.x_steps * Peak(x, shape_.inputs) / 127;
@@ -142,6 +158,51 @@ std::vector<float> OutputTest::ReadAndCheckMargins(Tensor out) {
   EXPECT_EQ(std::ranges::count(all, kUntouched) - std::ranges::count(inside, kUntouched),
             std::ssize(all) - std::ssize(inside));
   return inside;
+}
+
+std::vector<BackendCase> ExactCudaCases() {
+  std::vector<BackendCase> cases = CudaCases();
+  std::erase_if(cases, [](const BackendCase& c) { return !c.options.exact; });
+  return cases;
+}
+
+std::vector<BackendCase> HopperCases() {
+  std::vector<BackendCase> cases = ExactCudaCases();
+  std::erase_if(cases, [](const BackendCase& c) {
+    return c.options.cuda_kernels != (c.emulate ? CudaKernels::kHopper : CudaKernels::kAuto);
+  });
+  for (BackendCase& c : cases) c.options.cuda_kernels = CudaKernels::kPortable;
+  return cases;
+}
+
+void HopperTest::SetUp() {
+  OutputTest::SetUp();
+  if (HasFatalFailure()) return;
+  absl::StatusOr<std::unique_ptr<Backend>> backend =
+      GetParam().create({.cuda_kernels = CudaKernels::kHopper});
+  if (absl::IsInvalidArgument(backend.status())) {
+    GTEST_SKIP() << "DID NOT RUN: " << backend.status().message();
+  }
+  hopper_ = std::make_unique<Bench>(Must(std::move(backend)));
+}
+
+Routes HopperTest::RandomRoutes(int rows, int padding, int per_row, int experts) {
+  std::vector<Row> step(rows - padding, {.segment = 0});
+  step.resize(rows);
+  std::vector<float> liking = RandomNumbers(random_, experts, 0.2F);
+  liking[1] = -2;
+  const auto list = [&](int count) {
+    return bench().NewArray(std::vector<int32_t>(count, 1 << 30));
+  };
+  const Routes routes{per_row, list(rows * per_row),
+                      bench().NewArray(std::vector<float>(rows * per_row)), list(rows * per_row),
+                      list(experts + 1)};
+  const Tensor logits =
+      bench().NewTensor(DType::kF32, rows, experts, RandomNumbers(random_, rows * experts));
+  backend().Route(bench().NewArray(step), logits,
+                  {.routed = experts, .active = per_row, .score = RouterScore::kSigmoid},
+                  bench().NewArray(liking), routes);
+  return routes;
 }
 
 }  // namespace longleaf

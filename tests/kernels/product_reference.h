@@ -28,6 +28,9 @@ Roundings RoundingsOf(DType type);
 std::vector<float> RandomCodedRows(std::mt19937& random, int rows, int columns);
 // Magnitudes vary, so that sums round and their order shows.
 std::vector<float> RandomUnevenNumbers(std::mt19937& random, size_t count);
+// Uneven too, but a row's last number is minus its first, and both are huge. After
+// HostMatrix::RepeatFirstInput they cancel, and the order of a sum shows even in bf16.
+std::vector<float> RandomCancellingRows(std::mt19937& random, int rows, int columns);
 // What int8 keeps of a row of weights.
 std::vector<float> Dequantized(Tensor line);
 
@@ -42,6 +45,8 @@ class HostMatrix {
   MatrixSource Source() { return Source({0, shape_.outputs}); }
   MatrixSource Source(Range outputs);
   void FillWithNan(int expert);
+  // Gives each line's last input the weight of its first.
+  void RepeatFirstInput();
   // Every output for one row of x.
   std::vector<Estimate> Multiply(const float* x, int expert, const Roundings& roundings) const;
 
@@ -68,5 +73,30 @@ class OutputTest : public BackendTest {
  private:
   Tensor wide_;
 };
+
+// For comparing the two sets of CUDA kernels. The fixture's own back end has the portable one.
+class HopperTest : public OutputTest {
+ protected:
+  // Skips the test on another card.
+  void SetUp() override;
+  void TearDown() override { hopper_.reset(); }
+
+  Bench& hopper() { return *hopper_; }
+  // Random and uneven, and the second expert is never chosen. The last rows are padding.
+  Routes RandomRoutes(int rows, int padding, int per_row, int experts);
+
+ private:
+  std::unique_ptr<Bench> hopper_;
+};
+
+std::vector<BackendCase> ExactCudaCases();
+// The cases for a HopperTest: the emulated Hopper, or the real card.
+std::vector<BackendCase> HopperCases();
+
+// A build without CUDA has none of these cases.
+#define INSTANTIATE_FOR_CASES(Suite, cases)                        \
+  GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Suite);            \
+  INSTANTIATE_TEST_SUITE_P(Ops, Suite, ::testing::ValuesIn(cases), \
+                           ::testing::PrintToStringParamName())
 
 }  // namespace longleaf

@@ -15,10 +15,11 @@ struct Shape {
 };
 
 // Each side of the row counts at which tiles change, inputs that leave a short last part or none,
-// and outputs that end inside a fragment.
-constexpr Shape kShapes[] = {{1, 16, 1},     {1, 1040, 101}, {3, 576, 320}, {16, 48, 64},
-                             {17, 272, 70},  {32, 784, 129}, {33, 144, 17}, {64, 400, 264},
-                             {65, 336, 100}, {131, 176, 290}};
+// and outputs that end inside a fragment. Hopper's ring takes only multiples of 64 inputs.
+constexpr Shape kShapes[] = {{1, 16, 1},     {1, 1040, 101},  {3, 576, 320}, {16, 48, 64},
+                             {17, 272, 70},  {32, 784, 129},  {33, 144, 17}, {64, 400, 264},
+                             {65, 336, 100}, {131, 176, 290}, {8, 64, 9},    {9, 448, 97},
+                             {33, 128, 130}, {2, 1088, 21},   {70, 1024, 24}};
 
 class ProductTest : public OutputTest {
  protected:
@@ -58,6 +59,19 @@ TEST_P(ProductTest, MatchesFloat64) {
 TEST_P(ProductTest, GatedMatchesFloat64) {
   for (const auto [rows, inputs, outputs] : kShapes) {
     ExpectFloat64({outputs, inputs, 1, Gating()}, RandomNumbers(random_, rows * inputs));
+  }
+}
+
+TEST_P(ProductTest, RandomShapesMatchFloat64) {
+  const auto up_to = [&](int most) { return 1 + static_cast<int>(random_() % most); };
+  for (int i = 0; i < 16; ++i) {
+    const MatrixShape kind = KindsOfMatrix()[i % 4];
+    const int rows = up_to(i % 3 == 0 ? 150 : 40);
+    const int inputs = i < 8 ? 64 * up_to(6) : 16 * up_to(24);
+    ExpectFloat64(
+        {up_to(140), inputs, 1, kind.gating, kind.int8},
+        kind.int8 ? RandomCodedRows(random_, rows, inputs) : RandomNumbers(random_, rows * inputs),
+        /*biased=*/up_to(2) == 1);
   }
 }
 
@@ -174,18 +188,49 @@ TEST_P(ProductTest, PaddingRowsOfNanHarmNoOtherRow) {
   }
 }
 
+TEST_P(ProductTest, ANormOfPartsHasTheBitsOfANormOfTheirSum) {
+  constexpr Shape kNarrow[] = {
+      {1, 256, 112}, {5, 576, 48}, {40, 128, 64}, {70, 1024, 16}, {9, 80, 32}};
+  for (const auto [rows, inputs, width] : kNarrow) {
+    SCOPED_TRACE(Cat(rows, " rows, ", inputs, " inputs"));
+    const Tensor x =
+        bench().NewTensor(type(), rows, inputs, RandomUnevenNumbers(random_, rows * inputs));
+    const std::vector<float> before = RandomNumbers(random_, rows * width);
+    const float* gain = bench().NewArray(RandomNumbers(random_, width));
+    for (const bool biased : {false, true}) {
+      const Matrix matrix =
+          Must(backend().LoadMatrix(HostMatrix(random_, {width, inputs}, biased).Source()));
+      const auto add_and_norm = [&](bool in_parts) {
+        const Tensor residual = bench().NewTensor(DType::kF32, rows, width, before);
+        const Tensor normed = bench().NewTensor(type(), rows, width);
+        const Tensor out = bench().NewTensor(DType::kF32, rows, width);
+        PartialSums delta = out;
+        if (in_parts) {
+          delta = backend().MultiplyInParts(x, matrix, out);
+        } else {
+          backend().Multiply(x, matrix, out);
+        }
+        backend().AddAndNorm(residual, delta, gain, 1e-6F, normed);
+        return std::pair(bench().Read(residual), bench().Read(normed));
+      };
+      EXPECT_EQ(add_and_norm(true), add_and_norm(false));
+    }
+  }
+}
+
 // The whole is one product. The pieces take every tile shape, split over the inputs and not.
 TEST_P(ProductTest, NoBitDependsOnTheRowsOrOutputsBeside) {
   constexpr int kRows = 200;
-  constexpr int kInputs = 400;
+  constexpr int kInputs = 448;
   constexpr int kOutputs = 293;
   constexpr Range kRowPieces[] = {{0, 1}, {1, 14}, {14, 45}, {45, 105}, {105, 200}};
   constexpr Range kShards[] = {{0, 16}, {16, 64}, {64, kOutputs}};
   const Tensor x =
-      bench().NewTensor(type(), kRows, kInputs, RandomUnevenNumbers(random_, kRows * kInputs));
+      bench().NewTensor(type(), kRows, kInputs, RandomCancellingRows(random_, kRows, kInputs));
   for (const MatrixShape& kind : KindsOfMatrix()) {
     if (UsesLibrary(kind)) continue;  // cuBLASLt makes no such promise.
     HostMatrix weights(random_, {kOutputs, kInputs, 1, kind.gating, kind.int8}, /*biased=*/true);
+    weights.RepeatFirstInput();
     const auto multiply = [&](std::span<const Range> pieces, std::span<const Range> shards) {
       const Tensor out = bench().NewTensor(OutputType(kind), kRows, kOutputs);
       for (const Range shard : shards) {
@@ -200,6 +245,34 @@ TEST_P(ProductTest, NoBitDependsOnTheRowsOrOutputsBeside) {
     const std::vector<float> whole = multiply({{{0, kRows}}}, {{{0, kOutputs}}});
     EXPECT_TRUE(std::ranges::all_of(whole, [](float value) { return std::isfinite(value); }));
     EXPECT_TRUE(SameBits(whole, multiply(kRowPieces, kShards))) << NameOfKind(kind);
+  }
+}
+
+using ExactCudaMatmulTest = BackendTest;
+INSTANTIATE_FOR_CASES(ExactCudaMatmulTest, ExactCudaCases());
+
+// A 1 is followed by two huge numbers that cancel, in a later quarter of the inputs.
+TEST_P(ExactCudaMatmulTest, OnlyPlainMatmulsSumInParts) {
+  constexpr int kInputs = 512;
+  std::vector<float> ones(kInputs, 1);
+  std::vector<float> gate(kInputs);
+  gate[0] = 64;
+  const Tensor line = HostTensor(ones, 1, kInputs);
+  const Matrix plain = Must(backend().LoadMatrix({.experts = {{line}}}));
+  const Matrix gated = Must(backend().LoadMatrix(
+      {.experts = {{HostTensor(gate, 1, kInputs), line}}, .gating = Gating{.offset = 2}}));
+  for (const int rows : {1, 65}) {
+    std::vector<float> numbers(rows * kInputs);
+    numbers[0] = 1;
+    numbers[kInputs / 4] = 0x1p30F;
+    numbers[kInputs / 2 - 1] = -0x1p30F;
+    const Tensor x = bench().NewTensor(type(), rows, kInputs, numbers);
+    const Tensor sums = bench().NewTensor(DType::kF32, rows, 1);
+    const Tensor hidden = bench().NewTensor(type(), rows, 1);
+    backend().Multiply(x, plain, sums);
+    backend().Multiply(x, gated, hidden);
+    EXPECT_EQ(bench().Read(sums)[0], 1);
+    EXPECT_EQ(bench().Read(hidden)[0], 64 * (0 + 2));
   }
 }
 

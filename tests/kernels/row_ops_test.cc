@@ -104,6 +104,29 @@ TEST_P(RowOpsTest, PicksRows) {
   EXPECT_EQ(bench().Read(to), expected);
 }
 
+// Only a back end that leaves a matmul in parts has to add them.
+using CudaRowOpsTest = BackendTest;
+INSTANTIATE_FOR_CASES(CudaRowOpsTest, CudaCases());
+
+TEST_P(CudaRowOpsTest, ANormAddsPartsInOrder) {
+  constexpr int kRows = 3;
+  constexpr int kWidth = 48;
+  constexpr int kCount = kRows * kWidth;
+  std::vector<float> numbers = RandomNumbers(random_, 4 * kCount);
+  for (float& number : numbers) number /= 3;  // So that sums round.
+  const Tensor all = bench().NewTensor(DType::kF32, 4 * kRows, kWidth, numbers);
+  const float* gain = bench().NewArray(RandomNumbers(random_, kWidth));
+  std::vector<float> sums(kCount);
+  for (int parts = 1; parts <= 4; ++parts) {
+    std::vector<float> expected = RandomNumbers(random_, kCount);
+    const Tensor residual = bench().NewTensor(DType::kF32, kRows, kWidth, expected);
+    backend().AddAndNorm(residual, {all.Rows({0, kRows}), parts, kRows * all.stride}, gain, 1e-6F,
+                         bench().NewTensor(type(), kRows, kWidth));
+    for (int i = 0; i < kCount; ++i) expected[i] += sums[i] += numbers[(parts - 1) * kCount + i];
+    EXPECT_EQ(bench().Read(residual), expected) << parts << " parts";
+  }
+}
+
 using StepTest = BackendTest;
 INSTANTIATE_FOR_BACKENDS(StepTest);
 

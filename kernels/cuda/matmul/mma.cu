@@ -1,9 +1,9 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "kernels/cuda/matmul/gate.cuh"
 #include "kernels/cuda/matmul/mma.h"
 #include "kernels/cuda/matmul/mma_tile.cuh"
-#include "kernels/cuda/weights.h"
 
 namespace longleaf {
 namespace {
@@ -23,35 +23,15 @@ using Int8Tile16 = MmaTile<int8_t, 64, 16, 4, 1, 128, 4>;
 using Int8Tile64 = MmaTile<int8_t, 128, 64, 4, 1, 64, 4>;
 using Int8Tile128 = MmaTile<int8_t, 128, 128, 4, 2, 64, 4>;
 
-constexpr int kMaxParts = 4;
-
-// Parts are whole steps of every tile for such weights.
-int PartInputs(const MatrixShape& weights) {
-  return RoundUp(CeilDiv(weights.inputs, kMaxParts),
-                 weights.int8 ? Int8Tile16::kDepth : Tile16::kDepth);
-}
-
-struct MatmulProblem {
-  const uint4* weights;
-  const float* scales;
-  const float* bias;
-  Tensor x;
-  Tensor out;
-  int experts;
-  int lines;  // Rows of one expert's weights; a gated output has two.
-  int inputs;
-  int part_inputs;
-  bool gated;
-  Gating gating;
-  const int32_t* starts;  // Null unless routed.
-  const int32_t* grouped;
-  int choices_per_x;  // Rows of `out` that read the same row of `x`.
+// Where blocks that share a tile, a part each, leave their sums.
+struct SplitScratch {
   float4* partial_sums;
   unsigned* arrivals;  // For each tile; zero between kernels.
-
-  LONGLEAF_SHARED bool routed() const { return starts != nullptr; }
-  __device__ int OutRow(int slot) const { return routed() ? __ldg(grouped + slot) : slot; }
 };
+
+__device__ int OutRow(const MatmulProblem& p, int slot) {
+  return p.routed() ? p.routes.grouped[slot] : slot;
+}
 
 // Which tile a block computes. Slots are rows, or places in `grouped` when the matmul is routed.
 struct Assignment {
@@ -67,7 +47,7 @@ __device__ Assignment FindRoutedRows(const MatmulProblem& p, int tile) {
   const int run = CeilDiv(p.experts, kWarpThreads);
   const int first = min(static_cast<int>(threadIdx.x % kWarpThreads) * run, p.experts);
   const int last = min(first + run, p.experts);
-  const auto slots_of = [&](int e) { return Range{__ldg(p.starts + e), __ldg(p.starts + e + 1)}; };
+  const auto slots_of = [&](int e) { return Range{p.routes.starts[e], p.routes.starts[e + 1]}; };
   const auto tiles_of = [&](int e) { return CeilDiv(slots_of(e).size(), kRows); };
   int tiles = 0;
 #pragma unroll 4
@@ -105,27 +85,27 @@ __device__ Feeds<T> MakeFeeds(const MatmulProblem& p, const Assignment& tile, in
   const auto line_offset = [&](int line) { return line * line_chunks; };
   const auto row_offset = [&](int row) {
     const int slot = tile.slots.begin + row;
-    return (p.routed() ? p.OutRow(slot) / p.choices_per_x : slot) * row_chunks;
+    return (p.routed() ? OutRow(p, slot) / p.choices_per_x : slot) * row_chunks;
   };
-  return {
-      {p.weights + first_line * line_chunks, first_input, p.lines - tile.first_line, line_offset},
-      {p.x.Row<uint4>(0), first_input, tile.slots.size(), row_offset}};
+  return {{static_cast<const uint4*>(p.weights) + first_line * line_chunks, first_input,
+           p.lines - tile.first_line, line_offset},
+          {p.x.Row<uint4>(0), first_input, tile.slots.size(), row_offset}};
 }
 
 // When each part has its own block, the last to finish adds them all, in order, and returns true.
 template <class T>
-__device__ bool JoinParts(const MatmulProblem& p, Totals<T>& totals) {
+__device__ bool JoinParts(const SplitScratch& scratch, Totals<T>& totals) {
   const unsigned tile = blockIdx.y * gridDim.x + blockIdx.x;
   const auto slot = [&](unsigned part, int fragment) {
-    return p.partial_sums + ((tile * gridDim.z + part) * T::kFragments + fragment) * T::kThreads +
-           threadIdx.x;
+    return scratch.partial_sums +
+           ((tile * gridDim.z + part) * T::kFragments + fragment) * T::kThreads + threadIdx.x;
   };
 #pragma unroll
   for (int i = 0; i < T::kFragments; ++i) {
     __stcg(slot(blockIdx.z, i), totals[i]);
     totals[i] = {};
   }
-  if (!ArrivesLast(p.arrivals + tile, gridDim.z)) return false;
+  if (!ArrivesLast(scratch.arrivals + tile, gridDim.z)) return false;
   for (unsigned part = 0; part < gridDim.z; ++part) {
 #pragma unroll
     for (int i = 0; i < T::kFragments; ++i) totals.Add(i, __ldcg(slot(part, i)));
@@ -157,12 +137,12 @@ __device__ void StoreTotals(const MatmulProblem& p, const Assignment& tile, Tota
       const float sums[2][2] = {{total.x, total.y}, {total.z, total.w}};
       return T::kInt8 ? __fmul_rn(sums[i % 2][row % 2], scales[i]) : sums[i % 2][row % 2];
     };
-    std::byte* out = p.out.Row(p.OutRow(slot));
+    std::byte* out = p.out.Row(OutRow(p, slot));
     if (p.gated) {
 #pragma unroll
       for (int i = 0; i < T::kLineFragments; ++i) {
         const int column = first_line / 16 * 8 + first_line % 8 + 8 * i;
-        const Bf16 gated = __float2bfloat16(Gate(result(2 * i), result(2 * i + 1), p.gating));
+        const Bf16 gated = __float2bfloat16(ApplyGate(result(2 * i), result(2 * i + 1), p.gating));
         if (column < p.out.columns) reinterpret_cast<Bf16*>(out)[column] = gated;
       }
     } else {
@@ -176,7 +156,8 @@ __device__ void StoreTotals(const MatmulProblem& p, const Assignment& tile, Tota
 }
 
 template <class T>
-__global__ void __launch_bounds__(T::kThreads) MmaKernel(MatmulProblem p) {
+__global__ void __launch_bounds__(T::kThreads) MmaKernel(MatmulProblem p, SplitScratch scratch) {
+  WaitForPriorKernel();
   const Assignment tile = Assign<T>(p);
   if (tile.slots.size() == 0) return;
   const bool split = gridDim.z > 1;
@@ -184,7 +165,9 @@ __global__ void __launch_bounds__(T::kThreads) MmaKernel(MatmulProblem p) {
   const int inputs = split ? min(p.inputs - first_input, p.part_inputs) : p.inputs;
   Totals<T> totals;
   SumParts<T>(MakeFeeds<T>(p, tile, first_input), inputs, p.part_inputs, totals);
-  if (split && !JoinParts<T>(p, totals)) return;
+  // Any earlier, and the next kernel's blocks would crowd onto the first free multiprocessors.
+  LaunchDependents();
+  if (split && !JoinParts<T>(scratch, totals)) return;
   StoreTotals<T>(p, tile, totals);
 }
 
@@ -215,30 +198,28 @@ absl::Status Prepare(CudaDevice& device) {
 }
 
 template <class T>
-void LaunchTiles(CudaDevice& device, const MatmulProblem& p) {
-  const bool split = LeavesIdle<T>(device, p) && p.inputs > 0;
+void LaunchTiles(CudaDevice& device, const MatmulProblem& p, const SplitScratch& scratch) {
   dim3 grid(CountRowTiles<T>(p), CeilDiv(p.lines, T::kLines),
-            split ? CeilDiv(p.inputs, p.part_inputs) : 1);
+            LeavesIdle<T>(device, p) ? p.parts() : 1);
   if (p.routed()) std::swap(grid.x, grid.y);
-  const LaunchShape shape{grid, dim3(T::kThreads), sizeof(typename T::Shared), device.stream()};
-  device.Check(Launch(MmaKernel<T>, shape, p), "multiplying matrices");
+  const LaunchShape shape{grid, dim3(T::kThreads), sizeof(typename T::Shared), device.stream(),
+                          /*dependent=*/device.hopper()};
+  device.Check(Launch(MmaKernel<T>, shape, p, scratch), "multiplying matrices");
 }
 
 // Takes the smallest tile that holds `rows`, so that it reads the weights once.
-void LaunchSmallestTile(CudaDevice& device, const MatmulProblem& p, bool int8, int rows) {
-  if (int8) {
-    if (rows <= Int8Tile16::kRows) return LaunchTiles<Int8Tile16>(device, p);
-    if (rows <= Int8Tile64::kRows) return LaunchTiles<Int8Tile64>(device, p);
-    return LaunchTiles<Int8Tile128>(device, p);
+auto ChooseTile(const CudaDevice& device, const MatmulProblem& p, int rows) {
+  if (p.int8) {
+    if (rows <= Int8Tile16::kRows) return LaunchTiles<Int8Tile16>;
+    if (rows <= Int8Tile64::kRows) return LaunchTiles<Int8Tile64>;
+    return LaunchTiles<Int8Tile128>;
   }
-  if (rows <= Tile16::kRows) return LaunchTiles<Tile16>(device, p);
-  if (rows <= Tile32::kRows) return LaunchTiles<Tile32>(device, p);
-  if (rows <= Tile64::kRows) return LaunchTiles<Tile64>(device, p);
+  if (rows <= Tile16::kRows) return LaunchTiles<Tile16>;
+  if (rows <= Tile32::kRows) return LaunchTiles<Tile32>;
+  if (rows <= Tile64::kRows) return LaunchTiles<Tile64>;
   // Wide tiles are never split, so their sums need no room among the partial ones.
-  if (Fits<WideTile>(device) && !LeavesIdle<WideTile>(device, p)) {
-    return LaunchTiles<WideTile>(device, p);
-  }
-  LaunchTiles<Tile128>(device, p);
+  if (Fits<WideTile>(device) && !LeavesIdle<WideTile>(device, p)) return LaunchTiles<WideTile>;
+  return LaunchTiles<Tile128>;
 }
 
 }  // namespace
@@ -257,30 +238,14 @@ absl::StatusOr<MmaMatmul> MmaMatmul::Create(CudaDevice& device) {
   return matmul;
 }
 
-void MmaMatmul::Queue(Tensor x, const Matrix& weights, const Routes& routes, Tensor out) {
-  const MatmulProblem p{
-      .weights = reinterpret_cast<const uint4*>(weights.weights.get()),
-      .scales = reinterpret_cast<const float*>(weights.scales.get()),
-      .bias = reinterpret_cast<const float*>(weights.bias.get()),
-      .x = x,
-      .out = out,
-      .experts = weights.experts,
-      .lines = CountLines(weights),
-      .inputs = weights.inputs,
-      .part_inputs = PartInputs(weights),
-      .gated = weights.gating.has_value(),
-      .gating = weights.gating.value_or(Gating()),
-      .starts = routes.starts,
-      .grouped = routes.grouped,
-      .choices_per_x = out.rows / x.rows,
-      .partial_sums = reinterpret_cast<float4*>(partial_sums_.get()),
-      .arrivals = reinterpret_cast<unsigned*>(arrivals_.get()),
-  };
+void MmaMatmul::Queue(const MatmulProblem& p) {
   // Loads are uneven, so a tile has room for half as many rows again as the average expert gets.
-  const int rows = p.routed()
-                       ? std::min(out.rows / routes.per_row, CeilDiv(3 * out.rows, 2 * p.experts))
-                       : out.rows;
-  LaunchSmallestTile(*device_, p, weights.int8, rows);
+  const int rows =
+      p.routed() ? std::min(p.out.rows / p.routes.per_row, CeilDiv(3 * p.out.rows, 2 * p.experts))
+                 : p.out.rows;
+  const SplitScratch scratch{reinterpret_cast<float4*>(partial_sums_.get()),
+                             reinterpret_cast<unsigned*>(arrivals_.get())};
+  ChooseTile(*device_, p, rows)(*device_, p, scratch);
 }
 
 }  // namespace longleaf

@@ -1,0 +1,88 @@
+// Hopper's matmuls against the portable one, bit for bit, as the back end chooses them.
+#include <algorithm>
+#include <cmath>
+
+#include "base/status.h"
+#include "tests/kernels/product_reference.h"
+
+namespace longleaf {
+namespace {
+
+class HopperMatmulTest : public HopperTest {
+ protected:
+  int UpTo(int most) { return 1 + static_cast<int>(random_() % most); }
+
+  // Both back ends are on one GPU, and so can read each other's memory.
+  void ExpectEqualBits(const MatrixShape& shape, std::initializer_list<int> row_counts,
+                       bool biased = false, int per_row = 0) {
+    HostMatrix weights(random_, shape, biased);
+    weights.RepeatFirstInput();
+    const Matrix matrix = Must(hopper().backend().LoadMatrix(weights.Source()));
+    for (const int rows : row_counts) {
+      SCOPED_TRACE(Cat(NameOfKind(shape), ", ", rows, " rows, ", shape.inputs, " inputs, ",
+                       shape.outputs, " outputs"));
+      const Tensor x = bench().NewTensor(type(), rows, shape.inputs,
+                                         RandomCancellingRows(random_, rows, shape.inputs));
+      const Routes routes = per_row > 0 ? RandomRoutes(rows, 3, per_row, shape.experts) : Routes();
+      const auto multiply = [&](Bench& with) {
+        const Tensor out = NewOutput(OutputType(shape), rows * std::max(per_row, 1), shape.outputs);
+        bench().Finish();
+        per_row > 0 ? with.backend().MultiplyRouted(x, matrix, routes, out)
+                    : with.backend().Multiply(x, matrix, out);
+        with.Finish();
+        return ReadAndCheckMargins(out);
+      };
+      const std::vector<float> expected = multiply(bench());
+      ASSERT_TRUE(std::ranges::all_of(expected, [](float value) { return std::isfinite(value); }));
+      EXPECT_TRUE(SameBits(multiply(hopper()), expected));
+    }
+  }
+};
+INSTANTIATE_FOR_CASES(HopperMatmulTest, HopperCases());
+
+TEST_P(HopperMatmulTest, RandomShapesHaveThePortableBits) {
+  for (int i = 0; i < 30; ++i) {
+    const MatrixShape kind = KindsOfMatrix()[i % 10 == 9 ? 2 : i % 2];
+    const int inputs = i % 5 == 0 ? 16 * UpTo(40) : 64 * UpTo(i % 3 == 0 ? 20 : 8);
+    const int outputs = i % 4 < 2 ? UpTo(inputs > 512 ? 40 : 200) : 8 * UpTo(25);
+    ExpectEqualBits({outputs, inputs, 1, kind.gating, kind.int8}, {UpTo(8 << i % 4), 64 + UpTo(90)},
+                    /*biased=*/UpTo(2) == 1);
+  }
+}
+
+TEST_P(HopperMatmulTest, ExpertsWithManyRowsHaveThePortableBits) {
+  ExpectEqualBits({2050, 80, 3}, {200}, /*biased=*/false, /*per_row=*/2);
+  ExpectEqualBits({1024, 48, 3, Gating()}, {200}, /*biased=*/false, /*per_row=*/2);
+}
+
+// A sum that underflows from below is -0 until it has been added to zero.
+TEST_P(HopperMatmulTest, ZerosHaveThePortableSign) {
+  constexpr int kSize = 72;
+  std::vector<float> tiny(kSize * 64, -0x1p-100F);
+  const Tensor lines = HostTensor(tiny, kSize, 64);
+  const Matrix matrix =
+      Must(backend().LoadMatrix({.experts = {{lines, lines}}, .gating = Gating{.offset = 1}}));
+  const Tensor x = bench().NewTensor(type(), kSize, 64, std::vector(kSize * 64, 0x1p-100F));
+  const Tensor out = bench().NewTensor(type(), kSize, kSize);
+  for (Bench* with : {&bench(), &hopper()}) {
+    bench().Finish();
+    with->backend().Multiply(x, matrix, out);
+    EXPECT_TRUE(SameBits(with->Read(out), std::vector<float>(kSize * kSize)));
+  }
+}
+
+// The tiles follow the card's size, so only real shapes take those that serve a real model.
+TEST_P(HopperMatmulTest, LlamasShapesHaveThePortableBits) {
+  const int divisor = GetParam().emulate ? 32 : 1;
+  for (const int ranks : {1, 8}) {
+    const auto expect = [&](int outputs, int inputs, std::optional<Gating> gating = {}) {
+      ExpectEqualBits({outputs / ranks / divisor, inputs / divisor, 1, gating}, {1, 16, 64, 128});
+    };
+    expect(6144, 4096);
+    expect(4096, 14336);
+    expect(14336, 4096, Gating());
+  }
+}
+
+}  // namespace
+}  // namespace longleaf

@@ -1,0 +1,208 @@
+// Every tile of Hopper's matmuls, whatever the card's size would choose, and the rules that choose.
+#include <functional>
+
+#include "base/status.h"
+#include "kernels/cuda/matmul/persistent.h"
+#include "kernels/cuda/matmul/ring.h"
+#include "kernels/cuda/row_ops.h"
+#include "tests/kernels/product_reference.h"
+
+namespace longleaf {
+namespace {
+
+class MatmulTilesTest : public HopperTest {
+ protected:
+  void SetUp() override {
+    HopperTest::SetUp();
+    if (HasFatalFailure() || IsSkipped()) return;
+    device_ = Must(CudaDevice::Open(0));
+    device_->set_hopper(true);
+  }
+  void TearDown() override {
+    matrix_ = {};
+    device_.reset();
+    HopperTest::TearDown();
+  }
+
+  CudaDevice& device() { return *device_; }
+
+  // Draws a problem, and has the portable kernel solve it.
+  void Pose(const MatrixShape& shape, int rows, const Routes& routes = {}, int x_rows = 0) {
+    HostMatrix weights(random_, shape, /*biased=*/shape.experts == 1 && rows % 2 == 1);
+    weights.RepeatFirstInput();
+    matrix_ = Must(backend().LoadMatrix(weights.Source()));
+    x_rows = x_rows > 0 ? x_rows : rows;
+    x_ = bench().NewTensor(type(), x_rows, shape.inputs,
+                           RandomCancellingRows(random_, x_rows, shape.inputs));
+    routes_ = routes;
+    rows_ = rows;
+    const Tensor out = NewOutput(OutputType(shape), rows, shape.outputs);
+    shape.experts > 1 ? backend().MultiplyRouted(x_, matrix_, routes, out)
+                      : backend().Multiply(x_, matrix_, out);
+    expected_ = bench().Read(out);
+  }
+
+  bool Solves(const std::function<void(const MatmulProblem&)>& queue) {
+    const Tensor out = NewOutput(OutputType(matrix_), rows_, matrix_.outputs);
+    bench().Finish();
+    queue(MatmulProblem::Of(x_, matrix_, routes_, out));
+    Must(device_->Wait());
+    return SameBits(ReadAndCheckMargins(out), expected_);
+  }
+
+ private:
+  std::unique_ptr<CudaDevice> device_;
+  Matrix matrix_;
+  Tensor x_;
+  Routes routes_;
+  int rows_ = 0;
+  std::vector<float> expected_;
+};
+INSTANTIATE_FOR_CASES(MatmulTilesTest, HopperCases());
+
+// A block takes several tiles, and so goes round its ring.
+TEST_P(MatmulTilesTest, EveryRingTileHasThePortableBits) {
+  RingMatmul ring = Must(RingMatmul::Create(device()));
+  int turn = 0;
+  for (const int tile_rows : {8, 16, 32, 64}) {
+    for (const bool gated : {false, true}) {
+      Pose({gated ? 101 : 267, gated ? 1024 : 960, 1,
+            gated ? std::optional(Gating()) : std::nullopt},
+           tile_rows - turn++ % 3);
+      for (const auto& [lines, chunks] : {std::pair{128, 1}, {96, 2}, {64, 2}, {32, 4}, {32, 1}}) {
+        const RingPlan plan{tile_rows, lines, std::min(chunks, 128 / tile_rows), 1 + turn % 2, 1};
+        EXPECT_TRUE(Solves([&](const MatmulProblem& p) { ring.Queue(p, plan); }))
+            << tile_rows << " rows, " << lines << " lines, gated: " << gated;
+      }
+    }
+  }
+}
+
+// Two, three and four parts, the last of them short, and one or several tiles of rows.
+TEST_P(MatmulTilesTest, TheRingsPlanesAddUpToThePortableBits) {
+  RingMatmul ring = Must(RingMatmul::Create(device()));
+  for (const auto [rows, inputs, outputs, tile_rows, chunks] : {std::array{3, 128, 150, 8, 1},
+                                                                {30, 576, 70, 32, 1},
+                                                                {16, 832, 45, 16, 4},
+                                                                {131, 448, 11, 64, 2}}) {
+    Pose({outputs, inputs}, rows);
+    const auto queue = [&](const MatmulProblem& p) {
+      const PartialSums planes =
+          ring.Queue(p, {tile_rows, 32, chunks, 1 + outputs / 64, p.parts()});
+      EXPECT_GT(planes.parts, 1);
+      QueueSumParts(device(), planes, p.bias, p.out);
+    };
+    EXPECT_TRUE(Solves(queue)) << rows << " rows";
+  }
+}
+
+// The first shape leaves by TMA, and its last tiles move back. The second ends inside 16 bytes, and
+// is smaller than a tile.
+TEST_P(MatmulTilesTest, EveryPersistentTileHasThePortableBits) {
+  PersistentMatmul persistent = Must(PersistentMatmul::Create(device()));
+  for (const bool gated : {false, true}) {
+    for (const auto [rows, inputs, lines] : {std::array{267, 272, 272}, {66, 1168, 22}}) {
+      Pose({gated ? lines / 2 : lines, inputs, 1,
+            gated ? std::optional(Gating{1.702F, 7, 1}) : std::nullopt},
+           rows);
+      for (const PersistentTile tile : PersistentTiles(gated)) {
+        for (const bool shares_weights : {false, true}) {
+          EXPECT_TRUE(Solves([&](const MatmulProblem& p) {
+            persistent.Queue(p, {tile, shares_weights});
+          })) << tile.rows
+              << " by " << tile.lines << ", gated: " << gated << ", " << rows << " rows";
+        }
+      }
+    }
+  }
+}
+
+TEST_P(MatmulTilesTest, ManyRowsGoThroughTheWeightsInBands) {
+  PersistentMatmul persistent = Must(PersistentMatmul::Create(device()));
+  Pose({136, 16}, 1100);
+  for (const bool shares_weights : {false, true}) {
+    EXPECT_TRUE(
+        Solves([&](const MatmulProblem& p) { persistent.Queue(p, {{64, 64}, shares_weights}); }));
+  }
+}
+
+TEST_P(MatmulTilesTest, GatheredExpertsHaveThePortableBits) {
+  PersistentMatmul persistent = Must(PersistentMatmul::Create(device()));
+  Must(persistent.PrepareFor({.outputs = 4096, .experts = 2}));
+  bool gated = false;
+  for (const auto [rows, padding, experts] :
+       {std::array{230, 5, 4}, {230, 0, 4}, {9, 1, 40}, {4, 4, 3}}) {
+    gated = !gated;
+    Pose({gated ? 75 : 141, 144, experts, gated ? std::optional(Gating()) : std::nullopt}, 2 * rows,
+         RandomRoutes(rows, padding, 2, experts), gated ? rows : 2 * rows);
+    for (const PersistentTile tile : {PersistentTiles(gated).front(), {64, 64}}) {
+      EXPECT_TRUE(Solves([&](const MatmulProblem& p) { persistent.Queue(p, {tile, false}); }))
+          << rows << " rows, " << tile.rows << " in a tile";
+    }
+  }
+}
+
+constexpr int kH100 = 132;
+
+MatmulProblem Shaped(int rows, int lines, int inputs, bool gated = false) {
+  Matrix weights{{gated ? lines / 2 : lines, inputs}};
+  if (gated) weights.gating = Gating();
+  return MatmulProblem::Of({.rows = rows}, weights, {}, {.rows = rows});
+}
+
+// Llama 3.1 8B's matmuls on one rank and on eight.
+TEST(MatmulPlanTest, TheRingTakesTheTilesThatWereFastestOnAnH100) {
+  const auto plan = [](int rows, int lines, int inputs, bool gated = false) {
+    return PlanRing(Shaped(rows, lines, inputs, gated), kH100, /*reader_adds=*/true);
+  };
+  EXPECT_EQ(plan(1, 6144, 4096), (RingPlan{8, 96, 2, 32, 4}));
+  EXPECT_EQ(plan(16, 6144, 4096), (RingPlan{16, 64, 2, 96, 1}));
+  EXPECT_EQ(plan(1, 4096, 4096), (RingPlan{8, 128, 1, 32, 4}));
+  EXPECT_EQ(plan(64, 4096, 14336), (RingPlan{64, 128, 1, 32, 4}));
+  EXPECT_EQ(plan(32, 28672, 4096, true), (RingPlan{32, 128, 1, 112, 1}));
+  EXPECT_EQ(plan(1, 128256, 4096), (RingPlan{8, 128, 1, 126, 1}));
+  EXPECT_EQ(plan(32, 768, 4096), (RingPlan{32, 32, 4, 24, 4}));
+  EXPECT_EQ(plan(64, 512, 14336), (RingPlan{64, 32, 2, 16, 4}));
+  EXPECT_EQ(plan(8, 3584, 4096, true), (RingPlan{8, 32, 4, 112, 1}));
+  EXPECT_EQ(plan(128, 4096, 4096), std::nullopt);
+}
+
+TEST(MatmulPlanTest, ThePersistentKernelTakesTheTilesThatWereTimedOnAnH100) {
+  const auto plan = [](int rows, int lines, bool gated = false) {
+    return PlanPersistent(Shaped(rows, lines, 4096, gated), kH100);
+  };
+  EXPECT_EQ(plan(128, 6144), (PersistentPlan{{64, 96}, true}));
+  EXPECT_EQ(plan(128, 4096), (PersistentPlan{{64, 64}, true}));
+  EXPECT_EQ(plan(128, 28672, true), (PersistentPlan{{128, 224}, false}));
+  EXPECT_EQ(plan(256, 6144), (PersistentPlan{{128, 96}, true}));
+  EXPECT_EQ(plan(256, 4096), (PersistentPlan{{128, 64}, true}));
+  EXPECT_EQ(plan(256, 28672, true), (PersistentPlan{{128, 224}, true}));
+  EXPECT_EQ(plan(4096, 6144), (PersistentPlan{{128, 192}, true}));
+  EXPECT_EQ(plan(4096, 4096), (PersistentPlan{{128, 128}, true}));
+  EXPECT_EQ(plan(4096, 28672, true), (PersistentPlan{{128, 256}, true}));
+}
+
+TEST(MatmulPlanTest, AnyRingPlanCoversItsRowsAndFitsTheScratch) {
+  std::mt19937 random(1);
+  const auto up_to = [&](int bits) {
+    return 1 + static_cast<int>(random() % (2U << random() % bits));
+  };
+  int split = 0;
+  for (int i = 0; i < 20000; ++i) {
+    const int multiprocessors = up_to(8);
+    const MatmulProblem p = Shaped(up_to(12), 2 * up_to(16), 64 * up_to(9), i % 4 == 0);
+    const std::optional<RingPlan> plan = PlanRing(p, multiprocessors, /*reader_adds=*/i % 3 == 0);
+    ASSERT_TRUE(plan || p.out.rows > RingPlan::kMaxTileRows);
+    if (!plan) continue;
+    ASSERT_GE(plan->tile_rows, std::min(p.out.rows, RingPlan::kMaxTileRows));
+    ASSERT_EQ(p.part_inputs % (64 * plan->chunks), 0);
+    if (plan->planes == 1) continue;
+    ++split;
+    ASSERT_LE(int64_t{4} * plan->planes * p.out.rows * PlaneStride(p),
+              MaxPlaneBytes(multiprocessors));
+  }
+  EXPECT_GT(split, 1000);
+}
+
+}  // namespace
+}  // namespace longleaf
