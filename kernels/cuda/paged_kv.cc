@@ -21,6 +21,10 @@ struct Background {
   CudaEvent done;
 };
 
+Queue QueueOf(CudaDevice& device, bool hopper) {
+  return {device.stream(), device.multiprocessors(), device.smem_limit(), hopper};
+}
+
 // Unless the configuration says otherwise, each slice has its own.
 std::vector<int32_t> SummaryOfEachSlice(const KvConfig& config) {
   if (!config.summary_of_slice.empty()) return config.summary_of_slice;
@@ -33,6 +37,7 @@ class CudaKv final : public PagedKv {
  public:
   CudaKv(CudaDevice& device, const KvConfig& config, Memory memory, Background background)
       : device_(device),
+        hopper_(device.hopper()),
         shape_(config.shape),
         max_rows_(config.max_rows),
         summary_of_slice_(SummaryOfEachSlice(config)),
@@ -50,8 +55,8 @@ class CudaKv final : public PagedKv {
     if (empty()) return;
     LONGLEAF_CHECK(batch.row_count > 0 && batch.row_count <= max_rows_);
     device_.Check(ComputeTurns(queue(), store_, memory_.rotation, batch), "computing angles");
-    device_.Check(MakePlan(queue(), store_, memory_.plan, batch), "planning attention");
-    if (store_.rule.retrieves()) {
+    device_.Check(MakePlan(queue(), store_, memory_.attention.plan, batch), "planning attention");
+    if (store_.ChoosesBlocks()) {
       device_.Check(BeginCacheStep(queue(), memory_.retrieval.cache), "ageing retrieved blocks");
     }
   }
@@ -63,10 +68,9 @@ class CudaKv final : public PagedKv {
 
   void Attend(const Batch& batch, const AttentionLayer& layer, Tensor out) override {
     const Scratch scratch = memory_.scratch;
-    device_.Check(
-        AttendPlanned(queue(), store_, memory_.plan, scratch, memory_.parking, batch, layer, out),
-        "attending");
-    if (!store_.rule.retrieves()) return;
+    device_.Check(AttendPlanned(queue(), store_, memory_.attention, scratch, batch, layer, out),
+                  "attending");
+    if (!store_.ChoosesBlocks()) return;
     const Retrieval& retrieval = memory_.retrieval;
     device_.Check(SelectBlocks(queue(), store_, retrieval.selection, scratch, batch, Locate(layer)),
                   "selecting blocks");
@@ -142,7 +146,7 @@ class CudaKv final : public PagedKv {
   }
 
   std::vector<int32_t> SelectedBlocks(int row, int head) override {
-    if (!store_.rule.retrieves()) return {};
+    if (!store_.ChoosesBlocks()) return {};
     std::vector<int32_t> blocks(store_.rule.retrieve, -1);
     device_.Download(blocks.data(), memory_.retrieval.selection.List(row, head),
                      std::span(blocks).size_bytes());
@@ -157,7 +161,7 @@ class CudaKv final : public PagedKv {
 
  private:
   bool empty() const { return shape_.slices == 0; }
-  Queue queue() { return {device_.stream(), device_.multiprocessors()}; }
+  Queue queue() { return QueueOf(device_, hopper_); }
   Layer Locate(const AttentionLayer& layer) const {
     return {layer, summary_of_slice_[layer.first_slice]};
   }
@@ -207,6 +211,7 @@ class CudaKv final : public PagedKv {
   }
 
   CudaDevice& device_;
+  const bool hopper_;  // A store keeps the set of kernels that it was made for.
   const KvShape shape_;
   const int max_rows_;
   const std::vector<int32_t> summary_of_slice_;
@@ -228,9 +233,8 @@ absl::Status CheckShape(const KvConfig& config) {
   if (shape.rule.block <= 0 || shape.rule.block % 16 != 0) {
     return InvalidArgument("a block must hold a multiple of 16 tokens, not ", shape.rule.block);
   }
-  if (shape.rule.retrieves() && shape.rule.retrieve < 1) {
-    return InvalidArgument("a selector must retrieve at least one block, not ",
-                           shape.rule.retrieve);
+  if (shape.rule.retrieve < 0) {
+    return InvalidArgument("a selector cannot retrieve ", shape.rule.retrieve, " blocks");
   }
   if (2 * std::ssize(config.rotary.frequencies) > shape.head_size) {
     return InvalidArgument("cannot rotate ", 2 * config.rotary.frequencies.size(),
@@ -250,9 +254,10 @@ absl::Status CheckShape(const KvConfig& config) {
 
 absl::StatusOr<std::unique_ptr<PagedKv>> Create(CudaDevice& device, const KvConfig& config) {
   RETURN_IF_ERROR(CheckShape(config));
-  device.MakeCurrent();
+  const Queue queue = QueueOf(device, device.hopper());
   const PlaneFormat format = {config.shape.head_size, config.shape.int8};
-  RETURN_IF_ERROR(CudaStatus(SetUpAttention(format), "loading attention"));
+  RETURN_IF_ERROR(CudaStatus(SetUpWrite(queue), "loading the page write"));
+  RETURN_IF_ERROR(CudaStatus(SetUpAttention(queue, format), "loading attention"));
   RETURN_IF_ERROR(CudaStatus(SetUpRetrieved(format), "loading retrieval"));
   Background background;
   ASSIGN_OR_RETURN(background.stream, device.CreateStream());

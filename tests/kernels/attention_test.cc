@@ -32,7 +32,7 @@ TEST_P(AttentionTest, MatchesTheDefinition) {
   }
 }
 
-// Long enough for splits of three sizes, with the last rows in the third. Prefill allows for so
+// Long enough for splits of two sizes, with the last rows in the second. Prefill allows for so
 // many heads that a GPU sees no need to share its splits out.
 TEST_P(AttentionTest, JoinsManySplitsAlikeInPrefillAndDecoding) {
   constexpr int kLoaded = 8160;
@@ -64,7 +64,7 @@ TEST_P(AttentionTest, ChunksChangeNoBit) {
     SCOPED_TRACE(name);
     const AttentionModel model = {.rule = rule, .int8 = int8, .group_heads = 3, .layer_heads = {1}};
     std::vector<int> chunks = {1, 5, 66, 59, 1, 13};
-    if (!rule.retrieves()) chunks.insert(chunks.end(), {109, 1, 1, 1, 33});  // Across a split.
+    if (!rule.retrieves()) chunks.insert(chunks.end(), {109, 1, 1, 1, 33});  // Across a tile.
     const auto tokens = RandomTokens(random_, model, std::reduce(chunks.begin(), chunks.end()));
     KvRig rig(bench(), type(), model);
     const auto whole = rig.Feed(rig.Open(), tokens, 290);

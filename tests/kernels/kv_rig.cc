@@ -1,6 +1,7 @@
 #include "tests/kernels/kv_rig.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <numeric>
@@ -30,6 +31,12 @@ uint64_t NextRig() {
 template <class T>
 void Send(Backend& backend, T* to, const std::vector<T>& from) {
   backend.Upload(to, from.data(), from.size() * sizeof(T));
+}
+
+// Up to four parts add up to `x`, though three or four do so only in order.
+float PartOf(float x, int part, int parts) {
+  if (parts <= 2) return x / static_cast<float>(parts);
+  return std::array{1.0F, 0x1p30F, -0x1p30F, x}[4 - parts + part];
 }
 
 Row MakeRow(const Work& work, int index, int committed, int segment) {
@@ -104,7 +111,7 @@ KvRig::KvRig(Bench& bench, DType type, const AttentionModel& model, const RigOpt
   device_segments_ = bench.NewArray(std::vector<Segment>(options.max_rows));
   const int entries = options.max_context / model.rule.block + kStates * options.pages;
   device_pages_ = reinterpret_cast<PageRef*>(bench.NewBytes(entries * sizeof(PageRef)));
-  qkv_ = bench.NewTensor(DType::kF32, options.max_rows, model.TokenSize());
+  qkv_ = bench.NewTensor(DType::kF32, options.parts * options.max_rows, model.TokenSize());
   out_ = bench.NewTensor(type, options.max_rows, widest * model.group_heads * model.head_size);
 }
 
@@ -155,7 +162,6 @@ int KvRig::FirstUnsealedPage(int position) const {
 
 void KvRig::Upload(const std::vector<Work>& works) {
   std::vector<Row> rows;
-  std::vector<PageRef> table;
   segments_.clear();
   tokens_.clear();
   batch_ = {device_rows_, device_segments_, device_pages_, 0, true};
@@ -164,8 +170,8 @@ void KvRig::Upload(const std::vector<Work>& works) {
     const int count = static_cast<int>(work.tokens.size());
     const int index = static_cast<int>(segments_.size());
     segments_.push_back({static_cast<int>(rows.size()), count, sequence.length,
-                         std::max(sequence.imported, sequence.length + work.stored_nodes),
-                         static_cast<int>(table.size()), sequence.state});
+                         std::max(sequence.imported, sequence.length + work.stored_nodes), 0,
+                         sequence.state});
     batch_.short_segments &= count <= kMaxTreeNodes;
     for (int i = 0; i < count; ++i) {
       rows.push_back(MakeRow(work, i, sequence.length, index));
@@ -174,12 +180,17 @@ void KvRig::Upload(const std::vector<Work>& works) {
     while (std::ssize(sequence.pages) * model_.rule.block <= rows.back().slot) {
       sequence.pages.push_back(NewPage(true));
     }
-    for (Page& page : sequence.pages) {
+  }
+  std::vector<PageRef> table;
+  for (int index = static_cast<int>(works.size()) - 1; index >= 0; --index) {
+    table.push_back({kNowhere, kNowhere, 1});
+    segments_[index].first_entry = static_cast<int>(table.size());
+    for (Page& page : sequences_[works[index].sequence].pages) {
       page.ref.home = page.device ? *page.device : page.host ? ~*page.host : kNowhere;
       table.push_back(page.ref);
     }
-    table.push_back({kNowhere, kNowhere, 1});
   }
+  table.push_back({kNowhere, kNowhere, 1});
   batch_.row_count = bench_.backend().PadRows(static_cast<int>(rows.size()));
   LONGLEAF_CHECK(batch_.row_count <= options_.max_rows);
   rows.resize(batch_.row_count);
@@ -187,13 +198,19 @@ void KvRig::Upload(const std::vector<Work>& works) {
   Send(bench_.backend(), device_rows_, rows);
   Send(bench_.backend(), device_segments_, segments_);
   Send(bench_.backend(), device_pages_, table);
-
-  std::vector<float> qkv(batch_.row_count * qkv_.stride, NAN);
-  for (int row = 0; row < std::ssize(tokens_); ++row) {
-    std::ranges::copy(*tokens_[row], &qkv[row * qkv_.stride]);
-  }
-  Send(bench_.backend(), qkv_.Row<float>(0), qkv);
+  UploadTokens();
   kv_->Copy({});  // The pass may write where a background copy still reads.
+}
+
+void KvRig::UploadTokens() {
+  for (int part = 0; part < options_.parts; ++part) {
+    std::vector<float> qkv(batch_.row_count * qkv_.stride, NAN);
+    for (int row = 0; row < std::ssize(tokens_); ++row) {
+      std::ranges::transform(*tokens_[row], &qkv[row * qkv_.stride],
+                             [&](float x) { return PartOf(x, part, options_.parts); });
+    }
+    Send(bench_.backend(), qkv_.Row<float>(int64_t{part} * options_.max_rows), qkv);
+  }
 }
 
 void KvRig::RunLayer(int layer, bool attend) {
@@ -206,7 +223,9 @@ void KvRig::RunLayer(int layer, bool attend) {
   bench_.backend().Replay(key, [&] {
     if (layer == 0) kv_->Prepare(batch_);
     const int end = first + model_.LayerSize(slices.heads);
-    kv_->Write(batch_, slices, qkv_.Rows(rows).Columns({first, end}));
+    kv_->Write(
+        batch_, slices,
+        {qkv_.Rows(rows).Columns({first, end}), options_.parts, options_.max_rows * qkv_.stride});
     if (attend) kv_->Attend(batch_, slices, out_.Rows(rows).Columns({0, outputs}));
   });
 }
@@ -300,12 +319,21 @@ std::vector<Attended> KvRig::Feed(int sequence, std::span<const Token> tokens, i
 
 void KvRig::Load(int sequence, std::span<const Token> tokens) {
   while (!tokens.empty()) {
-    const int count = std::min({256, Reach(sequence), static_cast<int>(tokens.size())});
+    const int count =
+        std::min({256, options_.max_rows, Reach(sequence), static_cast<int>(tokens.size())});
     const std::vector<Work> works = {{sequence, tokens.first(count)}};
     Upload(works);
     for (int layer = 0; layer < std::ssize(layers_); ++layer) RunLayer(layer, /*attend=*/false);
     Commit(works);
     tokens = tokens.subspan(count);
+  }
+}
+
+void KvRig::Preload(int sequence, std::span<const Token> tokens) {
+  if (model_.rule.selector == Selector::kRepresentatives) {
+    Feed(sequence, tokens);
+  } else {
+    Load(sequence, tokens);
   }
 }
 

@@ -1,5 +1,6 @@
 // Drives a PagedKv as the engine would, and as awkwardly as its contract allows: pages are
-// scattered and start as NaN, freed places are reused at once, and dead entries point nowhere.
+// scattered and start as NaN, freed places are reused at once, dead entries point nowhere, and the
+// sequences' tables are out of order.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -27,6 +28,7 @@ struct RigOptions {
   int max_rows = 384;
   int max_heads = 0;  // At least the widest layer's.
   int max_context = 1 << 14;
+  int parts = 1;              // In which a matmul leaves the inputs. Only on CUDA.
   bool reads_blocks = false;  // Slow, since each list waits for the queue.
 };
 
@@ -61,6 +63,8 @@ class KvRig {
   std::vector<Attended> Feed(int sequence, std::span<const Token> tokens, int chunk = 256);
   // Writes a chain without attending, which is quick.
   void Load(int sequence, std::span<const Token> tokens);
+  // The same, but attends if the rule ranks keys by the attention that they drew.
+  void Preload(int sequence, std::span<const Token> tokens);
   // Lengthens a sequence of full pages by more entries for one of them. Never close it afterwards.
   void Repeat(int sequence, int page, int times);
 
@@ -92,6 +96,7 @@ class KvRig {
   void Release(std::optional<int>& place, Pool& pool);
   int FirstUnsealedPage(int position) const;
   void Upload(const std::vector<Work>& works);
+  void UploadTokens();
   void RunLayer(int layer, bool attend);
   void Commit(const std::vector<Work>& works);
   void Evict(Sequence& sequence);

@@ -60,8 +60,7 @@ class TreeAttentionTest : public BackendTest {
     KvRig rig(bench(), type(), model, options);
     const int drafted = rig.Open();
     const int plain = rig.Open();
-    rig.Feed(drafted, prompt, 64);
-    rig.Feed(plain, prompt, 64);
+    for (const int sequence : {drafted, plain}) rig.Preload(sequence, prompt);
 
     const auto chains = AsChains(rig, drafted, nodes, parents);
     const auto tree = rig.Step({{drafted, nodes, parents, 0, path}}).front();
@@ -80,7 +79,7 @@ TEST_P(TreeAttentionTest, NodesEqualChainsUnderEveryRule) {
     SCOPED_TRACE(name);
     const bool one_page = rule.selector == Selector::kRepresentatives;
     const int nodes = one_page ? 16 : 64;
-    const int context = one_page ? 99 : 247;
+    const int context = one_page ? 99 : 503;
     // Any deeper, and a node could choose a block that is not committed.
     const int depth = rule.indexed() ? rule.window - context % rule.block : 40;
     CheckTree({.rule = rule, .int8 = int8, .group_heads = 3, .layer_heads = {1}}, context,
@@ -92,12 +91,15 @@ TEST_P(TreeAttentionTest, NodesEqualChainsUnderEveryRule) {
 TEST_P(TreeAttentionTest, NodesShareCommittedSplits) {
   const AttentionModel model = {
       .rule = {.block = 64}, .head_size = 128, .group_heads = 5, .layer_heads = {1}};
-  CheckTree(model, 300, RandomTree(random_, 20, 20), 19);
+  CheckTree(model, 560, RandomTree(random_, 20, 20), 19);
+  // A node has too many members for the decoding kernel.
+  CheckTree({.int8 = true, .group_heads = 9, .layer_heads = {1}}, 630, RandomTree(random_, 8, 8),
+            7);
 }
 
 // With so many heads allowed for, the scratch has too few slots to share the splits out.
 TEST_P(TreeAttentionTest, NodesEqualChainsWhenScratchRunsOut) {
-  CheckTree({.group_heads = 4, .layer_heads = {1}}, 280, RandomTree(random_, 40, 40), 39,
+  CheckTree({.group_heads = 4, .layer_heads = {1}}, 530, RandomTree(random_, 40, 40), 39,
             {.max_rows = 64, .max_heads = 4096});
 }
 

@@ -2,19 +2,31 @@
 // with a selector, the sinks and the unsealed rest.
 #pragma once
 
+#include <optional>
+
 #include "kernels/cuda/kv/plan.h"
+#include "kernels/cuda/kv/prefill.h"
 
 namespace longleaf::cuda_kv {
 
-// Once on each device, before the first launch.
-cudaError_t SetUpAttention(PlaneFormat format);
+struct Attention {
+  Plan plan;
+  float* parking = nullptr;            // For the mma.sync kernels' totals between parts.
+  std::optional<PrefillMaps> prefill;  // If wide tasks go to Hopper's kernel.
+};
 
-// Floats in which the resident blocks keep their totals between splits.
+// Once on each device, before the first launch.
+cudaError_t SetUpAttention(Queue queue, PlaneFormat format);
+
+// Members in a wide task of the mma.sync kernel.
+inline constexpr int kWideMembers = 128;
+
+// In floats.
 int64_t ParkingSize(PlaneFormat format, int multiprocessors);
 
 // With a selector it also leaves the log-sums, for the retrieved blocks to be joined with.
-cudaError_t AttendPlanned(Queue queue, const Store& store, const Plan& plan, Scratch scratch,
-                          float* parking, const Batch& batch, const AttentionLayer& layer,
+cudaError_t AttendPlanned(Queue queue, const Store& store, const Attention& attention,
+                          Scratch scratch, const Batch& batch, const AttentionLayer& layer,
                           Tensor out);
 
 }  // namespace longleaf::cuda_kv

@@ -5,7 +5,6 @@
 #include <numbers>
 
 #include "base/status.h"
-#include "kernels/cuda/kv/attention.h"
 
 namespace longleaf::cuda_kv {
 namespace {
@@ -28,11 +27,14 @@ class Allocator {
     AddStore();
     AddRotation();
     AddPlan();
-    if (shape_.rule.retrieves()) AddRetrieval();
+    if (memory_.store.ChoosesBlocks()) AddRetrieval();
     memory_.scratch.data = Array<float>(memory_.scratch.size, "attention's scratch");
     memory_.kept_rows = Array<int32_t>(config_.max_rows, "the kept rows");
     memory_.filled_pages = Array<FilledPage>(config_.max_rows, "the filled pages");
     RETURN_IF_ERROR(failure_);
+    if (UsesPrefill()) {
+      ASSIGN_OR_RETURN(memory_.attention.prefill, SetUpPrefill(memory_.store, query_vectors_));
+    }
     if (capacity_.host_pages > 0) {
       ASSIGN_OR_RETURN(memory_.host_pool,
                        PinnedPool::Create(device_, capacity_.host_pages, shape_.HostPageBytes()));
@@ -65,6 +67,16 @@ class Allocator {
     return array;
   }
 
+  // An array that a tensor map may describe.
+  template <class T>
+  T* WithMargin(int64_t count, std::string_view what) {
+    constexpr int64_t kMargin = kMapMargin / sizeof(T);
+    T* array = Array<T>(kMargin + count, what);
+    return array == nullptr ? nullptr : array + kMargin;
+  }
+
+  bool UsesPrefill() const { return device_.hopper() && PrefillTakes(memory_.store); }
+
   void NeedScratch(int64_t floats) {
     memory_.scratch.size = std::max(memory_.scratch.size, floats);
   }
@@ -84,7 +96,7 @@ class Allocator {
              .score_scale = static_cast<float>(std::numbers::log2e / std::sqrt(shape_.head_size))};
     const int64_t slices = shape_.slices;
     store.device_pool =
-        Array<std::byte>(capacity_.device_pages * store.DevicePageBytes(), "the KV pool");
+        WithMargin<std::byte>(capacity_.device_pages * store.DevicePageBytes(), "the KV pool");
     store.summaries =
         Array<Bf16>(int64_t{capacity_.page_ids} * store.page_summaries * store.summary_width,
                     "the blocks' summaries");
@@ -100,9 +112,10 @@ class Allocator {
     const int64_t layer_members = store.FirstMember(0, config_.max_heads);
     const int64_t members =
         store.KeepsQueries() ? store.FirstMember(0, store.slices) : layer_members;
-    store.near_queries = Array<Bf16>(members * store.head_size, "the queries");
-    if (store.rule.moves_far_keys()) {
-      store.far_queries = Array<Bf16>(layer_members * store.head_size, "the far queries");
+    query_vectors_ = members + (store.rule.moves_far_keys() ? layer_members : 0);
+    store.near_queries = WithMargin<Bf16>(query_vectors_ * store.head_size, "the queries");
+    if (store.rule.moves_far_keys() && failure_.ok()) {
+      store.far_queries = store.near_queries + members * store.head_size;
     }
     store.index_queries = Array<Bf16>(
         int64_t{config_.max_rows} * config_.max_heads * store.rule.index_size, "the index queries");
@@ -126,18 +139,18 @@ class Allocator {
     const int64_t parts = FarParts(rule) + Splits(rule).Containing(config_.max_context) + 1;
     const int64_t slot_size =
         int64_t{config_.max_heads} * shape_.group_heads * (shape_.head_size + 2);
-    Plan& plan = memory_.plan;
+    Plan& plan = memory_.attention.plan;
     plan.slots = static_cast<int>(Room(std::min(config_.max_rows * parts, kMaxSlots), slot_size));
     plan.max_heads = config_.max_heads;
+    plan.wide_members = UsesPrefill() ? PrefillMembers(shape_.head_size) : kWideMembers;
     NeedScratch(plan.slots * slot_size);
     plan.counters = Array<PlanCounters>(1, "attention's plan");
     plan.segments = Array<SegmentPlan>(config_.max_rows, "attention's plan");
-    for (Task*& tasks : plan.tasks) {
-      tasks = Array<Task>(MaxTasks(plan.slots, config_.max_rows, shape_.group_heads),
-                          "attention's plan");
-    }
-    memory_.parking = Array<float>(ParkingSize(memory_.store.Format(), device_.multiprocessors()),
-                                   "attention's running totals");
+    plan.max_tasks = static_cast<int>(MaxTasks(plan.slots, config_.max_rows, shape_.group_heads));
+    plan.tasks = Array<Task>(int64_t{kTaskKinds} * plan.max_tasks, "attention's plan");
+    memory_.attention.parking =
+        Array<float>(ParkingSize(memory_.store.Format(), device_.multiprocessors()),
+                     "attention's running totals");
   }
 
   void AddRetrieval() {
@@ -191,6 +204,7 @@ class Allocator {
   const KvShape& shape_;
   const KvCapacity& capacity_;
   Memory memory_;
+  int64_t query_vectors_ = 0;
   absl::Status failure_;
 };
 

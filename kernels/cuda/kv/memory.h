@@ -7,8 +7,8 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/cuda/device.h"
+#include "kernels/cuda/kv/attention.h"
 #include "kernels/cuda/kv/pinned_pool.h"
-#include "kernels/cuda/kv/plan.h"
 #include "kernels/cuda/kv/retrieved.h"
 #include "kernels/cuda/kv/write.h"
 
@@ -18,10 +18,9 @@ namespace longleaf::cuda_kv {
 struct Memory {
   Store store;
   Rotation rotation;
-  Plan plan;
-  Retrieval retrieval;  // Only with a selector.
+  Attention attention;
+  Retrieval retrieval;  // Only where blocks are chosen.
   Scratch scratch;
-  float* parking = nullptr;
   int32_t* kept_rows = nullptr;  // `max_rows` of each.
   FilledPage* filled_pages = nullptr;
 

@@ -14,7 +14,7 @@ class SegmentPlanner {
         rows_(batch.rows),
         segment_(segment),
         wide_(segment.rows > kMaxTreeNodes),
-        tree_(rows_[segment.first_row].ancestors != 0) {}
+        tree_(!wide_ && HasBranches()) {}
 
   __device__ SegmentPlan Run(int multiprocessors) {
     const SegmentPlan shared = Decide(multiprocessors);
@@ -36,6 +36,30 @@ class SegmentPlanner {
   }
 
  private:
+  __device__ static bool InOrder(uint64_t ancestors) { return (ancestors & (ancestors + 1)) == 0; }
+
+  // A tree without any is a chain.
+  __device__ bool HasBranches() const {
+    bool branches = false;
+    for (int row = Lane(); row < segment_.rows; row += kLanes) {
+      branches |= !InOrder(rows_[segment_.first_row + row].ancestors);
+    }
+    return __any_sync(kAllLanes, branches);
+  }
+
+  __device__ TaskKind KindOf(int unit, bool gathers) const {
+    if (wide_) return kWideTask;
+    if (unit > kDecodeMembers) return kNarrowTask;
+    return gathers ? kNodeTask : kDecodeTask;
+  }
+  __device__ int TaskMembers() const { return wide_ ? plan_.wide_members : kNarrowMembers; }
+
+  // How many parts a segment has, up to the one that holds a position.
+  __device__ int PartsThrough(const SegmentPlan& shared, int position) const {
+    const int split = Splits(store_.rule).Containing(position);
+    return FarParts(store_.rule) + split + 1 - shared.first_split;
+  }
+
   // The lowest and the highest position among some rows.
   __device__ int2 Extremes(int first_row, int last_row) const {
     int2 extremes = {rows_[first_row].position, rows_[last_row].position};
@@ -52,14 +76,13 @@ class SegmentPlanner {
   // Spreads the parts if the slots last, unless the rows alone fill the GPU. Which segments get
   // the last slots is a race, and changes only the speed.
   __device__ SegmentPlan Decide(int multiprocessors) const {
-    const Splits splits(store_.rule);
     const int2 positions = Extremes(segment_.first_row, segment_.first_row + segment_.rows - 1);
     SegmentPlan shared;
-    shared.first_split = splits.Containing(store_.rule.WindowEdge(positions.x));
-    shared.parts = FarParts(store_.rule) + splits.Containing(positions.y) + 1 - shared.first_split;
+    shared.first_split = Splits(store_.rule).Containing(store_.rule.WindowEdge(positions.x));
+    shared.parts = PartsThrough(shared, positions.y);
     const int slots = segment_.rows * shared.parts;
-    const int blocks =
-        CeilDiv(segment_.rows * store_.group_heads, TaskMembers(wide_)) * plan_.max_heads;
+    const int blocks = CeilDiv(segment_.rows * store_.group_heads, TaskMembers()) * plan_.max_heads;
+    if (wide_ && Lane() == 0) atomicMax(&plan_.counters->highest, positions.y);
     if (shared.parts == 1 || NeverSpreads(store_.rule) || slots > plan_.slots ||
         (wide_ && blocks >= multiprocessors)) {
       return shared;
@@ -73,12 +96,13 @@ class SegmentPlanner {
   // Covers `parts` for `members`, of which each run of `unit` can share tasks. Later rows and parts
   // take longer, so they are handed out first.
   __device__ void AddTasks(const SegmentPlan& shared, Range members, int unit, Range parts) const {
-    const int size = TaskMembers(wide_);
+    const int size = TaskMembers();
     const int unit_tiles = CeilDiv(unit, size);
     const int tiles = members.size() / unit * unit_tiles;
     const int count = tiles * (shared.spread ? parts.size() : 1);
-    Task* tasks = (wide_ ? plan_.tasks[1] : plan_.tasks[0]) +
-                  Claim(&plan_.counters->tasks[wide_ ? 1 : 0], count);
+    const bool gathers = tree_ && unit == store_.group_heads;
+    const TaskKind kind = KindOf(unit, gathers);
+    Task* tasks = plan_.List(kind) + Claim(&plan_.counters->tasks[kind], count);
     for (int i = Lane(); i < count; i += kLanes) {
       const int unit_begin = members.begin + i % tiles / unit_tiles * unit;
       const int begin = unit_begin + i % tiles % unit_tiles * size;
@@ -86,16 +110,17 @@ class SegmentPlanner {
       const int first_row = begin / store_.group_heads;
       const int2 positions = Extremes(first_row, (end - 1) / store_.group_heads);
       const int part = parts.begin + i / tiles;
-      const uint64_t ancestors = unit == store_.group_heads ? rows_[first_row].ancestors : 0;
-      const bool in_order = (ancestors & (ancestors + 1)) == 0;
+      const Range own_parts =
+          shared.spread ? Range{part, part + 1} : Range{0, PartsThrough(shared, positions.y)};
+      const uint64_t ancestors = gathers ? rows_[first_row].ancestors : 0;
       tasks[count - 1 - i] = {.plan = shared,
                               .members = {begin, end},
-                              .parts = shared.spread ? Range{part, part + 1} : parts,
+                              .parts = own_parts,
                               .lowest = positions.x,
                               .highest = positions.y,
                               .first_entry = segment_.first_entry,
                               .committed = segment_.committed,
-                              .ancestors = in_order ? 0 : ancestors};
+                              .ancestors = InOrder(ancestors) ? 0 : ancestors};
     }
   }
 

@@ -5,11 +5,16 @@
 // goes through them all, or each part has a task and a later kernel joins; the bits are the same.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/cuda/kv/store.h"
 
 namespace longleaf::cuda_kv {
 
-// Splits lie at fixed positions. They hold 256 keys up to position 2,048 and double each time the
+// Within a part, keys are folded in ascending tiles that are aligned to their position.
+inline constexpr int kTileKeys = 128;
+
+// Splits lie at fixed positions. They hold 512 keys up to position 8,192 and double each time the
 // position quadruples, until it has passed the window: a million keys make about 250.
 class Splits {
  public:
@@ -18,25 +23,25 @@ class Splits {
   LONGLEAF_SHARED int Containing(int position) const {
     Level level;
     while (Ends(level) && position >= level.end) level = level.Next();
-    return level.first_split + (position - level.begin) / level.keys;
+    return level.first_split + ((position - level.begin) >> level.log_keys);
   }
   LONGLEAF_SHARED Range Keys(int split) const {
     Level level;
     while (Ends(level) && split >= level.Next().first_split) level = level.Next();
-    const int begin = level.begin + (split - level.first_split) * level.keys;
-    return {begin, begin + level.keys};
+    const int begin = level.begin + ((split - level.first_split) << level.log_keys);
+    return {begin, begin + (1 << level.log_keys)};
   }
 
  private:
   // Splits of one size.
   struct Level {
     int first_split = 0;
-    int keys = 256;
+    int log_keys = 9;
     int begin = 0;
-    int end = 2048;
+    int end = 8192;
 
     LONGLEAF_SHARED Level Next() const {
-      return {first_split + (end - begin) / keys, 2 * keys, end, 4 * end};
+      return {first_split + ((end - begin) >> log_keys), log_keys + 1, end, 4 * end};
     }
   };
 
@@ -56,23 +61,57 @@ LONGLEAF_SHARED inline bool NeverSpreads(const AttentionRule& rule) {
          Splits(rule).Keys(0).size() % rule.block == 0;
 }
 
-// Short segments go to tasks of up to 64 members, and long ones to tasks of up to 128.
-LONGLEAF_SHARED constexpr int TaskMembers(bool wide) { return wide ? 128 : 64; }
+// Each kind has its list in the plan. Long segments make wide tasks, whose size is their kernel's.
+// Short ones make the other kinds, which one kernel takes in this order.
+enum TaskKind : uint8_t {
+  kWideTask,
+  kNarrowTask,  // Up to kNarrowMembers.
+  kNodeTask,    // Up to kDecodeMembers, of a tree's node.
+  kDecodeTask,  // Up to kDecodeMembers, whose keys all lie at their positions.
+  kTaskKinds,
+};
+inline constexpr int kNarrowMembers = 64;
+inline constexpr int kDecodeMembers = 8;
 
-// What all rows of a segment share. Row r's partial of part p has slot `first_slot + r * parts +
-// p`.
+// What all rows of a segment share.
 struct SegmentPlan {
   int first_split = 0;
   int parts = 0;
   int first_slot = 0;
   bool spread = false;  // Whether each part has its own tasks.
+
+  // Where the partials of a spread segment wait to be joined.
+  LONGLEAF_SHARED int Slot(int row, int part) const { return first_slot + row * parts + part; }
+};
+
+// The keys of one of a segment's parts.
+class Part {
+ public:
+  LONGLEAF_SHARED Part(const AttentionRule& rule, const SegmentPlan& plan, int index)
+      : rule_(rule),
+        index_(index),
+        split_(far() ? Range() : Splits(rule).Keys(plan.first_split + index - FarParts(rule))) {}
+
+  LONGLEAF_SHARED bool far() const { return index_ < FarParts(rule_); }
+  // Those that a row may see. Neither end falls as the position grows.
+  LONGLEAF_SHARED Range Visible(int position) const {
+    const int edge = rule_.WindowEdge(position);
+    if (!far()) return {std::max(split_.begin, edge), std::min(split_.end, position + 1)};
+    if (index_ == 0) return {0, std::min(rule_.sinks, edge)};
+    return {rule_.sinks + rule_.SealedBlocks(position) * rule_.block, edge};
+  }
+
+ private:
+  const AttentionRule& rule_;
+  int index_;
+  Range split_;
 };
 
 // A block's work on one KV head.
 struct Task {
   SegmentPlan plan;
   Range members;
-  Range parts;
+  Range parts;     // Unless they are spread, the last holds the highest position.
   int lowest = 0;  // Among its rows' positions.
   int highest = 0;
   int first_entry = 0;
@@ -82,21 +121,26 @@ struct Task {
 
 struct PlanCounters {
   int slots = 0;
-  int tasks[2] = {};       // Narrow and wide, here and below.
-  unsigned taken[2] = {};  // By the blocks of the layer that is running; 0 between layers.
+  int highest = 0;  // Position among the wide tasks.
+  int tasks[kTaskKinds] = {};
+  unsigned taken[2] = {};  // By the narrow and the wide kernel, as they run; 0 between layers.
 };
 
 struct Plan {
   PlanCounters* counters = nullptr;
   SegmentPlan* segments = nullptr;
-  Task* tasks[2] = {};
+  Task* tasks = nullptr;  // `max_tasks` of each kind.
+  int max_tasks = 0;
   int slots = 0;  // That the scratch has room for. A slot has a partial for each query head.
   int max_heads = 0;
+  int wide_members = 0;
+
+  LONGLEAF_SHARED Task* List(int kind) const { return tasks + kind * max_tasks; }
 };
 
-// The most tasks of one width that a plan can have.
+// The most tasks of one kind that a plan can have.
 inline int64_t MaxTasks(int slots, int rows, int group_heads) {
-  return (int64_t{slots} + rows) * CeilDiv(group_heads, TaskMembers(false));
+  return (int64_t{slots} + rows) * CeilDiv(group_heads, kNarrowMembers);
 }
 
 cudaError_t MakePlan(Queue queue, const Store& store, const Plan& plan, const Batch& batch);

@@ -1,14 +1,20 @@
 #include "kernels/cuda/kv/flash.cuh"
 #include "kernels/cuda/kv/retrieved.h"
+#include "kernels/cuda/kv/tiles.cuh"
 
 namespace longleaf::cuda_kv {
 namespace {
 
 constexpr int kResidentBlocks = 2;
 constexpr int kJoinThreads = 128;
+constexpr int kJoinChannels = 4;
+constexpr int kVisitWarps = 4;
+constexpr int kVisitThreads = kVisitWarps * kLanes;
 
-template <class Tiles>
-using VisitFlash = Flash<Tiles, 1>;
+// No other kernel attends to a chosen block, so its tiles may have the size of the usual block. A
+// third buffer lets bf16 keys and values travel together, as int8 ones do with two.
+template <class Format>
+using VisitFlash = Flash<Ring<Format, 64, kVisitWarps, Format::kInt8 ? 2 : 3>>;
 
 struct RetrievedParams {
   Store store;
@@ -26,31 +32,28 @@ struct RetrievedParams {
 };
 
 // All keys of one slice.
-template <class Tiles>
 struct SliceKeys {
+  static constexpr bool kGathers = false;
+
   Range any;
-  Range all;
   const std::byte* keys;
   const std::byte* values;
 
-  __device__ static bool InOrderBelow(int /*key*/) { return true; }
-  __device__ static TokenPlace Find(int key) {
-    return PlaneFormat{Tiles::kHead, Tiles::kInt8}.Find(key);
-  }
+  __device__ static unsigned Run(unsigned key) { return key / kRunTokens; }
 };
 
 // By the whole block. Several loads are in flight for each thread, to cover the bus's latency.
 __device__ __forceinline__ void CopySlice(uint4* to, const uint4* from, int size) {
   constexpr int kInFlight = 8;
-  for (int first = Thread(); first < size; first += kInFlight * kFlashThreads) {
+  for (int first = Thread(); first < size; first += kInFlight * kVisitThreads) {
     uint4 chunks[kInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kFlashThreads < size) chunks[i] = from[first + i * kFlashThreads];
+      if (first + i * kVisitThreads < size) chunks[i] = from[first + i * kVisitThreads];
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kFlashThreads < size) to[first + i * kFlashThreads] = chunks[i];
+      if (first + i * kVisitThreads < size) to[first + i * kVisitThreads] = chunks[i];
     }
   }
   __syncthreads();
@@ -74,10 +77,10 @@ __device__ __forceinline__ const std::byte* Fetch(const RetrievedParams& params,
   return copy;
 }
 
-template <class Tiles>
+template <class Format>
 __device__ __forceinline__ void RunVisit(const RetrievedParams& params, int wave_head,
                                          const Visit& visit) {
-  using Flash = VisitFlash<Tiles>;
+  using Flash = VisitFlash<Format>;
   static_assert(Flash::kMembers == kVisitMembers);
   const Store& store = params.store;
   const int head = params.wave.heads.begin + wave_head;
@@ -95,9 +98,10 @@ __device__ __forceinline__ void RunVisit(const RetrievedParams& params, int wave
     flash.LoadQueries([&](int member) {
       const int row =
           params.wave.rows.begin + picks[(first + member) / group] / store.rule.retrieve;
-      return queries + int64_t{row * group + (first + member) % group} * Tiles::kHead;
+      return queries + int64_t{row * group + (first + member) % group} * Format::kHead;
     });
-    flash.Fold(SliceKeys<Tiles>{keys, keys, slice, slice + store.PlaneBytes()});
+    flash.Fold(SliceKeys{keys, slice, slice + store.PlaneBytes()},
+               [&](int /*member*/) { return keys; });
     flash.StorePartials(params.partials, [&](int member) {
       return (params.Run(wave_head) + picks[(first + member) / group]) * group +
              (first + member) % group;
@@ -106,18 +110,15 @@ __device__ __forceinline__ void RunVisit(const RetrievedParams& params, int wave
 }
 
 // The wave's visits, head after head, are dealt round the blocks.
-template <class Tiles>
-__global__ void __launch_bounds__(kFlashThreads, kResidentBlocks)
+template <class Format>
+__global__ void __launch_bounds__(kVisitThreads, kResidentBlocks)
     VisitKernel(RetrievedParams params) {
   const Visits& visits = params.retrieval.visits;
-  auto& shared = Smem<typename VisitFlash<Tiles>::Shared>();
-  if (Thread() < VisitFlash<Tiles>::kMembers)
-    shared.visible[Thread()] = {0, params.store.rule.block};
   int index = static_cast<int>(blockIdx.x);
   for (int head = 0; head < params.wave.heads.size(); index -= visits.counts[head++]) {
     for (; index < visits.counts[head]; index += static_cast<int>(gridDim.x)) {
       const Visit visit = visits.visits[params.Run(head) + index];
-      RunVisit<Tiles>(params, head, visit);
+      RunVisit<Format>(params, head, visit);
     }
   }
 }
@@ -139,17 +140,19 @@ __global__ void __launch_bounds__(kJoinThreads) JoinKernel(RetrievedParams param
   const int64_t first_pick =
       params.Run(static_cast<int>(blockIdx.y)) + int64_t{blockIdx.x} * store.rule.retrieve;
   float* log_sums = store.LogSums(params.first_slice, head) + row * store.group_heads;
-  for (int first = 0; first < width; first += kJoinThreads * Total::kChannels) {
-    const int column = first + Thread() * Total::kChannels;
+  for (int first = 0; first < width; first += kJoinThreads * kJoinChannels) {
+    const int column = first + Thread() * kJoinChannels;
     const int query_head = column / store.head_size;
     const int channel = column % store.head_size;
-    Total total;
+    Total<kJoinChannels> total;
     if (column < width) {
-      auto& result = *reinterpret_cast<uint2*>(params.out.Row<Bf16>(row) + head * width + column);
-      total = {{Low(result.x), High(result.x), Low(result.y), High(result.y)},
+      auto& result = *reinterpret_cast<Total<kJoinChannels>::Result*>(params.out.Row<Bf16>(row) +
+                                                                      head * width + column);
+      const auto [first_pair, second_pair] = result.pairs;
+      total = {{Low(first_pair), High(first_pair), Low(second_pair), High(second_pair)},
                {log_sums[query_head], 1}};
-      total.Add(params.partials, first_pick * store.group_heads + query_head, count,
-                store.group_heads, store.head_size, channel);
+      total.Add<8>(params.partials, first_pick * store.group_heads + query_head, count,
+                   store.group_heads, store.head_size, channel);
       result = total.Normalised();
     }
     __syncwarp();  // A query head's threads, all in one warp, have read its log-sum.
@@ -163,8 +166,8 @@ struct Variant {
 };
 
 Variant VariantFor(PlaneFormat format) {
-  return WithTiles(format, []<class Tiles>(std::type_identity<Tiles>) {
-    return Variant{VisitKernel<Tiles>, sizeof(typename VisitFlash<Tiles>::Shared)};
+  return WithFormat(format, []<class Format>(std::type_identity<Format>) {
+    return Variant{VisitKernel<Format>, sizeof(typename VisitFlash<Format>::Shared)};
   });
 }
 
@@ -178,7 +181,7 @@ cudaError_t RunWave(Queue queue, const RetrievedParams& params) {
   const Variant variant = VariantFor(params.store.Format());
   const dim3 resident = Grid(StagingSlices(queue.multiprocessors));
   if (const cudaError_t error =
-          Launch(variant.kernel, {resident, kFlashThreads, variant.smem, queue.stream}, params)) {
+          Launch(variant.kernel, {resident, kVisitThreads, variant.smem, queue.stream}, params)) {
     return error;
   }
   const dim3 pairs = Grid(params.wave.rows.size(), params.wave.heads.size());

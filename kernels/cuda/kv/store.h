@@ -12,11 +12,22 @@ namespace longleaf::cuda_kv {
 
 using Bf16 = __nv_bfloat16;
 
-// Where to launch, and how many blocks it takes to fill the GPU.
+// Where to launch, and what the GPU has.
 struct Queue {
   cudaStream_t stream = nullptr;
   int multiprocessors = 0;
+  int smem_limit = 0;
+  bool hopper = false;  // Whether to use Hopper's kernels, and dependent launch.
 };
+
+// A small kernel can share a multiprocessor with the matmul before or after it only if they agree
+// on how much of its L1 is shared memory.
+template <class Params>
+cudaError_t FitBesideMatmul(Queue queue, void (*kernel)(Params)) {
+  if (!queue.hopper) return cudaSuccess;
+  return cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                              cudaSharedmemCarveoutMaxShared);
+}
 
 inline constexpr int kRunTokens = 16;
 
@@ -46,12 +57,15 @@ struct PlaneFormat {
 
 // Finds a token from a plane of the device pool's first page.
 struct PageLayout {
-  int64_t page_bytes = 0;
-  int block = 0;
+  unsigned page_runs = 0;
+  unsigned block = 0;
 
-  LONGLEAF_SHARED TokenPlace Find(PlaneFormat format, const PageRef* table, int slot) const {
-    const TokenPlace place = format.Find(slot % block);
-    return {table[slot / block].home * page_bytes + place.run, place.index};
+  // Counted in runs.
+  LONGLEAF_SHARED unsigned Run(const PageRef* table, unsigned slot) const {
+    return table[slot / block].home * page_runs + slot % block / kRunTokens;
+  }
+  LONGLEAF_SHARED TokenPlace Find(PlaneFormat format, const PageRef* table, unsigned slot) const {
+    return {int64_t{Run(table, slot)} * format.RunBytes(), static_cast<int>(slot % kRunTokens)};
   }
 };
 
@@ -82,16 +96,17 @@ struct Store {
   Bf16* summaries = nullptr;
   float* importance = nullptr;
   Bf16* near_queries = nullptr;
-  Bf16* far_queries = nullptr;    // Only where far keys move.
+  Bf16* far_queries = nullptr;    // Only where far keys move; after the near ones.
   Bf16* index_queries = nullptr;  // [row][KV head of the layer][channel]
   float* log_sums = nullptr;      // Of each member's weights, in base 2. Only with a selector.
+
+  bool ChoosesBlocks() const { return rule.retrieves() && rule.retrieve > 0; }
 
   LONGLEAF_SHARED PlaneFormat Format() const { return {head_size, int8}; }
   LONGLEAF_SHARED int64_t PlaneBytes() const { return Format().Find(rule.block).run; }
   LONGLEAF_SHARED int64_t SliceBytes() const { return 2 * PlaneBytes(); }
-  LONGLEAF_SHARED int64_t DevicePageBytes() const {
-    return slices * PlaneBytes() * (rule.moves_far_keys() ? 3 : 2);
-  }
+  LONGLEAF_SHARED int DevicePagePlanes() const { return slices * (rule.moves_far_keys() ? 3 : 2); }
+  LONGLEAF_SHARED int64_t DevicePageBytes() const { return DevicePagePlanes() * PlaneBytes(); }
   LONGLEAF_SHARED std::byte* DeviceSlice(int place, int slice) const {
     return FarKeys(slice) + place * DevicePageBytes();
   }
@@ -105,7 +120,10 @@ struct Store {
   LONGLEAF_SHARED std::byte* NearKeys(int slice) const {
     return rule.moves_far_keys() ? FarKeys(slices) + slice * PlaneBytes() : FarKeys(slice);
   }
-  LONGLEAF_SHARED PageLayout Layout() const { return {DevicePageBytes(), rule.block}; }
+  LONGLEAF_SHARED PageLayout Layout() const {
+    const auto block = static_cast<unsigned>(rule.block);
+    return {DevicePagePlanes() * (block / kRunTokens), block};
+  }
   LONGLEAF_SHARED TokenPlace Find(const PageRef* table, int slot) const {
     return Layout().Find(Format(), table, slot);
   }

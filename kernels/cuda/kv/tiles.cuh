@@ -1,195 +1,266 @@
-// How flash attention's keys and values reach shared memory.
+// How keys and values reach shared memory for mma.sync: through a ring of buffers, in which a
+// tile's keys and then its values are one item each. Every warp copies its share of each item.
 //
 // `Keys` says where keys lie, and which of them matter:
-//   Range any, all                  the keys that some member sees, and those that all see
+//   Range any                       the keys that some member sees
 //   const std::byte* keys, values   planes
-//   TokenPlace Find(int key)
-//   bool InOrderBelow(int key)      whether earlier keys follow each other within their pages
+//   unsigned Run(int key)           which of a plane's runs starts with this key
+//   bool kGathers                   whether it has these too, for a tree:
+//   bool InOrder(Range keys)        whether these lie at their positions
+//   TokenPlace Gather(int key)      where a key lies, even if not
 //
 // Keys that no member sees become zeros: their slots may hold NaN, or their pages be gone.
 #pragma once
+
+#include <type_traits>
 
 #include "kernels/cuda/kv/plane.cuh"
 
 namespace longleaf::cuda_kv {
 
-inline constexpr int kFlashWarps = 4;
-inline constexpr int kFlashThreads = kFlashWarps * kLanes;
-inline constexpr int kTileKeys = kFlashWarps * kRunTokens;  // Each warp loads a run.
-
-// Vectors of a head's size, dealt round eight rows that each start one chunk further into the
-// banks. ldmatrix meets no conflict, and unlike a swizzle this leaves a lane one address plus
-// constants.
-template <int kHead, int kVectors>
-struct SkewedTile {
+// A PlaneFormat that is known when compiling.
+template <int kHeadSize, bool kIsInt8>
+struct StaticFormat {
+  static constexpr int kHead = kHeadSize;
+  static constexpr bool kInt8 = kIsInt8;
   static constexpr int kChunks = kHead / kChunk;
 
-  // Vector 8 * eight + row.
-  __device__ __forceinline__ uint4* At(int eight, int row, int chunk) {
-    return &rows[row][eight * kChunks + chunk];
-  }
-
-  uint4 rows[8][kVectors / 8 * kChunks + 1];
+  LONGLEAF_SHARED static constexpr PlaneFormat Plane() { return {kHead, kInt8}; }
 };
 
-// A tile is named by its first key.
-__device__ __forceinline__ int StageOf(unsigned first) {
-  return static_cast<int>(first / kTileKeys % 2);
+// Calls `use` with the std::type_identity of a format's static twin.
+template <class Use>
+auto WithFormat(PlaneFormat format, Use use) {
+  if (format.int8) {
+    return format.head_size == 64 ? use(std::type_identity<StaticFormat<64, true>>())
+                                  : use(std::type_identity<StaticFormat<128, true>>());
+  }
+  return format.head_size == 64 ? use(std::type_identity<StaticFormat<64, false>>())
+                                : use(std::type_identity<StaticFormat<128, false>>());
 }
 
-// A pipeline of two stages, in shared memory. The whole block calls Start, and then Advance for
-// each tile, which readies its keys and values and completes any copies from before Start.
-template <int kHeadSize>
-class Bf16Tiles {
+// What both rings share: their sizes, and which keys an item holds.
+template <class Format, int kTile, int kBlockWarps>
+class RingBase : public Format {
  public:
-  static constexpr int kHead = kHeadSize;
-  static constexpr bool kInt8 = false;
-  using Tile = SkewedTile<kHead, kTileKeys>;
+  static constexpr int kKeys = kTile;
+  static constexpr int kWarps = kBlockWarps;
+  static constexpr int kWarpKeys = kKeys / kWarps;
+  static_assert(kWarpKeys % kRunTokens == 0);
+
+  // A spare chunk after each vector keeps ldmatrix free of bank conflicts.
+  using Vector = uint4[Format::kChunks + 1];
 
   template <class Keys>
-  __device__ __forceinline__ void Start(const Keys& keys, int first) {
-    Load(keys, first);
-  }
-  template <class Keys>
-  __device__ __forceinline__ void Advance(const Keys& keys, int first) {
-    WaitCopies<0>();
-    __syncthreads();
-    if (first + kTileKeys < keys.any.end) Load(keys, first + kTileKeys);
-  }
-  __device__ __forceinline__ Tile& keys(int first) { return keys_[StageOf(first)]; }
-  __device__ __forceinline__ Tile& values(int first) { return values_[StageOf(first)]; }
-
- private:
-  template <class Keys>
-  __device__ __forceinline__ void Load(const Keys keys, int first) {
-    constexpr int kStep = kLanes / Tile::kChunks;
-    constexpr int kVectorBytes = kHead * sizeof(Bf16);
-    const int stage = StageOf(first);
-    const int chunk = Lane() % Tile::kChunks;
-    const int own = Lane() / Tile::kChunks;
-    const int run = first + Warp() * kRunTokens;
-    const auto copy = [&](int i, int64_t offset) {
-      const bool seen = Contains(keys.any, run + own + i);
-      const int eight = Warp() * (kRunTokens / 8) + i / 8;
-      CopyAsync16(keys_[stage].At(eight, own + i % 8, chunk), keys.keys + offset, seen);
-      CopyAsync16(values_[stage].At(eight, own + i % 8, chunk), keys.values + offset, seen);
-    };
-    if (keys.InOrderBelow(run + kRunTokens)) {
-      const bool seen = run < keys.any.end && run + kRunTokens > keys.any.begin;
-      const int64_t offset = (seen ? keys.Find(run).run : 0) + Lane() * kChunkBytes;
-#pragma unroll
-      for (int i = 0; i < kRunTokens; i += kStep) copy(i, offset + i * kVectorBytes);
-    } else {
-#pragma unroll 1
-      for (int i = 0; i < kRunTokens; i += kStep) {
-        const int key = run + own + i;
-        const TokenPlace place = Contains(keys.any, key) ? keys.Find(key) : TokenPlace();
-        copy(i, place.run + (place.index * kVectorBytes + chunk * kChunkBytes));
-      }
-    }
-    CommitCopies();
+  __device__ __forceinline__ static int FirstKey(const Keys& keys, unsigned item = 0) {
+    return (keys.any.begin & -kKeys) + static_cast<int>(item / 2 * kKeys);
   }
 
-  Tile keys_[2];
-  Tile values_[2];
+ protected:
+  static constexpr int kStep = kLanes / Format::kChunks;  // Vectors that a warp covers at once.
+
+  template <class Keys>
+  __device__ __forceinline__ static const std::byte* PlaneOf(const Keys& keys, unsigned item) {
+    return item % 2 == 0 ? keys.keys : keys.values;
+  }
+  __device__ __forceinline__ static bool Touches(Range range, int run) {
+    return run < range.end && run + kRunTokens > range.begin;
+  }
+  // Where this lane's key lies, among the warp's from `first`.
+  template <class Keys>
+  __device__ __forceinline__ static TokenPlace GatherOwn(const Keys& keys, int first) {
+    static_assert(kWarpKeys == kLanes);
+    return Contains(keys.any, first + Lane()) ? keys.Gather(first + Lane()) : TokenPlace();
+  }
 };
 
-// The same for int8. The stages hold codes, so as many bytes are in flight as with bf16. All warps
-// share the work of decoding a tile, however few of them have members.
-template <int kHeadSize>
-class Int8Tiles {
+// The whole block calls Start, and then Advance for each item. That has a barrier, and returns the
+// item's vectors, which last until the next call.
+template <class Format, int kTile, int kBlockWarps, int kBuffers>
+class Bf16Ring : public RingBase<Format, kTile, kBlockWarps> {
+  using Base = RingBase<Format, kTile, kBlockWarps>;
+  using Base::kStep;
+
  public:
-  static constexpr int kHead = kHeadSize;
-  static constexpr bool kInt8 = true;
-  using Tile = SkewedTile<kHead, kTileKeys>;
+  using Base::kChunks;
+  using Base::kWarpKeys;
+  using typename Base::Vector;
+
+  struct Shared {
+    Vector buffers[kBuffers][kTile];
+  };
+
+  __device__ __forceinline__ explicit Bf16Ring(Shared& shared) : shared_(shared) {}
 
   template <class Keys>
-  __device__ __forceinline__ void Start(const Keys& keys, int first) {
-#pragma unroll 1
-    for (int stage = 0; stage < 2; ++stage) Load(keys, first + stage * kTileKeys);
+  __device__ __forceinline__ void Start(const Keys& keys) {
+#pragma unroll
+    for (int i = 0; i < kBuffers - 1; ++i) Load(keys, i);
   }
   template <class Keys>
-  __device__ __forceinline__ void Advance(const Keys& keys, int first) {
-    WaitCopies<1>();
+  __device__ __forceinline__ const Vector* Advance(const Keys& keys) {
+    WaitCopies<kBuffers - 2>();
     __syncthreads();
-    const int run = first + Warp() * kRunTokens;
-    Expand({keys.any.begin - run, keys.any.end - run}, StageOf(first));
-    __syncthreads();
-    Load(keys, first + 2 * kTileKeys);
+    Load(keys, item_ + kBuffers - 1);
+    return shared_.buffers[item_++ % kBuffers];
   }
-  // The two trade places with each stage. Fixed addresses would be hoisted out of the loop, into
-  // registers that prefill does not have.
-  __device__ __forceinline__ Tile& keys(int first) { return tiles_[StageOf(first)]; }
-  __device__ __forceinline__ Tile& values(int first) { return tiles_[StageOf(first) ^ 1]; }
 
  private:
-  struct alignas(kChunkBytes) Run {
-    std::byte codes[kRunTokens][kHead];
-    Bf16 scales[kRunTokens];
-  };
-  static_assert(sizeof(Run) == PlaneFormat{kHead, kInt8}.RunBytes());
+  static constexpr int kVectorBytes = kChunks * kChunkBytes;
 
-  // Half a warp takes each plane. Commits a group even past the last tile, so that Advance can
-  // count them.
+  // Commits a group even past the last tile, so that Advance can count them.
   template <class Keys>
-  __device__ __forceinline__ void Load(const Keys keys, int first) {
-    constexpr int kRunBytes = sizeof(Run);
-    const int run = first + Warp() * kRunTokens;
-    const int own = Lane() % kRunTokens;
-    const std::byte* plane = Lane() < kRunTokens ? keys.keys : keys.values;
-    Run& to = runs_[StageOf(first)][Warp()][Lane() / kRunTokens];
-    const bool seen = run < keys.any.end && run + kRunTokens > keys.any.begin;
-    const bool in_order = keys.InOrderBelow(run + kRunTokens);
-    if (in_order && seen) {
-      const std::byte* from = plane + keys.Find(run).run + own * kChunkBytes;
-      std::byte* into = reinterpret_cast<std::byte*>(&to) + own * kChunkBytes;
-#pragma unroll
-      for (int at = 0; at < kRunBytes; at += kRunTokens * kChunkBytes) {
-        if (own * kChunkBytes < kRunBytes - at) CopyAsync16(into + at, from + at);
-      }
-    } else if (!in_order && Contains(keys.any, run + own)) {
-      const TokenPlace place = keys.Find(run + own);
-      const Run& from = *reinterpret_cast<const Run*>(plane + place.run);
-#pragma unroll
-      for (int at = 0; at < kHead; at += kChunkBytes) {
-        CopyAsync16(&to.codes[own][at], &from.codes[place.index][at]);
-      }
-      to.scales[own] = from.scales[place.index];
+  __device__ __forceinline__ void Load(const Keys& keys, unsigned item) {
+    const int first = Base::FirstKey(keys, item);
+    if (first < keys.any.end) {
+      Copy(keys, Base::PlaneOf(keys, item), first + Warp() * kWarpKeys,
+           shared_.buffers[item % kBuffers] + Warp() * kWarpKeys);
     }
     CommitCopies();
   }
 
-  // Decodes the warp's run, of which `seen` matters.
-  __device__ __forceinline__ void Expand(Range seen, int stage) {
-    constexpr int kStep = kLanes / Tile::kChunks;
-    const int chunk = Lane() % Tile::kChunks;
-    const int own = Lane() / Tile::kChunks;
+  // The warp's keys from `first`.
+  template <class Keys>
+  __device__ __forceinline__ static void Copy(const Keys& keys, const std::byte* plane, int first,
+                                              Vector* to) {
+    const int chunk = Lane() % kChunks;
+    const int own = Lane() / kChunks;
+    if constexpr (Keys::kGathers) {
+      if (!keys.InOrder({first, first + kWarpKeys})) {
+        const TokenPlace place = Base::GatherOwn(keys, first);
+        const int64_t offset = place.run + place.index * kVectorBytes;
 #pragma unroll 1
-    for (int plane = 0; plane < 2; ++plane) {
-      const Run& run = runs_[stage][Warp()][plane];
+        for (int i = 0; i < kWarpKeys; i += kStep) {
+          const std::byte* from = plane + __shfl_sync(kAllLanes, offset, i + own);
+          CopyAsync16(&to[i + own][chunk], from + chunk * kChunkBytes,
+                      Contains(keys.any, first + i + own));
+        }
+        return;
+      }
+    }
+#pragma unroll
+    for (int run = 0; run < kWarpKeys; run += kRunTokens) {
+      const int key = first + run;
+      const int64_t index = Base::Touches(keys.any, key) ? keys.Run(key) : 0;
+      const std::byte* from = plane + Lane() * kChunkBytes + index * (kRunTokens * kVectorBytes);
+#pragma unroll
+      for (int i = 0; i < kRunTokens; i += kStep) {
+        CopyAsync16(&to[run + i + own][chunk], from + i * kVectorBytes,
+                    Contains(keys.any, key + i + own));
+      }
+    }
+  }
+
+  Shared& shared_;
+  unsigned item_ = 0;
+};
+
+// The same for int8. The buffers hold codes, which each warp decodes for all, however few of them
+// have members. That frees the buffer at once, so all of them are in flight.
+template <class Format, int kTile, int kBlockWarps, int kBuffers>
+class Int8Ring : public RingBase<Format, kTile, kBlockWarps> {
+  using Base = RingBase<Format, kTile, kBlockWarps>;
+  using Base::kStep;
+
+  struct alignas(kChunkBytes) Run {
+    std::byte codes[kRunTokens][Format::kHead];
+    Bf16 scales[kRunTokens];
+  };
+  static_assert(sizeof(Run) == Format::Plane().RunBytes());
+
+ public:
+  using Base::kChunks;
+  using Base::kWarpKeys;
+  using typename Base::Vector;
+
+  struct Shared {
+    Vector decoded[kTile];
+    Run buffers[kBuffers][kBlockWarps][kWarpKeys / kRunTokens];
+  };
+
+  __device__ __forceinline__ explicit Int8Ring(Shared& shared) : shared_(shared) {}
+
+  template <class Keys>
+  __device__ __forceinline__ void Start(const Keys& keys) {
+#pragma unroll 1
+    for (int i = 0; i < kBuffers; ++i) Load(keys, i);
+  }
+  template <class Keys>
+  __device__ __forceinline__ const Vector* Advance(const Keys& keys) {
+    WaitCopies<kBuffers - 1>();
+    __syncthreads();
+    const int first = Base::FirstKey(keys, item_) + Warp() * kWarpKeys;
+    Expand({keys.any.begin - first, keys.any.end - first});
+    __syncthreads();
+    Load(keys, item_++ + kBuffers);
+    return shared_.decoded;
+  }
+
+ private:
+  // Commits a group even past the last tile, so that Advance can count them.
+  template <class Keys>
+  __device__ __forceinline__ void Load(const Keys& keys, unsigned item) {
+    Copy(keys, Base::PlaneOf(keys, item), Base::FirstKey(keys, item) + Warp() * kWarpKeys,
+         shared_.buffers[item % kBuffers][Warp()]);
+    CommitCopies();
+  }
+
+  // The warp's keys from `first`.
+  template <class Keys>
+  __device__ __forceinline__ static void Copy(const Keys& keys, const std::byte* plane, int first,
+                                              Run* to) {
+    if constexpr (Keys::kGathers) {
+      if (!keys.InOrder({first, first + kWarpKeys})) {
+        if (!Contains(keys.any, first + Lane())) return;
+        const TokenPlace place = Base::GatherOwn(keys, first);
+        const Run& from = *reinterpret_cast<const Run*>(plane + place.run);
+        Run& own = to[Lane() / kRunTokens];
+#pragma unroll
+        for (int at = 0; at < Format::kHead; at += kChunkBytes) {
+          CopyAsync16(&own.codes[Lane() % kRunTokens][at], &from.codes[place.index][at]);
+        }
+        own.scales[Lane() % kRunTokens] = from.scales[place.index];
+        return;
+      }
+    }
+    constexpr int kRunBytes = sizeof(Run);
+    const int own = Lane() * kChunkBytes;
+#pragma unroll
+    for (int run = 0; run < kWarpKeys; run += kRunTokens) {
+      if (!Base::Touches(keys.any, first + run)) continue;
+      const std::byte* from = plane + own + int64_t{keys.Run(first + run)} * kRunBytes;
+      std::byte* into = reinterpret_cast<std::byte*>(&to[run / kRunTokens]) + own;
+#pragma unroll
+      for (int at = 0; at < kRunBytes; at += kLanes * kChunkBytes) {
+        if (own < kRunBytes - at) CopyAsync16(into + at, from + at);
+      }
+    }
+  }
+
+  // Decodes the warp's share of the item, of which `seen` matters.
+  __device__ __forceinline__ void Expand(Range seen) {
+    const int chunk = Lane() % kChunks;
+    const int own = Lane() / kChunks;
+#pragma unroll 1
+    for (int first = 0; first < kWarpKeys; first += kRunTokens) {
+      const Run& run = shared_.buffers[item_ % kBuffers][Warp()][first / kRunTokens];
 #pragma unroll
       for (int i = 0; i < kRunTokens; i += kStep) {
         const uint2 codes = reinterpret_cast<const uint2*>(run.codes + i)[Lane()];
-        const float scale = Contains(seen, own + i) ? __bfloat162float(run.scales[own + i]) : 0;
-        *tiles_[plane ^ stage].At(Warp() * (kRunTokens / 8) + i / 8, own + i % 8, chunk) =
+        const int key = first + i + own;
+        const float scale = Contains(seen, key) ? __bfloat162float(run.scales[i + own]) : 0;
+        shared_.decoded[Warp() * kWarpKeys + key][chunk] =
             Narrow(DecodeInt8(codes.x, codes.y, scale));
       }
     }
   }
 
-  Tile tiles_[2];
-  Run runs_[2][kFlashWarps][2];  // [stage][warp][keys, values]
+  Shared& shared_;
+  unsigned item_ = 0;
 };
 
-// Calls `use` with the std::type_identity of the tiles for a format.
-template <class Use>
-auto WithTiles(PlaneFormat format, Use use) {
-  if (format.int8) {
-    return format.head_size == 64 ? use(std::type_identity<Int8Tiles<64>>())
-                                  : use(std::type_identity<Int8Tiles<128>>());
-  }
-  return format.head_size == 64 ? use(std::type_identity<Bf16Tiles<64>>())
-                                : use(std::type_identity<Bf16Tiles<128>>());
-}
+template <class Format, int kTile, int kBlockWarps, int kBuffers>
+using Ring = std::conditional_t<Format::kInt8, Int8Ring<Format, kTile, kBlockWarps, kBuffers>,
+                                Bf16Ring<Format, kTile, kBlockWarps, kBuffers>>;
 
 }  // namespace longleaf::cuda_kv

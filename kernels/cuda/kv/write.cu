@@ -1,3 +1,4 @@
+#include "base/check.h"
 #include "kernels/cuda/kv/plane.cuh"
 #include "kernels/cuda/kv/write.h"
 
@@ -7,6 +8,7 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kBlockColumns = kThreads * kChunk;
 constexpr int kMaxPairs = 64;
+constexpr int kMaxParts = 4;
 
 struct RotationSmem {
   float channels[kChunk][kThreads];
@@ -74,7 +76,7 @@ struct WriteParams {
   Rotation rotation;
   Batch batch;
   Layer layer;
-  Tensor qkv;
+  PartialSums qkv;
 
   // Of a row. Any index queries and the index key follow.
   __host__ __device__ int Columns() const {
@@ -82,8 +84,20 @@ struct WriteParams {
   }
   __host__ __device__ int IndexColumns() const { return (layer.heads + 1) * store.rule.index_size; }
 
+  // Adds the parts in order, with their loads in flight together.
   __device__ __forceinline__ Octet Load(int column) const {
-    return LoadOctet(qkv.Row<float>(blockIdx.x) + column);
+    const float* first = qkv.Row<float>(blockIdx.x) + column;
+    Octet parts[kMaxParts];
+#pragma unroll
+    for (int part = 0; part < kMaxParts; ++part) {
+      parts[part] = part < qkv.parts ? LoadOctet(first + part * qkv.part_stride) : Octet{};
+    }
+#pragma unroll
+    for (int i = kChunk; i < kMaxParts * kChunk; ++i) {
+      float& sum = parts[0][i % kChunk];
+      if (i / kChunk < qkv.parts) sum = __fadd_rn(sum, parts[i / kChunk][i % kChunk]);
+    }
+    return parts[0];
   }
   __device__ __forceinline__ Octet Rotated(const Octet& x, int channel, Turning turning) const {
     return Rotate(x, channel / kChunk,
@@ -92,9 +106,24 @@ struct WriteParams {
   }
 };
 
+// Where a row's keys and values go.
+struct Target {
+  const PageRef* table = nullptr;  // Null if they are stored already.
+  int slot = 0;
+  TokenPlace place;
+};
+
+__device__ __forceinline__ Target TargetOf(const WriteParams& params, const Row& row) {
+  const Segment& segment = params.batch.segments[row.segment];
+  if (row.slot < segment.stored) return {};
+  const PageRef* table = params.batch.pages + segment.first_entry;
+  return {table, row.slot, params.store.Find(table, row.slot)};
+}
+
 // A thread takes one chunk of the row's queries, keys or values. All go through the same warp-wide
 // steps, since a warp may hold heads of each kind.
-__device__ __forceinline__ void WriteHeads(const WriteParams& params, const Row& row, int column) {
+__device__ __forceinline__ void WriteHeads(const WriteParams& params, const Target& target,
+                                           int column) {
   const Store& store = params.store;
   const Layer& layer = params.layer;
   const PlaneFormat format = store.Format();
@@ -133,9 +162,8 @@ __device__ __forceinline__ void WriteHeads(const WriteParams& params, const Row&
     if (moves) ChunkAt(store.FarQueries(layer.first_slice, group) + at) = far.words;
     return;
   }
-  const Segment& segment = params.batch.segments[row.segment];
-  if (!inside || row.slot < segment.stored) return;
-  const TokenPlace place = store.Find(params.batch.pages + segment.first_entry, row.slot);
+  if (!inside || target.table == nullptr) return;
+  const TokenPlace place = target.place;
   if (value_head >= 0) {
     StoredVector(format, store.Values(layer.first_slice + value_head), place).Write(channel, near);
     return;
@@ -146,7 +174,8 @@ __device__ __forceinline__ void WriteHeads(const WriteParams& params, const Row&
 }
 
 // The same for the index queries and the index key.
-__device__ __forceinline__ void WriteIndex(const WriteParams& params, const Row& row, int column) {
+__device__ __forceinline__ void WriteIndex(const WriteParams& params, const Target& target,
+                                           int column) {
   const Store& store = params.store;
   const Layer& layer = params.layer;
   const int size = store.rule.index_size;
@@ -160,25 +189,28 @@ __device__ __forceinline__ void WriteIndex(const WriteParams& params, const Row&
                   layer.epsilon);
   }
   const uint4 rotated = Narrow(params.Rotated(x, channel, kNearTurn));
-  const Segment& segment = params.batch.segments[row.segment];
   if (is_query) {
     ChunkAt(store.index_queries + int64_t{blockIdx.x} * layer.heads * size + column) = rotated;
-  } else if (inside && row.slot >= segment.stored) {
-    const PageRef* table = params.batch.pages + segment.first_entry;
-    ChunkAt(store.IndexKey(table, row.slot, layer.summary) + channel) = rotated;
+  } else if (inside && target.table != nullptr) {
+    ChunkAt(store.IndexKey(target.table, target.slot, layer.summary) + channel) = rotated;
   }
 }
 
 // The grid's first dimension is the row, and the index has blocks of its own along the second.
 __global__ void __launch_bounds__(kThreads) WriteKernel(WriteParams params) {
   const Row row = params.batch.rows[blockIdx.x];
+  const Target target = row.segment < 0 ? Target() : TargetOf(params, row);
+  WaitForPriorKernel();
+  // Only now, for two reasons. Attention reads its plan before its own wait. And its blocks would
+  // double up on the first multiprocessors that the matmul leaves.
+  LaunchDependents();
   if (row.segment < 0) return;
   const int column = static_cast<int>(blockIdx.y) * kBlockColumns + Thread() * kChunk;
   const int index_column = column - RoundUp(params.Columns(), kBlockColumns);
   if (index_column < 0) {
-    WriteHeads(params, row, column);
+    WriteHeads(params, target, column);
   } else {
-    WriteIndex(params, row, index_column);
+    WriteIndex(params, target, index_column);
   }
 }
 
@@ -208,6 +240,8 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
+cudaError_t SetUpWrite(Queue queue) { return FitBesideMatmul(queue, WriteKernel); }
+
 cudaError_t ComputeTurns(Queue queue, const Store& store, const Rotation& rotation,
                          const Batch& batch) {
   const dim3 grid = Grid(batch.row_count, Turn::Count(store.rule));
@@ -215,11 +249,13 @@ cudaError_t ComputeTurns(Queue queue, const Store& store, const Rotation& rotati
 }
 
 cudaError_t WriteRows(Queue queue, const Store& store, const Rotation& rotation, const Batch& batch,
-                      const Layer& layer, Tensor qkv) {
+                      const Layer& layer, PartialSums qkv) {
+  LONGLEAF_CHECK(qkv.parts <= kMaxParts);
   const WriteParams params = {store, rotation, batch, layer, qkv};
   const dim3 grid = Grid(batch.row_count, CeilDiv(params.Columns(), kBlockColumns) +
                                               CeilDiv(params.IndexColumns(), kBlockColumns));
-  return Launch(WriteKernel, {grid, kThreads, sizeof(RotationSmem), queue.stream}, params);
+  return Launch(WriteKernel, {grid, kThreads, sizeof(RotationSmem), queue.stream, queue.hopper},
+                params);
 }
 
 cudaError_t RebuildNearKeys(Queue queue, const Store& store, const Rotation& rotation, int place,

@@ -13,10 +13,13 @@ struct Rotation {
   float2* turns = nullptr;
 };
 
+// Once on each device, before the first launch.
+cudaError_t SetUpWrite(Queue queue);
+
 cudaError_t ComputeTurns(Queue queue, const Store& store, const Rotation& rotation,
                          const Batch& batch);
 cudaError_t WriteRows(Queue queue, const Store& store, const Rotation& rotation, const Batch& batch,
-                      const Layer& layer, Tensor qkv);
+                      const Layer& layer, PartialSums qkv);
 // Under fixed positions, gives a device page the rotated keys that WriteRows gave it.
 cudaError_t RebuildNearKeys(Queue queue, const Store& store, const Rotation& rotation, int place,
                             int first_position);

@@ -1,0 +1,152 @@
+// What a thread of an mma.sync kernel holds of its members' partials, and the ways out of there.
+#pragma once
+
+#include "kernels/cuda/kv/partial.cuh"
+
+namespace longleaf::cuda_kv {
+
+// A warp has 8 * kHalves members from `first_member`, and kChunks chunks of their channels from
+// `first_chunk`. A thread has one member in each half, and two channels of each chunk.
+template <int kHead, int kHalves, int kChunks>
+class Accumulators {
+ public:
+  __device__ __forceinline__ Accumulators(int members, int first_member, int first_chunk)
+      : members_(members), first_member_(first_member), first_chunk_(first_chunk) {
+    Clear();
+  }
+
+  __device__ __forceinline__ void Clear() {
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) weights_[half] = Weight();
+#pragma unroll
+    for (int i = 0; i < 4 * kChunks; ++i) outputs_[i / 4][i % 4] = 0;
+  }
+
+  // A second set would not fit in registers, so the total of the earlier parts waits in `spot`,
+  // which has kParkedFloats of global memory for each thread of the block.
+  static constexpr int kParkedFloats = 2 * kHalves * (kChunks + 1);
+
+  __device__ __forceinline__ void Park(float* spot) const {
+    if (!HasMembers()) return;
+    float2* at = Parked(spot);
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      *at = {weights_[half].top, weights_[half].sum};
+      at += kLanes;
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk, at += kLanes) *at = Pair(half, chunk);
+    }
+  }
+
+  __device__ __forceinline__ void JoinParked(float* spot) {
+    if (!HasMembers()) return;
+    const float2* at = Parked(spot);
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      const Join join({at->x, at->y}, weights_[half]);
+      weights_[half] = join.weight();
+      at += kLanes;
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk, at += kLanes) {
+        const float2 earlier = *at;
+        float* pair = outputs_[chunk] + 2 * half;
+        pair[0] = join(earlier.x, pair[0]);
+        pair[1] = join(earlier.y, pair[1]);
+      }
+    }
+  }
+
+  // `index(member)` is the member's place among the partials.
+  template <class Index>
+  __device__ __forceinline__ void StorePartials(const Partials& partials, Index index) const {
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      if (Member(half) >= members_) continue;
+      const int64_t at = index(Member(half));
+      if (Channel() == 0) partials.weights[at] = weights_[half];
+      float* first = partials.outputs + at * kHead + Channel();
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        *reinterpret_cast<float2*>(first + chunk * kChunk) = Pair(half, chunk);
+      }
+    }
+  }
+
+  // `output(member)` points at the member's channels. `log_sums` may be null.
+  template <class Output>
+  __device__ __forceinline__ void StoreResults(float* log_sums, Output output) const {
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      if (Member(half) >= members_) continue;
+      if (log_sums != nullptr && Channel() == 0) log_sums[Member(half)] = weights_[half].LogSum();
+      Bf16* first = output(Member(half)) + Channel();
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        const float2 pair = Pair(half, chunk);
+        *reinterpret_cast<uint32_t*>(first + chunk * kChunk) =
+            weights_[half].Normalised(pair.x, pair.y);
+      }
+    }
+  }
+
+  // `query(member)` points at a member's query. Rows of the product that have no member are zeros.
+  template <class Query>
+  __device__ __forceinline__ void LoadQueries(Query query) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const bool present = half < kHalves && Member(half) < members_;
+      const Bf16* first = present ? query(Member(half)) + Column() : nullptr;
+#pragma unroll
+      for (int chunk = 0; chunk < kHead / kChunk; ++chunk) {
+        queries_[chunk / 2][chunk % 2 * 2 + half] =
+            present ? *reinterpret_cast<const uint32_t*>(first + chunk * kChunk) : 0;
+      }
+    }
+  }
+
+ protected:
+  __device__ __forceinline__ bool HasMembers() const { return first_member_ < members_; }
+  __device__ __forceinline__ int Member(int half) const {
+    return first_member_ + 8 * half + Lane() / 4;
+  }
+  // The same, or the last member in place of a missing one.
+  __device__ __forceinline__ int NearestMember(int half) const {
+    return min(Member(half), members_ - 1);
+  }
+
+  // By a whole warp, with the highest logit among each lane's columns of a tile.
+  __device__ __forceinline__ void Rise(int half, float best) {
+    const float shrink = weights_[half].Rise(best);
+#pragma unroll
+    for (int i = 0; i < 2 * kChunks; ++i) {
+      float& output = outputs_[i / 2][2 * half + i % 2];
+      output = __fmul_rn(output, shrink);
+    }
+  }
+
+  // By the whole block. Afterwards the shared memory is free.
+  __device__ __forceinline__ void EndPart() {
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) weights_[half] = weights_[half].OverLanes();
+    __syncthreads();
+  }
+
+  uint32_t queries_[kHead / 16][4];
+  float outputs_[kChunks][4];
+  Weight weights_[kHalves];
+
+ private:
+  __device__ __forceinline__ int Channel() const { return first_chunk_ * kChunk + Column(); }
+  __device__ __forceinline__ float2 Pair(int half, int chunk) const {
+    return {outputs_[chunk][2 * half], outputs_[chunk][2 * half + 1]};
+  }
+  __device__ __forceinline__ static float2* Parked(float* spot) {
+    return reinterpret_cast<float2*>(spot + Warp() * kLanes * kParkedFloats) + Lane();
+  }
+
+  const int members_;
+  const int first_member_;
+  const int first_chunk_;
+};
+
+}  // namespace longleaf::cuda_kv

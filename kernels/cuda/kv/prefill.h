@@ -1,0 +1,35 @@
+// Wide tasks on Hopper, with wgmma and TMA. The bits are those of the mma.sync kernels.
+#pragma once
+
+#include <cuda.h>
+
+#include "absl/status/statusor.h"
+#include "kernels/cuda/kv/store.h"
+
+namespace longleaf::cuda_kv {
+
+struct AttendParams;
+
+// A map starts one box early, so the pool and the queries need this many bytes before them. They
+// are never read.
+inline constexpr int kMapMargin = 32 << 10;
+
+// Both count vectors of a head's size, and serve all layers.
+struct PrefillMaps {
+  CUtensorMap pool;
+  CUtensorMap queries;  // The near ones, and then any far ones.
+  int box_keys;         // Divides both a page and a tile.
+};
+
+// TMA cannot decode int8, and its coordinates have 32 bits.
+bool PrefillTakes(const Store& store);
+
+// Members in a task.
+int PrefillMembers(int head_size);
+
+// Once for a store, which has `queries` vectors of them.
+absl::StatusOr<PrefillMaps> SetUpPrefill(const Store& store, int64_t queries);
+
+cudaError_t RunPrefill(Queue queue, const PrefillMaps& maps, const AttendParams& params);
+
+}  // namespace longleaf::cuda_kv

@@ -1,0 +1,196 @@
+// The warps that feed Hopper's prefill kernel. They have very few registers, so they read a task's
+// fields from the plan whenever they need them.
+#pragma once
+
+#include "kernels/cuda/kv/prefill/pipeline.cuh"
+
+namespace longleaf::cuda_kv {
+
+// One warp takes tasks and writes their steps, some tiles ahead of the copies.
+template <int kHead>
+class StepPlanner {
+ public:
+  __device__ __forceinline__ StepPlanner(const AttendParams& params, int box_keys,
+                                         PrefillSmem<kHead>& smem)
+      : params_(params), store_(params.store), box_keys_(box_keys), smem_(smem) {}
+
+  __device__ __forceinline__ void Run() {
+    for (int ticket = static_cast<int>(blockIdx.x); ticket < params_.Tickets(true);) {
+      PlanTicket(ticket);
+      ticket = __shfl_sync(kAllLanes, Lane() == 0 ? params_.NextTicket(true) : 0, 0);
+    }
+    Step<kHead>& step = FreeStep();
+    if (Lane() == 0) step.flags = kStop;
+    Publish();
+  }
+
+ private:
+  // Past this position the heads' keys do not all fit in L2, so the heads go one after another.
+  static constexpr int kLongContext = 16384;
+
+  __device__ __forceinline__ void PlanTicket(unsigned ticket) {
+    const PlanCounters& counters = *params_.plan.counters;
+    const bool by_head = store_.rule.window == 0 && counters.highest > kLongContext;
+    const unsigned inner = by_head ? counters.tasks[kWideTask] : params_.heads;
+    task_ = params_.plan.List(kWideTask) + (by_head ? ticket % inner : ticket / inner);
+    head_ = static_cast<int>(by_head ? ticket / inner : ticket % inner);
+    flags_ = kOpensTask | kOpensQueries;
+#pragma unroll 1
+    for (int index = task_->parts.begin; index < task_->parts.end; ++index) {
+      PlanPart(Part(store_.rule, task_->plan, index), index + 1 == task_->parts.end);
+    }
+  }
+
+  __device__ __forceinline__ void PlanPart(const Part& part, bool last) {
+    const Range lowest = part.Visible(task_->lowest);
+    const Range highest = part.Visible(task_->highest);
+    // A spread task's only part may have no keys. One masked tile then gives its empty partials.
+    if (lowest.begin >= highest.end && !last) return;
+    const bool moves = store_.rule.moves_far_keys();
+    flags_ |= kOpensPart;
+    int first = lowest.begin & -kTileKeys;
+#pragma unroll 1
+    do {
+      if (first + kTileKeys >= highest.end && (last || (moves && part.far()))) {
+        flags_ |= kClosesQueries;
+      }
+      if (first < highest.begin || first + kTileKeys > lowest.end) flags_ |= kMasked;
+      Step<kHead>& step = FreeStep();
+      WriteBoxes(moves && !part.far(), {lowest.begin, min(first + kTileKeys, highest.end)}, first,
+                 step);
+      if (Lane() == 0) {
+        step.flags = flags_;
+        if (flags_ & (kOpensQueries | kClosesQueries)) WriteTask(part.far(), step);
+      }
+      if (flags_ & kMasked) WriteVisible(part, first, step);
+      Publish();
+      flags_ = flags_ & kClosesQueries ? unsigned{kOpensQueries} : 0;
+      first += kTileKeys;
+    } while (first < highest.end);
+  }
+
+  // A lane for each box. Slots past `wanted` may hold NaN, and the pages before it may be gone.
+  __device__ __forceinline__ void WriteBoxes(bool window_keys, Range wanted, int first,
+                                             Step<kHead>& step) const {
+    const int block = store_.rule.block;
+    const int slice = params_.first_slice + head_;
+    const int plane = window_keys ? 2 * store_.slices + slice : 2 * slice;
+    if (Lane() == 0) step.value_offset = (2 * slice + 1 - plane) * block;
+    const int key = first + Lane() * box_keys_;
+    Box box = {box_keys_, 0};
+    if (key < wanted.end && key + box_keys_ > wanted.begin) {
+      const int page = static_cast<int>(static_cast<unsigned>(key) / block);
+      const int home = params_.batch.pages[task_->first_entry + page].home;
+      box = {max(0, key + box_keys_ - wanted.end),
+             (home * store_.DevicePagePlanes() + plane - page) * block + key};
+    }
+    if (Lane() < kTileKeys / kRunTokens) step.boxes[Lane()] = box;
+  }
+
+  __device__ __forceinline__ void WriteTask(bool far, Step<kHead>& step) const {
+    const Bf16* queries = far ? store_.FarQueries(params_.first_slice, head_)
+                              : store_.NearQueries(params_.first_slice, head_);
+    step.first_query =
+        static_cast<int>((queries - store_.near_queries) / kHead) + task_->members.begin;
+    step.members = task_->members.size();
+    step.head = head_;
+    step.first_member = task_->members.begin;
+    step.first_slot = task_->plan.Slot(0, task_->parts.begin);
+    step.parts = task_->plan.spread ? task_->plan.parts : 0;
+  }
+
+  // A wide task is of a chain, so its rows' positions follow each other.
+  __device__ __forceinline__ void WriteVisible(const Part& part, int first,
+                                               Step<kHead>& step) const {
+#pragma unroll 1
+    for (int member = Lane(); member < kTaskMembers<kHead>; member += kLanes) {
+      const Range members = task_->members;
+      const int row = params_.Row(min(members.begin + member, members.end - 1));
+      const Range visible = part.Visible(task_->lowest + row - params_.Row(members.begin));
+      step.visible[member] = {static_cast<uint8_t>(min(max(visible.begin - first, 0), kTileKeys)),
+                              static_cast<uint8_t>(min(max(visible.end - first, 0), kTileKeys))};
+    }
+  }
+
+  __device__ __forceinline__ Step<kHead>& FreeStep() const {
+    AwaitOrTrap(smem_.step_free[tile_ % kSteps], tile_ / kSteps + 1);
+    return smem_.steps[tile_ % kSteps];
+  }
+  __device__ __forceinline__ void Publish() { Arrive(smem_.step_full[tile_++ % kSteps]); }
+
+  const AttendParams& params_;
+  const Store& store_;
+  const int box_keys_;
+  PrefillSmem<kHead>& smem_;
+  unsigned tile_ = 0;
+  const Task* task_ = nullptr;
+  int head_ = 0;
+  unsigned flags_ = 0;  // Of the next step.
+};
+
+// A map is [start][vector of the box][channel], and both outer strides are one vector. So moving
+// `cut` from the start to the vector leaves the addresses alone, and pushes the end out of bounds.
+__device__ __forceinline__ void CopyPanel(void* to, const CUtensorMap& map, int box_vectors,
+                                          Box box, int panel, Mbarrier& full) {
+  TmaLoad(to, map, panel * kPanelChannels, box.cut, box.index + box_vectors - box.cut, full);
+}
+
+// `turn` counts from 1. Members past the task's last become zeros.
+template <int kHead>
+__device__ __forceinline__ void CopyQueries(const PrefillMaps& maps, PrefillSmem<kHead>& smem,
+                                            unsigned turn, int index, int members) {
+#pragma unroll 1
+  for (int group = 0; group < kGroups<kHead>; ++group) {
+    const Box box = {min(max((group + 1) * kGroupMembers - members, 0), kGroupMembers),
+                     index + group * kGroupMembers};
+    AwaitOrTrap(smem.queries_free[group], turn);
+    if (Lane() == 0) {
+      ArriveExpecting(smem.queries_full[group], sizeof(smem.queries[0]));
+#pragma unroll
+      for (int panel = 0; panel < PrefillSmem<kHead>::kPanels; ++panel) {
+        CopyPanel(&smem.queries[group][panel], maps.queries, kGroupMembers, box, panel,
+                  smem.queries_full[group]);
+      }
+    }
+  }
+}
+
+// One warp copies one plane's tiles, with a lane for each panel of each box. The keys' warp also
+// copies the queries.
+template <int kHead>
+__device__ __forceinline__ void CopyTiles(const PrefillMaps& maps, PrefillSmem<kHead>& smem,
+                                          int plane) {
+  constexpr int kPanels = PrefillSmem<kHead>::kPanels;
+  const int panel = Lane() % kPanels;
+  const int offset = Lane() / kPanels * maps.box_keys;
+  unsigned query_turns = 0;
+  for (unsigned tile = 0;; ++tile) {
+    AwaitOrTrap(smem.step_full[tile % kSteps], tile / kSteps);
+    const Step<kHead>& step = smem.steps[tile % kSteps];
+    const unsigned flags = step.flags;
+    Box box = step.boxes[Lane() / kPanels % (kTileKeys / kRunTokens)];
+    if (plane == kValues) box.index += step.value_offset;
+    const unsigned stage = tile % kStages;
+    Mbarrier& full = smem.tile_full[plane][stage];
+    AwaitOrTrap(smem.tile_free[plane][stage], tile / kStages + 1);
+    if (flags == kStop) {
+      ArriveOnce(full);
+      if (plane == kValues) {
+        AwaitOrTrap(smem.tile_free[kValues][(tile - 1) % kStages], (tile - 1) / kStages);
+      }
+      return;
+    }
+    if (Lane() == 0) ArriveExpecting(full, sizeof(smem.tiles[0][0]));
+    __syncwarp();
+    if (offset < kTileKeys) {
+      CopyPanel(smem.tiles[plane][stage][panel].vectors[offset], maps.pool, maps.box_keys, box,
+                panel, full);
+    }
+    if (plane == kKeys && (flags & kOpensQueries)) {
+      CopyQueries(maps, smem, ++query_turns, step.first_query, step.members);
+    }
+    Arrive(smem.step_free[tile % kSteps]);
+  }
+}
+
+}  // namespace longleaf::cuda_kv

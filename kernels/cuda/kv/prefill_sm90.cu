@@ -1,0 +1,109 @@
+// One resident block on each multiprocessor sees its tasks as one stream of steps, a tile of keys
+// each. One warp plans the steps, one copies keys and queries, and one copies values. Each of the
+// other warpgroups computes for 64 members.
+#include <climits>
+#include <numeric>
+
+#include "base/status.h"
+#include "kernels/cuda/device.h"
+#include "kernels/cuda/kv/prefill/consumer.cuh"
+#include "kernels/cuda/kv/prefill/producers.cuh"
+#include "kernels/cuda/tensor_map.h"
+
+namespace longleaf::cuda_kv {
+namespace {
+
+constexpr int kPlannerWarp = 2;  // Those before it copy a Plane each.
+
+template <int kHead>
+constexpr int kThreads = (kGroups<kHead> + 1) * kGroupThreads;
+
+struct PrefillParams {
+  PrefillMaps maps;
+  AttendParams attend;
+};
+
+template <int kHead>
+__global__ void __launch_bounds__(kThreads<kHead>, 1)
+    PrefillKernel(const __grid_constant__ PrefillParams params) {
+  auto& smem = Smem<PrefillSmem<kHead>>();
+  LaunchDependents();
+  const bool idle = static_cast<int>(blockIdx.x) >= params.attend.Tickets(true);
+  if (Thread() == 0) smem.InitBarriers();
+  __syncthreads();
+  WaitForPriorKernel();
+  if (idle) return;
+  const int warp = __shfl_sync(kAllLanes, Warp(), 0);
+  if (warp < kGroupWarps) {
+    ShrinkRegisters<kGroups<kHead> == 2 ? 24 : 32>();
+    if (warp < kPlannerWarp) CopyTiles(params.maps, smem, warp);
+    if (warp == kPlannerWarp) StepPlanner<kHead>(params.attend, params.maps.box_keys, smem).Run();
+  } else {
+    GrowRegisters<kGroups<kHead> == 2 ? 240 : 160>();
+    Consumer<kHead>(params.attend, smem, warp - kGroupWarps).Run();
+  }
+}
+
+struct Variant {
+  void (*kernel)(PrefillParams);
+  int members;
+  unsigned threads;
+  size_t smem;
+};
+
+template <int kHead>
+Variant MakeVariant() {
+  static_assert(kTileKeys * kHead * sizeof(Bf16) <= kMapMargin);
+  return {PrefillKernel<kHead>, kTaskMembers<kHead>, kThreads<kHead>, sizeof(PrefillSmem<kHead>)};
+}
+
+Variant VariantFor(int head_size) {
+  return head_size == 64 ? MakeVariant<64>() : MakeVariant<128>();
+}
+
+int64_t PoolVectors(const Store& store) {
+  return int64_t{store.capacity.device_pages} * store.DevicePagePlanes() * store.rule.block;
+}
+
+// See CopyPanel.
+absl::StatusOr<CUtensorMap> MakeMap(const void* first, int head_size, int64_t vectors,
+                                    int box_vectors) {
+  const int64_t vector_bytes = head_size * int64_t{sizeof(Bf16)};
+  return EncodeTensorMap(static_cast<const std::byte*>(first) - box_vectors * vector_bytes,
+                         CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                         {{head_size, kPanelChannels},
+                          {box_vectors, box_vectors, vector_bytes},
+                          {vectors + box_vectors, 1, vector_bytes}},
+                         kPanelChannels * sizeof(Bf16), CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+}
+
+}  // namespace
+
+bool PrefillTakes(const Store& store) {
+  return !store.int8 && PoolVectors(store) > 0 && PoolVectors(store) < INT_MAX - kTileKeys;
+}
+
+int PrefillMembers(int head_size) { return VariantFor(head_size).members; }
+
+absl::StatusOr<PrefillMaps> SetUpPrefill(const Store& store, int64_t queries) {
+  const Variant variant = VariantFor(store.head_size);
+  RETURN_IF_ERROR(
+      CudaStatus(cudaFuncSetAttribute(variant.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                      static_cast<int>(variant.smem)),
+                 "loading Hopper's attention"));
+  PrefillMaps maps = {.box_keys = std::gcd(store.rule.block, kTileKeys)};
+  ASSIGN_OR_RETURN(maps.pool,
+                   MakeMap(store.device_pool, store.head_size, PoolVectors(store), maps.box_keys));
+  ASSIGN_OR_RETURN(maps.queries,
+                   MakeMap(store.near_queries, store.head_size, queries, kGroupMembers));
+  return maps;
+}
+
+cudaError_t RunPrefill(Queue queue, const PrefillMaps& maps, const AttendParams& params) {
+  const Variant variant = VariantFor(params.store.head_size);
+  return Launch(variant.kernel,
+                {Grid(queue.multiprocessors), variant.threads, variant.smem, queue.stream, true},
+                PrefillParams{maps, params});
+}
+
+}  // namespace longleaf::cuda_kv
