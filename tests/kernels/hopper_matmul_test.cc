@@ -13,7 +13,7 @@ class HopperMatmulTest : public HopperTest {
   int UpTo(int most) { return 1 + static_cast<int>(random_() % most); }
 
   // Both back ends are on one GPU, and so can read each other's memory.
-  void ExpectEqualBits(const MatrixShape& shape, std::initializer_list<int> row_counts,
+  void ExpectEqualBits(const MatrixShape& shape, const std::vector<int>& row_counts,
                        bool biased = false, int per_row = 0) {
     HostMatrix weights(random_, shape, biased);
     weights.RepeatFirstInput();
@@ -55,7 +55,7 @@ TEST_P(HopperMatmulTest, ExpertsWithManyRowsHaveThePortableBits) {
   ExpectEqualBits({1024, 48, 3, Gating()}, {200}, /*biased=*/false, /*per_row=*/2);
 }
 
-// A sum that underflows from below is -0 until it has been added to zero.
+// On a real card, a sum that underflows from below may be -0 until it has been added to zero.
 TEST_P(HopperMatmulTest, ZerosHaveThePortableSign) {
   constexpr int kSize = 72;
   std::vector<float> tiny(kSize * 64, -0x1p-100F);
@@ -71,16 +71,17 @@ TEST_P(HopperMatmulTest, ZerosHaveThePortableSign) {
   }
 }
 
-// The tiles follow the card's size, so only real shapes take those that serve a real model.
-TEST_P(HopperMatmulTest, LlamasShapesHaveThePortableBits) {
-  const int divisor = GetParam().emulate ? 32 : 1;
+// The tiles follow the outputs and the card's size, so only real widths take those of a real model.
+TEST_P(HopperMatmulTest, LlamasWidthsHaveThePortableBits) {
+  const bool emulated = GetParam().emulate != nullptr;
+  std::vector<int> rows = {1, 16, 64, 128};
+  if (!emulated) rows.insert(rows.end(), {256, 512, 1100});
   for (const int ranks : {1, 8}) {
-    const auto expect = [&](int outputs, int inputs, std::optional<Gating> gating = {}) {
-      ExpectEqualBits({outputs / ranks / divisor, inputs / divisor, 1, gating}, {1, 16, 64, 128});
-    };
-    expect(6144, 4096);
-    expect(4096, 14336);
-    expect(14336, 4096, Gating());
+    const int divisor = ranks * (emulated ? 32 : 1);
+    const int inputs = emulated ? 256 : 1024;
+    ExpectEqualBits({6144 / divisor, inputs}, rows);
+    ExpectEqualBits({4096 / divisor, inputs}, rows);
+    ExpectEqualBits({14336 / divisor, inputs, 1, Gating()}, rows);
   }
 }
 
