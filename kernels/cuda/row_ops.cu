@@ -1,5 +1,5 @@
-// Each kernel lets the next one start at once. Before it waits for the previous one, it reads only
-// weights, which no kernel writes.
+// The kernels that Hopper launches as dependents let the next one start at once. Before they wait
+// for the previous one, they read only weights, which no kernel writes.
 #include <algorithm>
 
 #include "base/check.h"
@@ -23,7 +23,7 @@ __device__ void ForEachOctet(int columns, Visit visit) {
   for (int i = static_cast<int>(threadIdx.x) * Octet::kSize; i < columns; i += step) visit(i);
 }
 
-// No branch parts the loads, so they wait for memory together.
+// With no branch between them, the loads wait for memory together.
 __device__ Octet LoadSum(const PartialSums& sums, int row, int column) {
   const float* first = sums.Row<float>(row) + column;
   // Adding -0 changes no number, not even a zero's sign.
