@@ -111,6 +111,9 @@ class CudaBackend final : public Backend {
   void Multiply(Tensor x, const Matrix& weights, Tensor out) override {
     matmul_.Multiply(x, weights, out);
   }
+  PartialSums MultiplyInParts(Tensor x, const Matrix& weights, Tensor out) override {
+    return matmul_.MultiplyInParts(x, weights, out);
+  }
 
   void Route(const Row* rows, Tensor logits, const Routing& routing, const float* bias,
              const Routes& routes) override {
