@@ -3,23 +3,24 @@
 
 #include "absl/status/status.h"
 #include "kernels/cuda/device.h"
+#include "kernels/cuda/split_sampler.h"
 #include "kernels/sampling.h"
 
 namespace longleaf {
 
 class CudaSampler {
  public:
-  explicit CudaSampler(CudaDevice& device) : device_(device) {}
+  explicit CudaSampler(CudaDevice& device) : device_(device), split_(device) {}
 
   absl::Status Reserve(int rows, int vocabulary);
-  // One kernel, whatever the rows ask for, so that a graph serves any mix of requests.
+  // The launches depend only on the shape of the logits, so a graph serves any mix of requests.
   void Queue(Tensor logits, const SampleBatch& batch);
 
  private:
   CudaDevice& device_;
-  Buffer originals_;  // For each block, the logits that its row's edits have replaced.
-  int blocks_ = 0;
-  int vocabulary_ = 0;
+  SplitSampler split_;
+  Buffer memory_;
+  Tensor scratch_;  // For edits: a row as wide as the vocabulary for each row being sampled.
 };
 
 }  // namespace longleaf

@@ -45,38 +45,100 @@ __device__ __forceinline__ void ForEachInRow(const float* row, int size, Visit v
   }
 }
 
-// The tokens still in play: the whole row, or a list in shared memory once few enough are left. The
-// list only saves time, and its order varies, so all that is computed over it is a maximum or a sum
-// of integers. Functions of a token take its id and its clean logit.
+// Sums of 64-bit weights, in shared memory.
+class Histogram {
+ public:
+  static constexpr int kBinBits = 11;
+  static constexpr int kBins = 1 << kBinBits;
+
+  // The bin in which a running sum reaches its target, and what it lacks on entering that bin.
+  struct Crossing {
+    int bin;
+    uint64_t left;
+  };
+
+  __device__ uint64_t Get(int bin) const { return uint64_t{high_[bin]} << 32 | low_[bin]; }
+  __device__ void Set(int bin, uint64_t weight) {
+    low_[bin] = static_cast<uint32_t>(weight);
+    high_[bin] = static_cast<uint32_t>(weight >> 32);
+  }
+  __device__ void Add(int bin, uint64_t weight) {
+    if (weight == 0) return;
+    const auto low = static_cast<uint32_t>(weight);
+    const bool carry = atomicAdd(&low_[bin], low) > ~low;
+    const uint32_t high = static_cast<uint32_t>(weight >> 32) + carry;
+    if (high != 0) atomicAdd(&high_[bin], high);
+  }
+
+  // The whole block calls these two. `target` is positive, and at most the sum of all bins.
+  __device__ void Clear() {
+    for (int bin = threadIdx.x; bin < kBins; bin += blockDim.x) Set(bin, 0);
+    __syncthreads();
+  }
+  __device__ Crossing Find(uint64_t target) {
+    __syncthreads();
+    if (threadIdx.x < kWarpThreads) Search(target);
+    __syncthreads();
+    return crossing_;
+  }
+
+ private:
+  // By one warp, 32 ways at a time.
+  __device__ void Search(uint64_t target) {
+    const int lane = threadIdx.x;
+    int first = 0;
+    for (int range = kBins; range > 1;) {
+      const int span = max(range / kWarpThreads, 1);
+      uint64_t own = 0;
+      for (int i = 0; i < span && lane * span < range; ++i) {
+        own += Get(first + lane * span + ((i + lane) & (span - 1)));  // Spread over the banks.
+      }
+      const uint64_t running = WarpScan(own);
+      const int found = __ffs(__ballot_sync(kWholeWarp, running >= target)) - 1;
+      target -= __shfl_sync(kWholeWarp, running - own, found);
+      first += found * span;
+      range = span;
+    }
+    if (lane == 0) crossing_ = {first, target};
+  }
+
+  // In halves, because shared memory has no native 64-bit atomic addition.
+  uint32_t low_[kBins];
+  uint32_t high_[kBins];
+  Crossing crossing_;
+};
+
+// The tokens still in play: a range of the row, or a list in shared memory once few enough are
+// left. The list only saves time, and its order varies, so all that is computed over it is a
+// maximum or a sum of integers. Functions of a token take its id and its clean logit.
 class TokenPool {
  public:
   static constexpr int kMaxListed = 3584;
-  static constexpr int kDigitBits = 11;
-  static constexpr int kBins = 1 << kDigitBits;
 
+  struct alignas(8) Entry {
+    int token;
+    float logit;
+  };
   struct Shared {
     ReduceScratch reduce;
-    struct alignas(8) {
-      int token;
-      float logit;
-    } list[kMaxListed];
-    // 64-bit sums in halves, because shared memory has no native 64-bit atomic addition.
-    uint32_t low[kBins];
-    uint32_t high[kBins];
-    uint64_t target_left;
-    int bin;
+    Entry list[kMaxListed];
+    Histogram histogram;
     int listed;
   };
 
-  __device__ TokenPool(const float* logits, int size, Shared& shared)
-      : logits_(logits), size_(size), shared_(shared) {}
+  // `tokens` starts at a multiple of 4.
+  __device__ TokenPool(const float* logits, Range tokens, Shared& shared)
+      : logits_(logits), tokens_(tokens), shared_(shared) {}
 
-  __device__ int size() const { return size_; }
+  // Of the range, and of what is still in play.
+  __device__ int size() const { return tokens_.size(); }
+  __device__ int count() const { return listed_ <= kMaxListed ? listed_ : size(); }
 
   template <class Visit>
   __device__ __forceinline__ void ForEach(Visit visit) const {
     if (listed_ > kMaxListed) {
-      return ForEachInRow(logits_, size_, [&](int token, float raw) { visit(token, Clean(raw)); });
+      return ForEachInRow(logits_ + tokens_.begin, size(),
+                          [&](int i, float raw) { visit(tokens_.begin + i, Clean(raw)); });
     }
     for (int i = threadIdx.x; i < listed_; i += blockDim.x) {
       visit(shared_.list[i].token, shared_.list[i].logit);
@@ -99,6 +161,17 @@ class TokenPool {
     });
     __syncthreads();
     listed_ = shared_.listed;
+  }
+
+  // Narrows to a list that other blocks have written, unless it has overflowed.
+  __device__ void Adopt(const Entry* list, int count) {
+    if (count > kMaxListed) return;
+    __syncthreads();
+    for (int i = threadIdx.x; i < count; i += blockDim.x) {
+      shared_.list[i] = {__ldcg(&list[i].token), __ldcg(&list[i].logit)};
+    }
+    __syncthreads();
+    listed_ = count;
   }
 
   template <class Weight>
@@ -149,56 +222,24 @@ class TokenPool {
   template <class Weight>
   __device__ float Threshold(uint64_t target, Weight weight) const {
     uint32_t prefix = 0;  // Of the complement of the key, so that better logits fall in lower bins.
-    for (int shift = 2 * kDigitBits; shift >= 0; shift -= kDigitBits) {
-      for (int i = threadIdx.x; i < kBins; i += blockDim.x) shared_.low[i] = shared_.high[i] = 0;
-      __syncthreads();
+    constexpr int kBits = Histogram::kBinBits;
+    for (int shift = 2 * kBits; shift >= 0; shift -= kBits) {
+      shared_.histogram.Clear();
       ForEach([&](int token, float logit) {
         const uint32_t digits = ~KeyOf(logit) >> shift;
-        if (digits >> kDigitBits == prefix) AddToBin(digits % kBins, weight(token, logit));
+        if (digits >> kBits != prefix) return;
+        shared_.histogram.Add(digits % Histogram::kBins, weight(token, logit));
       });
-      __syncthreads();
-      if (threadIdx.x < kWarpThreads) FindBin(target);
-      __syncthreads();
-      prefix = prefix << kDigitBits | shared_.bin;
-      target = shared_.target_left;
+      const Histogram::Crossing crossing = shared_.histogram.Find(target);
+      prefix = prefix << kBits | crossing.bin;
+      target = crossing.left;
     }
     return ValueOf(~prefix);
   }
 
  private:
-  __device__ void AddToBin(int bin, uint64_t weight) const {
-    if (weight == 0) return;
-    const auto low = static_cast<uint32_t>(weight);
-    const bool carry = atomicAdd(&shared_.low[bin], low) > ~low;
-    const uint32_t high = static_cast<uint32_t>(weight >> 32) + carry;
-    if (high != 0) atomicAdd(&shared_.high[bin], high);
-  }
-
-  // One warp finds the bin in which the running sum reaches `target`, 32 ways at a time.
-  __device__ void FindBin(uint64_t target) const {
-    const int lane = threadIdx.x;
-    int first = 0;
-    for (int range = kBins; range > 1;) {
-      const int span = max(range / kWarpThreads, 1);
-      uint64_t own = 0;
-      for (int i = 0; i < span && lane * span < range; ++i) {
-        const int bin = first + lane * span + ((i + lane) & (span - 1));  // Spread over the banks.
-        own += uint64_t{shared_.high[bin]} << 32 | shared_.low[bin];
-      }
-      const uint64_t running = WarpScan(own);
-      const int found = __ffs(__ballot_sync(kWholeWarp, running >= target)) - 1;
-      target -= __shfl_sync(kWholeWarp, running - own, found);
-      first += found * span;
-      range = span;
-    }
-    if (lane == 0) {
-      shared_.bin = first;
-      shared_.target_left = target;
-    }
-  }
-
   const float* logits_;
-  const int size_;
+  const Range tokens_;
   Shared& shared_;
   int listed_ = kMaxListed + 1;
 };

@@ -91,11 +91,18 @@ std::vector<int> Draws(const Sampled& result, int count) {
 class SamplerTest : public BackendTest {
  protected:
   // Gives every row the same logits, or each its own.
-  std::vector<Sampled> Sample(std::vector<float> logits, int size,
+  std::vector<Sampled> Sample(const std::vector<float>& logits, int size,
                               const std::vector<SampleRow>& rows,
                               const std::vector<LogitEdit>& edits = {}) {
+    Must(backend().Reserve({.logit_rows = static_cast<int>(rows.size()), .vocabulary = size}));
+    return SampleAgain(logits, size, rows, edits);
+  }
+
+  // In the memory that an earlier call reserved.
+  std::vector<Sampled> SampleAgain(const std::vector<float>& logits, int size,
+                                   const std::vector<SampleRow>& rows,
+                                   const std::vector<LogitEdit>& edits) {
     const int count = std::ssize(rows);
-    Must(backend().Reserve({.logit_rows = count, .vocabulary = size}));
     const int stride = RoundUp(size, 4);
     std::vector<float> padded(count * stride, INFINITY);
     for (int r = 0; r < count; ++r) {
@@ -323,6 +330,74 @@ TEST_P(SamplerTest, ARowIsSampledAloneAsAmongOthers) {
     const Sampled alone =
         SampleOne({&logits[r * kSize], &logits[r * kSize] + kSize}, rows[r], edits);
     EXPECT_EQ(std::memcmp(&alone, &together[r], sizeof alone), 0) << r;
+  }
+}
+
+// Logits that send a GPU's blocks down each path, where they share a row.
+std::vector<float> VariedLogits(std::mt19937& random, int size, int kind) {
+  constexpr float kDeviations[] = {1, 4, 0.01F};  // Flat, peaked, and too flat for a short list.
+  std::vector<float> logits(size);
+  for (float& logit : logits) {
+    logit = std::normal_distribution<float>(-2, kDeviations[kind % 3])(random);
+    if (kind == 3) logit = std::round(logit * 4) / 4;
+    if (kind == 4 && random() % 2000 != 0) logit = -INFINITY;
+    if (kind == 5) logit = NAN;
+  }
+  return logits;
+}
+
+TEST_P(SamplerTest, LongRowsGetTheSameBitsAmongFewAndAmongMany) {
+  constexpr int kSize = 25003;
+  constexpr int kMany = 64;  // On any GPU, each of so many rows has one block.
+  constexpr int kKinds = 6;
+  std::vector<LogitEdit> edits = {{kSize - 1, 1, 9}};
+  for (int token = 0; token < kSize - 1; token += 29) {
+    edits.push_back({token, 1.3F, token % 3 == 0 ? -INFINITY : 1.5F});
+  }
+  const int all = std::ssize(edits);
+  const std::vector<SampleRow> requests = {
+      {.draws = 1},
+      {.edits = all, .draws = 5, .top_logprobs = 3},
+      {.scored_token = kSize - 2, .top_logprobs = 1},
+      {.temperature = 1, .draws = 1, .top_logprobs = 0},
+      {.temperature = 0.7F, .min_p = 0.2F, .first_edit = 1, .edits = 9, .draws = 3},
+      {.temperature = 0.8F, .top_p = 0.9F, .top_k = 40, .draws = 2},
+      {.temperature = 1, .top_k = 1000, .draws = 1},
+      {.temperature = 0.7F, .top_p = 0.9F, .edits = all, .draws = 1},
+      {.temperature = 1, .top_p = 0.02F, .draws = kMaxDraws},
+      {.temperature = 1.1F, .top_p = 0.5F, .min_p = 0.01F, .draws = 2, .save_to = 0}};
+  for (int kind = 0; kind < kKinds; ++kind) {
+    const std::vector<float> logits = VariedLogits(random_, kSize, kind);
+    std::vector<SampleRow> rows = requests;
+    for (SampleRow& row : rows) row.noise = random_();
+    // The first row of the distributions is saved, and the second is drafted from.
+    distributions_ = bench().NewTensor(DType::kF32, 2, kSize);
+    const Sampled draft =
+        SampleOne(logits, {.noise = 1, .temperature = 3, .top_k = 60, .draws = 2, .save_to = 1});
+    rows.push_back({.temperature = 0.5F,
+                    .top_p = 0.6F,
+                    .draws = 1,
+                    .drafted_from = 1,
+                    .child_count = 1,
+                    .children = {draft.draws[0]}});
+    const int count = std::ssize(rows);
+    rows.resize(kMany);
+    const auto spoil_saved = [&] {
+      bench().Write(distributions_.Rows({0, 1}), std::vector(kSize, -1.0F));
+    };
+    spoil_saved();
+    const std::vector<Sampled> expected = Sample(logits, kSize, rows, edits);
+    const std::vector<float> saved = bench().Read(distributions_);
+    spoil_saved();
+    // One, two or three at a time, with nothing but the sampler to clean up in between.
+    const int few = 1 + kind % 3;
+    for (int first = 0; first < count; first += few) {
+      const std::vector<Sampled> results =
+          SampleAgain(logits, kSize, {&rows[first], &rows[first + few]}, edits);
+      EXPECT_EQ(std::memcmp(results.data(), &expected[first], few * sizeof(Sampled)), 0)
+          << "logits of kind " << kind << ", " << few << " rows from " << first;
+    }
+    EXPECT_TRUE(SameBits(bench().Read(distributions_), saved)) << "logits of kind " << kind;
   }
 }
 
