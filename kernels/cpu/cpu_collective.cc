@@ -4,12 +4,12 @@
 #include <atomic>
 #include <chrono>
 #include <cstring>
-#include <functional>
 
 #include "absl/synchronization/mutex.h"
 #include "base/check.h"
 #include "base/status.h"
 #include "kernels/cpu/transport.h"
+#include "kernels/numbers.h"
 
 namespace longleaf {
 namespace {
@@ -18,8 +18,9 @@ namespace {
 struct Strip {
   std::byte* data = nullptr;
   size_t rows = 0;
-  size_t width = 0;
+  size_t width = 0;  // As it travels.
   size_t pitch = 0;
+  bool narrowed = false;  // Its float32 numbers travel as bf16.
 
   static Strip Of(Tensor tensor) {
     const size_t element = SizeOf(tensor.type);
@@ -36,7 +37,7 @@ struct Strip {
     size_t column = offset % width;
     for (size_t done = 0; done < count; ++row, column = 0) {
       const size_t length = std::min(width - column, count - done);
-      visit(data + row * pitch + column, done, length);
+      visit(data + row * pitch + (narrowed ? 2 * column : column), done, length);
       done += length;
     }
   }
@@ -51,27 +52,24 @@ class CpuCollective final : public Collective {
   void Broadcast(void* data, size_t bytes) override {
     std::ranges::fill(strips_, Strip{});
     strips_[0] = {static_cast<std::byte*>(data), 1, bytes, bytes};
-    ShareStrips([this](int rank, size_t offset) { CopyIn(rank, offset); });
+    ShareStrips(Receivers::kAll, [this](int rank, size_t offset) { CopyIn(rank, offset); });
   }
 
   void AllGather(Tensor whole, std::span<const Range> owned) override {
-    LONGLEAF_CHECK(owned.size() == strips_.size());
-    std::ranges::transform(owned, strips_.begin(),
-                           [&](Range columns) { return Strip::Of(whole.Columns(columns)); });
-    ShareStrips([this](int rank, size_t offset) { CopyIn(rank, offset); });
+    CutIntoStrips(whole, owned);
+    ShareStrips(Receivers::kAll, [this](int rank, size_t offset) { CopyIn(rank, offset); });
   }
 
-  void Gather(Tensor whole, std::span<const Range> owned) override { AllGather(whole, owned); }
-  void AllReduceInBf16(Tensor values) override { AllReduce(values); }
-
-  void AllReduce(Tensor values) override {
-    LONGLEAF_CHECK(values.type == DType::kF32);
-    std::ranges::fill(strips_, Strip::Of(values));
-    ShareStrips([this](int rank, size_t offset) {
-      if (rank == 0) return CopyIn(rank, offset);
-      AddIn(rank, offset);
+  void Gather(Tensor whole, std::span<const Range> owned) override {
+    CutIntoStrips(whole, owned);
+    strips_[0] = {};
+    ShareStrips(Receivers::kRoot, [this](int rank, size_t offset) {
+      if (rank_ == 0) CopyIn(rank, offset);
     });
   }
+
+  void AllReduce(Tensor values) override { Sum<float>(values); }
+  void AllReduceInBf16(Tensor values) override { Sum<BF16>(values); }
 
   absl::Status status() override {
     const absl::MutexLock lock(&mutex_);
@@ -90,30 +88,52 @@ class CpuCollective final : public Collective {
  private:
   using Clock = std::chrono::steady_clock;
 
+  void CutIntoStrips(Tensor whole, std::span<const Range> owned) {
+    LONGLEAF_CHECK(owned.size() == strips_.size());
+    std::ranges::transform(owned, strips_.begin(),
+                           [&](Range columns) { return Strip::Of(whole.Columns(columns)); });
+  }
+
+  // The numbers travel as `Term`.
+  template <class Term>
+  void Sum(Tensor values) {
+    LONGLEAF_CHECK(values.type == DType::kF32);
+    Strip strip = Strip::Of(values);
+    strip.width = values.columns * sizeof(Term);
+    strip.narrowed = sizeof(Term) < sizeof(float);
+    std::ranges::fill(strips_, strip);
+    ShareStrips(Receivers::kAll, [this](int rank, size_t offset) { AddIn<Term>(rank, offset); });
+  }
+
   // Rank r gives `strips_[r]`, in as many rounds as the longest takes. After each, take(r, offset)
   // is called for every rank in order.
   template <class Take>
-  void ShareStrips(Take take) {
+  void ShareStrips(Receivers receivers, Take take) {
     if (!transport_) return;
     const Clock::time_point start = Clock::now();
     const size_t longest = std::ranges::max(strips_, {}, &Strip::bytes).bytes();
     const size_t capacity = transport_->outbox().size();
-    for (size_t offset = 0; offset < longest && ShareRound(offset, capacity); offset += capacity) {
+    for (size_t offset = 0; offset < longest; offset += capacity) {
+      if (!ShareRound(receivers, offset, capacity)) break;
       for (int rank = 0; rank < std::ssize(strips_); ++rank) take(rank, offset);
     }
     busy_ += Clock::now() - start;
   }
 
-  bool ShareRound(size_t offset, size_t capacity) {
+  bool ShareRound(Receivers receivers, size_t offset, size_t capacity) {
     if (failed_) return false;
     std::ranges::transform(strips_, counts_.begin(), [&](const Strip& strip) {
       return std::clamp(strip.bytes(), offset, offset + capacity) - offset;
     });
     std::byte* outbox = transport_->outbox().data();
     strips_[rank_].ForEachRun(offset, counts_[rank_], [&](std::byte* run, size_t at, size_t bytes) {
-      std::memcpy(outbox + at, run, bytes);
+      if (strips_[rank_].narrowed) {
+        Convert(run, DType::kF32, outbox + at, DType::kBF16, bytes / sizeof(BF16));
+      } else {
+        std::memcpy(outbox + at, run, bytes);
+      }
     });
-    const absl::Status shared = transport_->Share(counts_);
+    const absl::Status shared = transport_->Share(counts_, receivers);
     if (!shared.ok()) Abort(shared);
     return shared.ok();
   }
@@ -126,12 +146,17 @@ class CpuCollective final : public Collective {
     });
   }
 
+  // Rank 0's terms start the sums.
+  template <class Term>
   void AddIn(int rank, size_t offset) {
     const std::byte* inbox = transport_->inbox(rank);
     strips_[rank].ForEachRun(offset, counts_[rank], [&](std::byte* run, size_t at, size_t bytes) {
       auto* sums = reinterpret_cast<float*>(run);
-      const auto* terms = reinterpret_cast<const float*>(inbox + at);
-      std::transform(sums, sums + bytes / sizeof(float), terms, sums, std::plus());
+      const auto* terms = reinterpret_cast<const Term*>(inbox + at);
+      for (size_t i = 0; i < bytes / sizeof(Term); ++i) {
+        const auto term = static_cast<float>(terms[i]);
+        sums[i] = rank == 0 ? term : sums[i] + term;
+      }
     });
   }
 

@@ -67,9 +67,10 @@ class GlooTransport final : public Transport {
   std::span<std::byte> outbox() override { return slots_[rank_].bytes; }
   const std::byte* inbox(int rank) const override { return slots_[rank].bytes; }
 
-  absl::Status Share(std::span<const size_t> bytes) override {
+  absl::Status Share(std::span<const size_t> bytes, Receivers receivers) override {
     try {
-      return SendAndReceive(bytes) ? absl::OkStatus() : absl::UnavailableError("aborted");
+      return SendAndReceive(bytes, receivers) ? absl::OkStatus()
+                                              : absl::UnavailableError("aborted");
     } catch (const std::exception& error) {
       return absl::UnavailableError(Cat("lost another rank: ", error.what()));
     }
@@ -82,18 +83,19 @@ class GlooTransport final : public Transport {
 
  private:
   // False if aborted.
-  bool SendAndReceive(std::span<const size_t> bytes) {
+  bool SendAndReceive(std::span<const size_t> bytes, Receivers receivers) {
+    const auto listens = [&](int rank) { return receivers == Receivers::kAll || rank == 0; };
     const uint64_t tag = rounds_++;
     int receives = 0;
     int sends = 0;
     // Each rank starts with its neighbour, so that they do not all send to the same one at once.
     for (int step = 1; step < size_; ++step) {
       const int peer = (rank_ + step) % size_;
-      if (bytes[peer] > 0) {
+      if (bytes[peer] > 0 && listens(rank_)) {
         buffer_->recv(peer, tag, peer * kSlotBytes, bytes[peer]);
         ++receives;
       }
-      if (bytes[rank_] > 0) {
+      if (bytes[rank_] > 0 && listens(peer)) {
         buffer_->send(peer, tag, rank_ * kSlotBytes, bytes[rank_]);
         ++sends;
       }

@@ -97,7 +97,7 @@ class SharedMemory final : public Transport {
   std::span<std::byte> outbox() override { return {Slot(rounds_ + 1, rank_), kSlotBytes}; }
   const std::byte* inbox(int rank) const override { return Slot(rounds_, rank); }
 
-  absl::Status Share(std::span<const size_t> /*bytes*/) override {
+  absl::Status Share(std::span<const size_t> /*bytes*/, Receivers /*receivers*/) override {
     ++rounds_;
     if (++header_->arrivals != goal()) return Wait();
     if (header_->sleepers > 0) WakeAll();

@@ -6,6 +6,7 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kBlockBytes = 4 * kThreads * sizeof(uint4);
+constexpr int kBlockColumns = 4 * kThreads;
 
 __device__ void Start(GpuStopwatch* stopwatch) { stopwatch->started = Nanoseconds(); }
 
@@ -73,6 +74,37 @@ __global__ void __launch_bounds__(kThreads)
   if (IsFirstThread()) Stop(stopwatch);
 }
 
+// Over this block's piece of a row.
+template <class Visit>
+__device__ void ForEachColumn(int columns, Visit visit) {
+#pragma unroll
+  for (int offset = 0; offset < kBlockColumns; offset += kThreads) {
+    const int column = blockIdx.y * kBlockColumns + offset + threadIdx.x;
+    if (column < columns) visit(column);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads)
+    NarrowKernel(Tensor from, Tensor to, GpuStopwatch* stopwatch) {
+  if (IsFirstThread()) Start(stopwatch);
+  const float* in = from.Row<float>(blockIdx.x);
+  auto* out = to.Row<__nv_bfloat16>(blockIdx.x);
+  ForEachColumn(to.columns, [&](int column) { out[column] = __float2bfloat16_rn(in[column]); });
+}
+
+__global__ void __launch_bounds__(kThreads)
+    WidenKernel(Tensor from, Tensor to, GpuStopwatch* stopwatch) {
+  const auto* in = from.Row<__nv_bfloat16>(blockIdx.x);
+  float* out = to.Row<float>(blockIdx.x);
+  ForEachColumn(to.columns, [&](int column) { out[column] = __bfloat162float(in[column]); });
+  if (IsFirstThread()) Stop(stopwatch);
+}
+
+LaunchShape OverColumns(CudaDevice& device, Tensor tensor) {
+  return {dim3(tensor.rows, CeilDiv(tensor.columns, kBlockColumns)), dim3(kThreads), 0,
+          device.stream()};
+}
+
 LaunchShape OverShares(CudaDevice& device, const GatherSlots& gather, int shares) {
   return {dim3(gather.whole.rows, CeilDiv(gather.pitch, kBlockBytes), shares), dim3(kThreads), 0,
           device.stream()};
@@ -105,6 +137,16 @@ void QueueUnpack(CudaDevice& device, const GatherSlots& gather, GpuStopwatch* st
   device.Check(
       Launch(UnpackKernel, OverShares(device, gather, gather.ranks - 1), gather, stopwatch),
       "unpacking columns");
+}
+
+void QueueNarrow(CudaDevice& device, Tensor from, Tensor to, GpuStopwatch* stopwatch) {
+  device.Check(Launch(NarrowKernel, OverColumns(device, to), from, to, stopwatch),
+               "converting to bf16");
+}
+
+void QueueWiden(CudaDevice& device, Tensor from, Tensor to, GpuStopwatch* stopwatch) {
+  device.Check(Launch(WidenKernel, OverColumns(device, to), from, to, stopwatch),
+               "converting from bf16");
 }
 
 }  // namespace longleaf

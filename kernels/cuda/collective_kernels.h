@@ -40,4 +40,9 @@ void QueuePack(CudaDevice& device, const GatherSlots& gather, GpuStopwatch* stop
 // Empties the other ranks' slots, and stops it.
 void QueueUnpack(CudaDevice& device, const GatherSlots& gather, GpuStopwatch* stopwatch);
 
+// Copies float32 to bf16 of the same shape, and starts the stopwatch.
+void QueueNarrow(CudaDevice& device, Tensor from, Tensor to, GpuStopwatch* stopwatch);
+// Copies it back, and stops the stopwatch.
+void QueueWiden(CudaDevice& device, Tensor from, Tensor to, GpuStopwatch* stopwatch);
+
 }  // namespace longleaf

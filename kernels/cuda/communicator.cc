@@ -2,21 +2,20 @@
 
 #include <algorithm>
 #include <cstring>
+#include <mutex>
 #include <thread>
 #include <utility>
 
 #include "absl/time/clock.h"
 #include "base/status.h"
+#include "kernels/cuda/nccl_defaults.h"
 #include "kernels/cuda/shared_library.h"
 
 namespace longleaf {
 namespace {
 
-// Nothing can abort a group that is still forming, and all its ranks have just met.
+// For ranks that answer the roll call but cannot reach each other. All have just met.
 constexpr absl::Duration kJoinTimeout = absl::Minutes(2);
-// The first byte of what ranks exchange. Rank 0's id or a rank's error follows.
-constexpr char kReady = '+';
-constexpr char kFailed = '-';
 
 struct NcclApi {
   SharedLibrary library{Cat("libnccl.so.", NCCL_MAJOR),
@@ -30,6 +29,10 @@ struct NcclApi {
   LONGLEAF_IMPORT(ncclGetErrorString);
   LONGLEAF_IMPORT(ncclGetLastError);
   LONGLEAF_IMPORT(ncclGetUniqueId);
+  LONGLEAF_IMPORT(ncclGroupEnd);
+  LONGLEAF_IMPORT(ncclGroupStart);
+  LONGLEAF_IMPORT(ncclRecv);
+  LONGLEAF_IMPORT(ncclSend);
 };
 
 const NcclApi& Nccl() {
@@ -53,38 +56,36 @@ absl::StatusOr<std::string> MakeOffer(int rank, const absl::Status& ready) {
 }
 
 absl::StatusOr<ncclUniqueId> AgreeOnId(const GroupOptions& options, const absl::Status& ready) {
-  const absl::StatusOr<std::string> offer = MakeOffer(options.rank, ready);
   ASSIGN_OR_RETURN(const std::vector<std::string> offers,
-                   options.exchange(offer.ok() ? kReady + *offer
-                                               : kFailed + std::string(offer.status().message())));
-  RETURN_IF_ERROR(offer.status());
-  for (size_t rank = 0; rank < offers.size(); ++rank) {
-    if (offers[rank].starts_with(kFailed)) {
-      return absl::FailedPreconditionError(
-          Cat("rank ", rank, " cannot join: ", offers[rank].substr(1)));
-    }
-  }
+                   ExchangeOrFail(options.exchange, MakeOffer(options.rank, ready)));
   ncclUniqueId id;
-  if (offers.empty() || offers[0].size() != 1 + sizeof id.internal || offers[0][0] != kReady) {
+  if (offers.empty() || offers[0].size() != sizeof id.internal) {
     return absl::FailedPreconditionError(
         "rank 0 sent no NCCL id; give all ranks the same --device");
   }
-  std::memcpy(id.internal, &offers[0][1], sizeof id.internal);
+  std::memcpy(id.internal, offers[0].data(), sizeof id.internal);
   return id;
 }
 
 }  // namespace
 
-absl::Status Communicator::Join(const GroupOptions& options, const absl::Status& ready) {
+absl::Status Communicator::Join(const GroupOptions& options, const absl::Status& ready,
+                                absl::FunctionRef<absl::Status()> warm_up) {
+  static std::once_flag defaults;
+  std::call_once(defaults, SetNcclDefaults, options.address);
   rank_ = options.rank;
   device_.MakeCurrent();
   ASSIGN_OR_RETURN(const ncclUniqueId id, AgreeOnId(options, ready));
   lockstep_.emplace(std::string(id.internal, sizeof id.internal) + options.address);
+  roll_call_.emplace(options.exchange);
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   const absl::Duration timeout = std::exchange(timeout_, std::min(timeout_, kJoinTimeout));
   Call("forming the group",
        [&] { return Nccl().ncclCommInitRankConfig(&handle_, options.size, id, rank_, &config); });
+  if (failure().ok()) Fail(warm_up());
+  Fail(roll_call_->Finish(failure()));
+  roll_call_.reset();
   timeout_ = timeout;
   return failure();
 }
@@ -102,9 +103,30 @@ void Communicator::AllGather(std::byte* shares, size_t share_bytes) {
   });
 }
 
-void Communicator::AllReduce(float* values, size_t count) {
+// Unlike ncclGather, sends and receives take uneven shares, and every version of NCCL has them.
+void Communicator::Gather(std::span<const std::span<std::byte>> shares) {
+  Queue("in a gather", [&] {
+    ncclResult_t result = Nccl().ncclGroupStart();
+    for (int peer = 1; peer < std::ssize(shares) && result == ncclSuccess; ++peer) {
+      const std::span<std::byte> share = shares[peer];
+      if (share.empty()) continue;
+      cudaStream_t stream = device_.stream();
+      if (rank_ == 0) {
+        result = Nccl().ncclRecv(share.data(), share.size(), ncclUint8, peer, handle_, stream);
+      } else if (rank_ == peer) {
+        result = Nccl().ncclSend(share.data(), share.size(), ncclUint8, 0, handle_, stream);
+      }
+    }
+    const ncclResult_t ended = Nccl().ncclGroupEnd();
+    return result == ncclSuccess ? ended : result;
+  });
+}
+
+void Communicator::AllReduce(Tensor values) {
+  const size_t count = static_cast<size_t>(values.rows) * values.columns;
+  const ncclDataType_t type = values.type == DType::kF32 ? ncclFloat32 : ncclBfloat16;
   Queue("in an all-reduce", [&] {
-    return Nccl().ncclAllReduce(values, values, count, ncclFloat32, ncclSum, handle_,
+    return Nccl().ncclAllReduce(values.data, values.data, count, type, ncclSum, handle_,
                                 device_.stream());
   });
 }
@@ -113,8 +135,7 @@ void Communicator::InLockstep(absl::FunctionRef<void()> launch) {
   const auto meet = [this] {
     if (!lockstep_ || !failure().ok()) return;
     lockstep_->Meet([this](absl::Duration waited) {
-      Check(ncclSuccess, "in a step", waited);
-      return failure().ok();
+      return Check(ncclSuccess, "in a step", waited) && failure().ok();
     });
   };
   meet();
@@ -126,7 +147,9 @@ void Communicator::Queue(const char* what, absl::FunctionRef<ncclResult_t()> cal
   InLockstep([&] { Call(what, call); });
 }
 
-// A call in progress has queued nothing yet, so what follows it on the stream must wait here.
+// A call in progress has queued nothing yet, so what follows it on the stream must wait here. So
+// must the end of a capture, even after another thread's Fail: NCCL's own thread is still adding to
+// the graph. That thread's Release comes after the capture, and ends any other wait.
 void Communicator::Call(const char* what, absl::FunctionRef<ncclResult_t()> call) {
   ncclResult_t result = ncclSuccess;
   {
@@ -135,9 +158,7 @@ void Communicator::Call(const char* what, absl::FunctionRef<ncclResult_t()> call
     result = call();
   }
   const absl::Time start = absl::Now();
-  while (true) {
-    Check(result, what, absl::Now() - start);
-    if (result != ncclInProgress || !failure().ok()) return;
+  while (Check(result, what, absl::Now() - start) && result == ncclInProgress) {
     std::this_thread::yield();
     result = AsyncState();
   }
@@ -151,14 +172,19 @@ ncclResult_t Communicator::AsyncState() {
   return result == ncclSuccess ? state : result;
 }
 
-void Communicator::Check(ncclResult_t result, const char* what, absl::Duration waited) {
+bool Communicator::Check(ncclResult_t result, const char* what, absl::Duration waited) {
+  absl::Status status;
   if (result != ncclSuccess && result != ncclInProgress) {
-    Fail(NcclStatus(result, what));
+    status = NcclStatus(result, what);
   } else if (waited > timeout_) {
-    Fail(absl::DeadlineExceededError(Cat("rank ", rank_, " waited ", absl::FormatDuration(timeout_),
-                                         " for the other ranks ", what,
-                                         "; see their logs, or set NCCL_DEBUG=INFO")));
+    status = absl::DeadlineExceededError(
+        Cat("rank ", rank_, " waited ", absl::FormatDuration(timeout_), " for the other ranks ",
+            what, "; see their logs, or set NCCL_DEBUG=INFO"));
+  } else if (roll_call_ && failure().ok()) {
+    status = roll_call_->Poll();
   }
+  if (!status.ok()) Fail(status);
+  return status.ok();
 }
 
 void Communicator::Poll(absl::Duration waited) { Check(AsyncState(), "in a step", waited); }
@@ -175,9 +201,12 @@ absl::Status Communicator::failure() const {
 
 // Never ncclCommDestroy, which waits for ranks that may be gone.
 void Communicator::Release() {
-  const absl::MutexLock lock(&handle_mutex_);
-  if (handle_ == nullptr) return;
-  Fail(NcclStatus(Nccl().ncclCommAbort(std::exchange(handle_, nullptr)), "aborting the group"));
+  ncclComm_t handle = nullptr;
+  {
+    const absl::MutexLock lock(&handle_mutex_);
+    std::swap(handle, handle_);
+  }
+  if (handle != nullptr) Fail(NcclStatus(Nccl().ncclCommAbort(handle), "aborting the group"));
 }
 
 }  // namespace longleaf

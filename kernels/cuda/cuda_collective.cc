@@ -2,7 +2,11 @@
 
 #include <algorithm>
 #include <atomic>
+#include <mutex>
+#include <thread>
 
+#include "absl/synchronization/notification.h"
+#include "absl/time/clock.h"
 #include "base/check.h"
 #include "base/status.h"
 #include "kernels/cuda/collective_kernels.h"
@@ -16,6 +20,9 @@ constexpr int64_t kScratchBytes = 64 << 20;
 
 // Odd, so that it takes a layer's two or four collectives in turn.
 constexpr int kTimedEvery = 7;
+
+// An abort frees the queue at its start. NCCL may then block, which its callers must not.
+constexpr absl::Duration kAbortPatience = absl::Milliseconds(250);
 
 // Whether the tensor is already what NCCL gathers: equal shares, one after the other.
 bool LiesInSlots(Tensor whole, std::span<const Range> owned) {
@@ -33,10 +40,12 @@ class CudaCollective final : public Collective, private CudaDevice::Watch {
         graphs_(graphs),
         rank_(options.rank),
         size_(options.size),
+        shares_(options.size),
         communicator_(device, options.timeout) {}
 
   ~CudaCollective() override {
     const bool failed = !status().ok();
+    if (releaser_.joinable()) releaser_.join();
     device_.MakeCurrent();
     Release();
     if (device_.watch() == this) device_.set_watch(nullptr);
@@ -44,17 +53,7 @@ class CudaCollective final : public Collective, private CudaDevice::Watch {
   }
 
   absl::Status Join(const GroupOptions& options) {
-    RETURN_IF_ERROR(communicator_.Join(options, Allocate()));
-    device_.set_watch(this);
-    // NCCL connects and allocates on first use, which should precede the sizing of the KV pool.
-    constexpr size_t kCount = 256;
-    device_.Check(
-        cudaMemsetAsync(scratch_.get(), 0, size_ * kCount * sizeof(float), device_.stream()),
-        "clearing a buffer");
-    communicator_.Broadcast(scratch_.get(), kCount);
-    communicator_.AllGather(scratch_.get(), kCount);
-    communicator_.AllReduce(reinterpret_cast<float*>(scratch_.get()), kCount);
-    return device_.Wait();
+    return communicator_.Join(options, Allocate(), [this] { return WarmUp(); });
   }
 
   void Broadcast(void* data, size_t bytes) override {
@@ -71,35 +70,50 @@ class CudaCollective final : public Collective, private CudaDevice::Watch {
       const size_t bytes = static_cast<size_t>(owned[0].size()) * SizeOf(whole.type);
       return TimeSome([&] { communicator_.AllGather(whole.data, bytes); });
     }
-    GatherSlots gather{.slots = scratch_.get(), .rank = rank_, .ranks = size_};
-    std::copy(owned.begin(), owned.end(), gather.owned);
-    for (const Range range : owned) {
-      gather.pitch = std::max(gather.pitch, RoundUp(range.size() * SizeOf(whole.type), 16));
-    }
-    ForEachPiece(whole, int64_t{gather.pitch} * size_, [&](Tensor piece) {
-      gather.whole = piece;
+    ThroughSlots(whole, owned, [&](const GatherSlots& gather) {
       QueuePack(device_, gather, stopwatch());
-      communicator_.AllGather(gather.slots, static_cast<size_t>(piece.rows) * gather.pitch);
+      communicator_.AllGather(gather.slots, static_cast<size_t>(gather.whole.rows) * gather.pitch);
       QueueUnpack(device_, gather, stopwatch());
     });
   }
 
-  void Gather(Tensor whole, std::span<const Range> owned) override { AllGather(whole, owned); }
-  void AllReduceInBf16(Tensor values) override { AllReduce(values); }
+  void Gather(Tensor whole, std::span<const Range> owned) override {
+    if (!Begin()) return;
+    LONGLEAF_CHECK(std::ssize(owned) == size_);
+    if (whole.rows == 1) {
+      std::ranges::transform(owned, shares_.begin(), [&](Range columns) {
+        return std::span(whole.Columns(columns).data, columns.size() * SizeOf(whole.type));
+      });
+      return TimeSome([&] { communicator_.Gather(shares_); });
+    }
+    ThroughSlots(whole, owned, [&](const GatherSlots& gather) {
+      rank_ == 0 ? QueueStart(device_, stopwatch()) : QueuePack(device_, gather, stopwatch());
+      GatherScratch(static_cast<size_t>(gather.whole.rows) * gather.pitch);
+      rank_ == 0 ? QueueUnpack(device_, gather, stopwatch()) : QueueStop(device_, stopwatch(), 1);
+    });
+  }
 
   void AllReduce(Tensor values) override {
     if (Begin()) TimeSome([&] { Sum(values); });
   }
 
+  void AllReduceInBf16(Tensor values) override {
+    if (!Begin()) return;
+    ForEachPiece(values, int64_t{values.columns} * SizeOf(DType::kBF16), [&](Tensor piece) {
+      const Tensor narrow = Scratch(DType::kBF16, piece.rows, piece.columns);
+      QueueNarrow(device_, piece, narrow, stopwatch());
+      communicator_.AllReduce(narrow);
+      QueueWiden(device_, narrow, piece, stopwatch());
+    });
+  }
+
   absl::Status status() override { return communicator_.failure(); }
   double seconds() const override { return static_cast<double>(reading_.nanoseconds) * 1e-9; }
 
-  // The device's thread may be stuck in a launch behind a lost rank, so this one frees the queue.
+  // The device's thread may be stuck in a launch behind a lost rank, so this frees the queue.
   void Abort(const absl::Status& reason) override {
     communicator_.Fail(reason);
-    if (size_ == 1) return;
-    communicator_.Fail(CudaStatus(cudaSetDevice(device_.ordinal()), "selecting the GPU"));
-    Release();
+    if (size_ > 1) ReleaseInBackground();
   }
 
  private:
@@ -111,7 +125,7 @@ class CudaCollective final : public Collective, private CudaDevice::Watch {
   absl::Status KeepWaiting(absl::Duration waited) override {
     communicator_.Poll(waited);
     absl::Status failure = status();
-    if (!failure.ok()) Release();
+    if (!failure.ok()) ReleaseInBackground();
     return failure;
   }
 
@@ -122,6 +136,34 @@ class CudaCollective final : public Collective, private CudaDevice::Watch {
     *aborted() = 0;
     device_.Upload(stopwatch(), &reading_, sizeof reading_);
     return device_.status();
+  }
+
+  // NCCL connects and allocates on an op's first use, which should precede the sizing of the KV
+  // pool. Whatever NCCL_RUNTIME_CONNECT says, that is so for sends and receives.
+  absl::Status WarmUp() {
+    device_.set_watch(this);
+    constexpr int kCount = 256;
+    device_.Check(
+        cudaMemsetAsync(scratch_.get(), 0, sizeof(float) * size_ * kCount, device_.stream()),
+        "clearing a buffer");
+    communicator_.Broadcast(scratch_.get(), kCount);
+    communicator_.AllGather(scratch_.get(), kCount);
+    GatherScratch(kCount);
+    communicator_.AllReduce(Scratch(DType::kF32, 1, kCount));
+    communicator_.AllReduce(Scratch(DType::kBF16, 1, kCount));
+    return device_.Wait();
+  }
+
+  void ReleaseInBackground() {
+    std::call_once(releasing_, [this] {
+      patient_until_ = absl::Now() + kAbortPatience;
+      releaser_ = std::thread([this] {
+        communicator_.Fail(CudaStatus(cudaSetDevice(device_.ordinal()), "selecting the GPU"));
+        Release();
+        released_.Notify();
+      });
+    });
+    released_.WaitForNotificationWithDeadline(patient_until_);
   }
 
   void Release() {
@@ -149,14 +191,32 @@ class CudaCollective final : public Collective, private CudaDevice::Watch {
 
   void Sum(Tensor values) {
     ForEachPiece(values, int64_t{values.columns} * SizeOf(values.type), [&](Tensor piece) {
-      const size_t count = static_cast<size_t>(piece.rows) * piece.columns;
-      if (piece.stride == piece.columns || piece.rows == 1) {
-        return communicator_.AllReduce(piece.Row<float>(0), count);
-      }
-      const Tensor packed{scratch_.get(), piece.type, piece.rows, piece.columns, piece.columns};
+      if (piece.stride == piece.columns || piece.rows == 1) return communicator_.AllReduce(piece);
+      const Tensor packed = Scratch(piece.type, piece.rows, piece.columns);
       Copy(piece, packed);
-      communicator_.AllReduce(packed.Row<float>(0), count);
+      communicator_.AllReduce(packed);
       Copy(packed, piece);
+    });
+  }
+
+  // Of equal shares, one after the other.
+  void GatherScratch(size_t share_bytes) {
+    for (int rank = 0; rank < size_; ++rank) {
+      shares_[rank] = {scratch_.get() + rank * share_bytes, share_bytes};
+    }
+    communicator_.Gather(shares_);
+  }
+
+  void ThroughSlots(Tensor whole, std::span<const Range> owned,
+                    absl::FunctionRef<void(const GatherSlots&)> send) {
+    GatherSlots gather{.slots = scratch_.get(), .rank = rank_, .ranks = size_};
+    std::copy(owned.begin(), owned.end(), gather.owned);
+    for (const Range range : owned) {
+      gather.pitch = std::max(gather.pitch, RoundUp(range.size() * SizeOf(whole.type), 16));
+    }
+    ForEachPiece(whole, int64_t{gather.pitch} * size_, [&](Tensor piece) {
+      gather.whole = piece;
+      send(gather);
     });
   }
 
@@ -181,6 +241,9 @@ class CudaCollective final : public Collective, private CudaDevice::Watch {
                   "packing rows");
   }
 
+  Tensor Scratch(DType type, int rows, int columns) {
+    return {scratch_.get(), type, rows, columns, columns};
+  }
   GpuStopwatch* stopwatch() { return reinterpret_cast<GpuStopwatch*>(stopwatch_.get()); }
   int* aborted() { return reinterpret_cast<int*>(aborted_.get()); }
 
@@ -188,12 +251,18 @@ class CudaCollective final : public Collective, private CudaDevice::Watch {
   GraphCache& graphs_;
   const int rank_;
   const int size_;
+  std::vector<std::span<std::byte>> shares_;  // By rank, of the gather being queued.
   Buffer scratch_;
   Buffer stopwatch_;
   Buffer aborted_;
   GpuStopwatch reading_;
   int bare_ops_ = 0;  // Calls of TimeSome in this step.
   Communicator communicator_;
+
+  std::once_flag releasing_;
+  std::thread releaser_;
+  absl::Time patient_until_;
+  absl::Notification released_;
 };
 
 }  // namespace

@@ -3,28 +3,32 @@
 #include <nccl.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
+#include <deque>
 #include <map>
+#include <set>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "tests/emulator/handles.h"
 #include "tests/emulator/memory.h"
+#include "tests/emulator/nccl_faults.h"
 #include "tests/emulator/state.h"
 #include "tests/emulator/streams.h"
 
 namespace longleaf::emulator {
 namespace {
 
-enum class Kind { kBroadcast, kAllReduce, kAllGather };
+enum class Kind { kBroadcast, kAllReduce, kAllGather, kSend, kRecv };
 
 // What all ranks must agree on.
 struct Signature {
   Kind kind;
   size_t count;
   ncclDataType_t type;
-  int root = 0;
+  int root = 0;  // Or the peer.
 
   bool operator==(const Signature&) const = default;
 };
@@ -48,6 +52,8 @@ struct Clique {
   std::map<int, int> devices;  // By rank.
   ncclResult_t error = ncclSuccess;
   std::map<int64_t, Meeting> meetings;  // By position in each rank's order of calls.
+  // Sent and not yet received, by sender and receiver.
+  std::map<std::pair<int, int>, std::deque<std::vector<char>>> messages;
 
   bool Settled() const { return error != ncclSuccess || std::cmp_equal(devices.size(), size); }
 };
@@ -63,6 +69,7 @@ struct Rank {
   bool finalized = false;
   bool aborted = false;
   ncclResult_t error = ncclSuccess;
+  std::set<int> peers;         // Connected for sends and receives.
   std::vector<Call> deferred;  // Accepted, but on no stream yet.
   int64_t sends_issued = 0;
   int64_t receives_issued = 0;
@@ -74,6 +81,7 @@ using RankPtr = std::shared_ptr<Rank>;
 
 auto& cliques = *new std::vector<std::shared_ptr<Clique>>;  // A unique id is an index plus one.
 auto& ranks = *new Handles<ncclComm_t, RankPtr>;
+NcclFaults faults;
 thread_local int group_depth = 0;
 thread_local std::vector<RankPtr> group;
 
@@ -111,7 +119,8 @@ auto SumFor(ncclDataType_t type) -> void (*)(const Meeting&, void*) {
 }
 
 bool Sends(const Rank& rank, const Signature& signature) {
-  return signature.kind != Kind::kBroadcast || signature.root == rank.index;
+  if (signature.kind == Kind::kBroadcast) return signature.root == rank.index;
+  return signature.kind != Kind::kRecv;
 }
 
 void Send(Rank& rank, const Call& call, int64_t position) {
@@ -140,7 +149,6 @@ void Receive(Rank& rank, const Call& call, int64_t position) {
 // Two tasks, so that each touches its own device alone. An abort lets both finish, and
 // leaves rubbish where the result would have gone.
 cudaError_t EnqueueCollective(const RankPtr& rank, const Call& call) {
-  ++Global().counters[rank->device].collectives;
   const cudaError_t error = EnqueueIssue(call.stream, [rank, call, token = rank->graph_token] {
     const int64_t position = rank->sends_issued++;
     return Task{.run =
@@ -168,10 +176,50 @@ cudaError_t EnqueueCollective(const RankPtr& rank, const Call& call) {
   });
 }
 
+// As with a message too large for NCCL's buffers, a send ends only once it has been received.
+cudaError_t EnqueueSend(const RankPtr& rank, const Call& call) {
+  auto* messages = &rank->clique->messages[{rank->index, call.signature.root}];
+  const cudaError_t error = Enqueue(call.stream, [=, token = rank->graph_token] {
+    const char* data = static_cast<const char*>(call.send);
+    if (!rank->aborted) messages->emplace_back(data, data + Bytes(call.signature));
+  });
+  if (error != cudaSuccess) return error;
+  return EnqueueIssue(call.stream, [=] {
+    return Task{.ready = [=] { return rank->aborted || messages->empty(); }};
+  });
+}
+
+cudaError_t EnqueueRecv(const RankPtr& rank, const Call& call) {
+  auto* messages = &rank->clique->messages[{call.signature.root, rank->index}];
+  const auto run = [=] {
+    const size_t bytes = Bytes(call.signature);
+    if (rank->aborted) {
+      std::memset(call.receive, 0x5A, bytes);
+      return;
+    }
+    if (messages->front().size() != bytes) Fail("a send and its receive differ in size");
+    std::memcpy(call.receive, messages->front().data(), bytes);
+    messages->pop_front();
+  };
+  return EnqueueIssue(call.stream, [=, token = rank->graph_token] {
+    return Task{run, [=] { return rank->aborted || !messages->empty(); }};
+  });
+}
+
+cudaError_t EnqueueCall(const RankPtr& rank, const Call& call) {
+  const Kind kind = call.signature.kind;
+  if (kind != Kind::kSend && kind != Kind::kRecv) return EnqueueCollective(rank, call);
+  // NCCL connects two peers, with buffers of their own, when they first talk.
+  if (rank->peers.insert(call.signature.root).second) ++Global().counters[rank->device].allocations;
+  return kind == Kind::kSend ? EnqueueSend(rank, call) : EnqueueRecv(rank, call);
+}
+
+// A group of calls is one launch.
 ncclResult_t EnqueueDeferred(const RankPtr& rank) {
   const int callers_device = std::exchange(CurrentDevice(), rank->device);
+  if (!rank->deferred.empty()) ++Global().counters[rank->device].collectives;
   for (const Call& call : std::exchange(rank->deferred, {})) {
-    if (EnqueueCollective(rank, call) != cudaSuccess) rank->error = ncclUnhandledCudaError;
+    if (EnqueueCall(rank, call) != cudaSuccess) rank->error = ncclUnhandledCudaError;
   }
   CurrentDevice() = callers_device;
   return rank->error;
@@ -181,7 +229,7 @@ ncclResult_t EnqueueDeferred(const RankPtr& rank) {
 // poll has reported success. Its first call always does, and later ones do on seeds above 0.
 ncclResult_t Submit(const RankPtr& rank) {
   const int64_t seed = Global().settings.seed;
-  const bool late = !std::exchange(rank->connected, true) || seed == 1 ||
+  const bool late = !std::exchange(rank->connected, true) || faults.stall_calls || seed == 1 ||
                     (seed > 1 && Global().random() % 2 == 0);
   if (rank->blocking || !late) return EnqueueDeferred(rank);
   rank->in_progress = true;
@@ -202,14 +250,15 @@ ncclResult_t CheckCall(const Rank& rank, const Call& call) {
   }
   const bool gathers = signature.kind == Kind::kAllGather;
   const size_t sent = Sends(rank, signature) ? Bytes(signature) : 0;
-  const size_t received = Bytes(signature) * (gathers ? rank.clique->size : 1);
+  const size_t received =
+      signature.kind == Kind::kSend ? 0 : Bytes(signature) * (gathers ? rank.clique->size : 1);
   if ((sent > 0 && !Reachable(rank.device, call.send, sent)) ||
       (received > 0 && !Reachable(rank.device, call.receive, received))) {
     return Refuse(ncclInvalidArgument, "a buffer leaves its allocation, or the rank's device");
   }
   const uintptr_t from = Address(call.send);
   const uintptr_t to = Address(call.receive);
-  if (sent > 0 && from < to + received && to < from + sent &&
+  if (sent > 0 && received > 0 && from < to + received && to < from + sent &&
       from != to + (gathers ? rank.index * sent : 0)) {
     return Refuse(ncclInvalidArgument, "the buffers overlap, but not as a call in place requires");
   }
@@ -254,7 +303,20 @@ ncclResult_t Release(ncclComm_t handle, bool abort) {
   return ncclSuccess;
 }
 
+bool Stalled(const Rank& rank) {
+  const bool stalled = faults.stall_calls && !rank.deferred.empty();
+  faults.stalled_polls += stalled;
+  return stalled;
+}
+
 }  // namespace
+
+NcclFaults& CurrentNcclFaults() { return faults; }
+
+int CountCommunicators() {
+  const std::lock_guard lock(Global().mutex);
+  return static_cast<int>(std::distance(ranks.begin(), ranks.end()));
+}
 
 extern "C" {
 
@@ -310,7 +372,8 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   const std::lock_guard lock(Global().mutex);
   const RankPtr rank = FindRank(comm);
   if (rank == nullptr) return Unknown();
-  if (rank->in_progress && std::exchange(rank->polled, true) && rank->clique->Settled()) {
+  if (rank->in_progress && std::exchange(rank->polled, true) && rank->clique->Settled() &&
+      !Stalled(*rank)) {
     rank->in_progress = rank->polled = false;
     rank->error = rank->clique->error;
     EnqueueDeferred(rank);
@@ -329,7 +392,11 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) { return Release(comm, /*abort=*/false); }
-ncclResult_t ncclCommAbort(ncclComm_t comm) { return Release(comm, /*abort=*/true); }
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  while (faults.block_aborts) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  return Release(comm, /*abort=*/true);
+}
 
 ncclResult_t ncclGroupStart() {
   ++group_depth;
@@ -361,6 +428,16 @@ ncclResult_t ncclAllReduce(const void* send, void* receive, size_t count, ncclDa
 ncclResult_t ncclAllGather(const void* send, void* receive, size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
   return Collective(comm, {{Kind::kAllGather, count, type}, send, receive, stream});
+}
+
+ncclResult_t ncclSend(const void* send, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return Collective(comm, {{Kind::kSend, count, type, peer}, send, nullptr, stream});
+}
+
+ncclResult_t ncclRecv(void* receive, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return Collective(comm, {{Kind::kRecv, count, type, peer}, nullptr, receive, stream});
 }
 
 }  // extern "C"

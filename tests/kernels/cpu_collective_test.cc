@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <barrier>
+#include <bit>
 #include <fstream>
 #include <random>
 #include <sstream>
@@ -64,8 +65,8 @@ std::vector<Range> RandomRanges(int size, int columns, std::mt19937& random) {
 }
 
 // The padding between rows differs from rank to rank, and must stay as it is.
-void CheckAllGather(int rank, Collective& collective, int rows, int columns,
-                    const std::vector<Range>& owned, int salt) {
+void CheckGather(int rank, Collective& collective, int rows, int columns,
+                 const std::vector<Range>& owned, int salt, bool to_all = true) {
   const int stride = RoundUp(columns, 8) + 8;
   std::vector<uint16_t> actual(static_cast<size_t>(rows) * stride, rank);
   std::vector<uint16_t> expected = actual;
@@ -76,7 +77,12 @@ void CheckAllGather(int rank, Collective& collective, int rows, int columns,
       if (column >= owned[rank].begin && column < owned[rank].end) actual[at] = expected[at];
     }
   }
-  collective.AllGather(View(actual, rows, columns, stride), owned);
+  if (to_all) {
+    collective.AllGather(View(actual, rows, columns, stride), owned);
+  } else {
+    if (rank != 0) expected = actual;
+    collective.Gather(View(actual, rows, columns, stride), owned);
+  }
   EXPECT_TRUE(collective.status().ok()) << collective.status();
   EXPECT_TRUE(actual == expected) << rows << " x " << columns << " on rank " << rank;
 }
@@ -90,7 +96,9 @@ TEST_P(CpuCollectiveTest, GathersRandomRanges) {
       for (int op = 0; op < 100; ++op) {
         const int rows = static_cast<int>(random() % 6);
         const int columns = 1 + static_cast<int>(random() % 300);
-        CheckAllGather(rank, collective, rows, columns, RandomRanges(size, columns, random), op);
+        const bool to_all = random() % 2 == 0;
+        CheckGather(rank, collective, rows, columns, RandomRanges(size, columns, random), op,
+                    to_all);
       }
     });
   }
@@ -98,7 +106,9 @@ TEST_P(CpuCollectiveTest, GathersRandomRanges) {
 
 TEST_P(CpuCollectiveTest, GathersMoreThanOneRoundHolds) {
   RunGroup(3, GetParam(), [](int rank, Collective& collective) {
-    CheckAllGather(rank, collective, 700, 3333, {{3216, 3333}, {16, 3216}, {0, 16}}, 0);
+    for (const bool to_all : {false, true}) {
+      CheckGather(rank, collective, 700, 3333, {{3216, 3333}, {16, 3216}, {0, 16}}, 0, to_all);
+    }
     EXPECT_GT(collective.seconds(), 0);
   });
 }
@@ -135,11 +145,29 @@ TEST_P(CpuCollectiveTest, AddsInRankOrder) {
   });
 }
 
+TEST_P(CpuCollectiveTest, SumsInBf16WithoutLosingABit) {
+  constexpr int kRows = 141;  // More than a round of shared memory, which ends inside a row.
+  constexpr int kColumns = 1001;
+  constexpr int kStride = 1004;
+  RunGroup(3, GetParam(), [](int rank, Collective& collective) {
+    std::mt19937 random(1);
+    std::vector<float> values(size_t{kRows} * kStride, static_cast<float>(rank) + 0.1F);
+    std::vector<float> expected = values;
+    for (int i = 0; i < kRows * kStride; ++i) {
+      if (i % kStride >= kColumns) continue;
+      expected[i] = std::bit_cast<float>(static_cast<uint32_t>(random() & 0xBFFF0000)) + 0.0F;
+      values[i] = static_cast<int>(random() % 3) == rank ? expected[i] : 0;
+    }
+    collective.AllReduceInBf16(View(values, kRows, kColumns, kStride));
+    EXPECT_TRUE(values == expected) << "on rank " << rank;
+  });
+}
+
 TEST_P(CpuCollectiveTest, WaitsForALateRank) {
   RunGroup(3, GetParam(), [](int rank, Collective& collective) {
     for (int late = 0; late < 3; ++late) {
       if (rank == late) absl::SleepFor(absl::Milliseconds(20));
-      CheckAllGather(rank, collective, 2, 48, {{0, 16}, {16, 32}, {32, 48}}, late);
+      CheckGather(rank, collective, 2, 48, {{0, 16}, {16, 32}, {32, 48}}, late);
     }
   });
 }
@@ -198,7 +226,7 @@ TEST(SharedMemoryTest, IsPrivateAndGoesWithItsLastUser) {
 
 TEST(SharedMemoryTest, AllFallBackToGlooIfOneRankCannotShare) {
   RunGroup(3, Sharing::kAllButLast, [](int rank, Collective& collective) {
-    CheckAllGather(rank, collective, 2, 48, {{0, 16}, {16, 32}, {32, 48}}, 0);
+    CheckGather(rank, collective, 2, 48, {{0, 16}, {16, 32}, {32, 48}}, 0);
     EXPECT_TRUE(OwnSegments().empty());
   });
 }

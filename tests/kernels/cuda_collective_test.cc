@@ -88,8 +88,9 @@ TEST_P(NcclTest, BroadcastsFromRankZero) {
 TEST_P(NcclTest, GathersUnevenEmptyAndShuffledRanges) {
   RunGroup([&](int rank, Bench& bench) {
     std::mt19937 random(size_);
-    for (int trial = 0; trial < 12; ++trial) {
-      const int rows = 1 + static_cast<int>(random() % 5);
+    for (int trial = 0; trial < 24; ++trial) {
+      const bool to_all = trial % 8 < 4;
+      const int rows = trial % 4 == 3 ? 1 : 1 + static_cast<int>(random() % 5);
       const int columns = 1 + static_cast<int>(random() % (trial % 3 == 0 ? 9000 : 101));
       std::vector<int> cuts = {0, columns};
       for (int i = 1; i < size_; ++i)
@@ -110,8 +111,13 @@ TEST_P(NcclTest, GathersUnevenEmptyAndShuffledRanges) {
       const Tensor wide =
           bench.NewTensor(trial % 2 == 0 ? DType::kF32 : DType::kBF16, rows, width, start);
       const double before = bench.group().seconds();
-      bench.group().AllGather(wide.Columns({0, columns}), owned);
-      EXPECT_TRUE(bench.Read(wide) == expected) << "trial " << trial << " on rank " << rank;
+      if (to_all) {
+        bench.group().AllGather(wide.Columns({0, columns}), owned);
+      } else {
+        bench.group().Gather(wide.Columns({0, columns}), owned);
+      }
+      EXPECT_TRUE(bench.Read(wide) == (to_all || rank == 0 ? expected : start))
+          << "trial " << trial << " on rank " << rank;
       EXPECT_GT(bench.group().seconds(), before);
     }
   });
@@ -163,6 +169,34 @@ TEST_P(NcclTest, SumsDenseAndStridedTensorsToTheSameBits) {
       ASSERT_NEAR(sums[0][i], expected, 1e-6);
     }
   }
+}
+
+// As a pass starts and ends: plainly, captured and replayed.
+TEST_P(NcclTest, SumsInBf16AndGathersInAGraph) {
+  constexpr int kRows = 3;
+  constexpr int kColumns = 600;
+  RunGroup([&](int rank, Bench& bench) {
+    std::mt19937 random(1);
+    const Tensor sums = bench.NewTensor(DType::kF32, kRows, kColumns);
+    const Tensor shares = bench.NewTensor(DType::kF32, 1, 16 * size_);
+    std::vector<Range> owned;
+    for (int r = 0; r < size_; ++r) owned.push_back({16 * r, 16 * (r + 1)});
+    for (int step = 0; step < 3; ++step) {
+      const std::vector<float> expected = RandomNumbers(random, kRows * kColumns);
+      std::vector<float> terms = expected;
+      for (float& term : terms) term = static_cast<int>(random() % size_) == rank ? term : 0;
+      const std::vector<float> whole = RandomNumbers(random, shares.columns);
+      bench.Write(sums, terms);
+      bench.Write(shares.Columns(owned[rank]), {&whole[16 * rank], &whole[16 * rank] + 16});
+      bench.backend().Replay(1, [&] {
+        bench.group().AllReduceInBf16(sums);
+        bench.group().Gather(shares, owned);
+      });
+      EXPECT_TRUE(SameBits(bench.Read(sums), expected)) << "step " << step;
+      const std::vector<float> gathered = bench.Read(shares);
+      EXPECT_EQ(gathered == whole, rank == 0) << "step " << step;
+    }
+  });
 }
 
 TEST_P(NcclTest, ADraftModelsGroupOfOneSharesTheDevice) {
