@@ -7,6 +7,12 @@ namespace {
 
 const float* Floats(const Buffer& buffer) { return reinterpret_cast<const float*>(buffer.get()); }
 
+// The same bytes, as numbers of another type.
+Tensor Reinterpret(Tensor tensor, DType type) {
+  const int ratio = SizeOf(tensor.type) / SizeOf(type);
+  return {tensor.data, type, tensor.rows, tensor.columns * ratio, tensor.stride * ratio};
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Model>> Model::Create(ModelSpec spec, Weights weights,
@@ -28,7 +34,8 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Create(ModelSpec spec, Weights wei
   ASSIGN_OR_RETURN(model->qkv_, model->Allocate(DType::kF32, rows, qkv));
   ASSIGN_OR_RETURN(model->attended_, model->Allocate(type, rows, attended));
   ASSIGN_OR_RETURN(model->hidden_, model->Allocate(type, rows, hidden));
-  ASSIGN_OR_RETURN(model->picked_, model->Allocate(type, logit_rows, width));
+  ASSIGN_OR_RETURN(model->picked_residual_, model->Allocate(DType::kF32, logit_rows, width));
+  ASSIGN_OR_RETURN(model->picked_attended_, model->Allocate(type, logit_rows, attended));
   ASSIGN_OR_RETURN(model->logits_, model->Allocate(DType::kF32, logit_rows, vocabulary));
   if (model->spec_.routing.routed > 0) RETURN_IF_ERROR(model->AllocateForExperts(type, rows));
   return model;
@@ -60,54 +67,65 @@ absl::StatusOr<Tensor> Model::Allocate(DType type, int rows, int columns) {
 
 void Model::Forward(const Pass& pass) {
   const Range rows{0, pass.batches[0].row_count};
-  const Tensor residual = residual_.Rows(rows);
-  const Tensor x = normed_.Rows(rows);
+  Tensor residual = residual_.Rows(rows);
+  Tensor x = normed_.Rows(rows);
+  Tensor attended = attended_.Rows(rows);
   const Range vocabulary = weights_.vocabulary[weights_.rank];
 
   for (size_t pool = 0; pool < pass.pools.size(); ++pool) {
     pass.pools[pool]->Prepare(pass.batches[pool]);
   }
   backend_.Embed(pass.batches[0].rows, weights_.embedding, vocabulary.begin, residual);
-  pass.group.AllReduce(residual);
+  // One rank gives a row of the table, and the others zeros.
+  const bool bf16_table = x.type == DType::kBF16 && !weights_.embedding.int8;
+  bf16_table ? pass.group.AllReduceInBf16(residual) : pass.group.AllReduce(residual);
 
   PartialSums delta;  // A block's output, which the next norm adds to the residual.
   for (int index = 0; index < std::ssize(weights_.layers); ++index) {
     const LayerWeights& layer = weights_.layers[index];
     backend_.AddAndNorm(residual, delta, Floats(layer.attention_gain), spec_.epsilon, x);
-    delta = Attend(pass, index, x);
+    Attend(pass, index, x, attended);
+    // All keys and values are now written, so the rest serves only the logits.
+    if (&layer == &weights_.layers.back()) {
+      if (pass.pick_count == 0) return;
+      residual = Pick(pass, residual, picked_residual_);
+      attended = Pick(pass, attended, picked_attended_);
+      x.rows = pass.pick_count;
+    }
+    delta = Project(pass.group, layer.attention_output, attended);
     backend_.AddAndNorm(residual, delta, Floats(layer.mlp_gain), spec_.epsilon, x);
     delta = FeedForward(pass, layer, x);
   }
 
-  if (pass.pick_count == 0) return;
-  const Tensor picked = pass.picks != nullptr ? picked_.Rows({0, pass.pick_count}) : x;
   const Tensor logits = Logits(pass.pick_count);
   backend_.AddAndNorm(residual, delta, Floats(weights_.final_gain), spec_.epsilon, x);
-  if (pass.picks != nullptr) backend_.PickRows(x, pass.picks, picked);
-  backend_.Multiply(picked, spec_.tied_embeddings ? weights_.embedding : weights_.unembedding,
+  backend_.Multiply(x, spec_.tied_embeddings ? weights_.embedding : weights_.unembedding,
                     logits.Columns(vocabulary));
-  pass.group.AllGather(logits, weights_.vocabulary);
+  pass.group.Gather(logits, weights_.vocabulary);
 }
 
-PartialSums Model::Attend(const Pass& pass, int index, Tensor x) {
+Tensor Model::Pick(const Pass& pass, Tensor from, Tensor room) {
+  if (pass.picks == nullptr) return from;
+  const Tensor to = room.Rows({0, pass.pick_count});
+  backend_.PickRows(Reinterpret(from, normed_.type), pass.picks, Reinterpret(to, normed_.type));
+  return to;
+}
+
+void Model::Attend(const Pass& pass, int index, Tensor x, Tensor attended) {
   const LayerWeights& layer = weights_.layers[index];
-  const Tensor attended = attended_.Rows({0, x.rows});
-  if (layer.kv_heads > 0) {
-    const auto [pool, first_slice] = pass.layers[index];
-    const AttentionLayer slices{.first_slice = first_slice,
-                                .heads = layer.kv_heads,
-                                .query_gain = Floats(layer.query_gain),
-                                .key_gain = Floats(layer.key_gain),
-                                .epsilon = spec_.epsilon,
-                                .index_query_gain = Floats(layer.index_query_gain),
-                                .index_key_gain = Floats(layer.index_key_gain)};
-    const Tensor qkv = qkv_.Rows({0, x.rows}).Columns({0, layer.qkv.outputs});
-    pass.pools[pool]->Write(pass.batches[pool], slices,
-                            backend_.MultiplyInParts(x, layer.qkv, qkv));
-    pass.pools[pool]->Attend(pass.batches[pool], slices,
-                             attended.Columns(layer.attention_output.inputs[weights_.rank]));
-  }
-  return Project(pass.group, layer.attention_output, attended);
+  if (layer.kv_heads == 0) return;
+  const auto [pool, first_slice] = pass.layers[index];
+  const AttentionLayer slices{.first_slice = first_slice,
+                              .heads = layer.kv_heads,
+                              .query_gain = Floats(layer.query_gain),
+                              .key_gain = Floats(layer.key_gain),
+                              .epsilon = spec_.epsilon,
+                              .index_query_gain = Floats(layer.index_query_gain),
+                              .index_key_gain = Floats(layer.index_key_gain)};
+  const Tensor qkv = qkv_.Rows({0, x.rows}).Columns({0, layer.qkv.outputs});
+  pass.pools[pool]->Write(pass.batches[pool], slices, backend_.MultiplyInParts(x, layer.qkv, qkv));
+  pass.pools[pool]->Attend(pass.batches[pool], slices,
+                           attended.Columns(layer.attention_output.inputs[weights_.rank]));
 }
 
 PartialSums Model::FeedForward(const Pass& pass, const LayerWeights& layer, Tensor x) {
@@ -117,6 +135,7 @@ PartialSums Model::FeedForward(const Pass& pass, const LayerWeights& layer, Tens
   if (layer.down.routed) {
     const Tensor logits = router_logits_.Rows({0, x.rows});
     backend_.Multiply(x, layer.router, logits);
+    // Route asks only which rows are padding, and padding comes last among picked rows too.
     backend_.Route(pass.batches[0].rows, logits, spec_.routing, Floats(layer.router_bias), routes_);
     backend_.MultiplyRouted(x, layer.gate_and_up, routes_, hidden.Columns(mine));
   } else {

@@ -45,8 +45,11 @@ class Model {
 
   absl::StatusOr<Tensor> Allocate(DType type, int rows, int columns);
   absl::Status AllocateForExperts(DType type, int rows);
+  // The pass's picked rows of `from`, copied to `room` unless they are all of them.
+  Tensor Pick(const Pass& pass, Tensor from, Tensor room);
+  // Fills this rank's columns of `attended`.
+  void Attend(const Pass& pass, int index, Tensor x, Tensor attended);
   // Each returns its block's output, which lasts until the next matmul.
-  PartialSums Attend(const Pass& pass, int index, Tensor x);
   PartialSums FeedForward(const Pass& pass, const LayerWeights& layer, Tensor x);
   PartialSums Project(Collective& group, const Projection& projection, Tensor input);
 
@@ -60,7 +63,8 @@ class Model {
   Tensor qkv_;
   Tensor attended_;
   Tensor hidden_;
-  Tensor picked_;
+  Tensor picked_residual_;
+  Tensor picked_attended_;
   Tensor logits_;
 
   Tensor router_logits_;
