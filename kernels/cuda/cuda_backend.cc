@@ -13,13 +13,15 @@
 #include "kernels/cuda/router.h"
 #include "kernels/cuda/row_ops.h"
 #include "kernels/cuda/sampler.h"
+#include "kernels/cuda/self_check.h"
 #include "kernels/cuda/step_inputs.h"
 
 namespace longleaf {
 namespace {
 
 DeviceInfo Describe(const CudaDevice& device, bool exact) {
-  return {.name = Cat(device.name(), " (GPU ", device.ordinal(), ")"),
+  return {.name = Cat(device.name(), " (GPU ", device.ordinal(), "), ",
+                      device.hopper() ? "Hopper" : "portable", " kernels"),
           .kernel_path = Cat("cuda-sm", device.capability(), exact ? "-exact" : "-cublaslt"),
           .exact = exact,
           .is_host = false};
@@ -154,8 +156,11 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(const BackendOptions&
                            device->name(), " has ", device->capability() / 10, ".",
                            device->capability() % 10, "; use auto or portable");
   }
-  device->set_hopper(device->is_hopper() && options.cuda_kernels != CudaKernels::kPortable);
   RETURN_IF_ERROR(PrepareRowOps(*device));
+  device->set_hopper(options.cuda_kernels == CudaKernels::kHopper);
+  if (options.cuda_kernels == CudaKernels::kAuto && device->is_hopper()) {
+    RETURN_IF_ERROR(UseHopperKernelsIfTheyPass(*device));
+  }
   ASSIGN_OR_RETURN(CudaMatmul matmul, CudaMatmul::Create(*device, options.exact));
   ASSIGN_OR_RETURN(CudaRouter router, CudaRouter::Create(*device));
   return std::make_unique<CudaBackend>(options, std::move(device), std::move(matmul),

@@ -88,8 +88,9 @@ cudaError_t CheckShape(const void* kernel, const LaunchShape& shape) {
   if ((shape.dependent || shape.cluster > 1) && Global().settings.capability < 90) {
     return Refuse(cudaErrorInvalidValue, "clusters and dependent launches need capability 9.0");
   }
-  if (shape.cluster - 1 >= 8 || shape.grid.x % shape.cluster != 0) {
-    return Refuse(cudaErrorInvalidClusterSize, "a cluster has 1 to 8 blocks, and divides its grid");
+  if (shape.cluster - 1 >= Global().settings.max_cluster || shape.grid.x % shape.cluster != 0) {
+    return Refuse(cudaErrorInvalidClusterSize,
+                  "a cluster is too large, or does not divide its grid");
   }
   const auto limit = smem_limits.find({CurrentDevice(), kernel});
   if (shape.smem > (limit == smem_limits.end() ? kDefaultSmemLimit : limit->second)) {

@@ -12,6 +12,7 @@ struct Settings {
   int64_t memory_mib = 1024;  // Of each device.
   int64_t capability = 90;    // 10 * major + minor.
   int64_t multiprocessors = 4;
+  int64_t max_cluster = 8;  // Blocks.
   int64_t hang_ms = 60000;  // A blocking call that sees no progress for this long is a deadlock.
   bool driver = true;
   bool protect = true;        // Whether device memory faults outside its own device's work.

@@ -29,6 +29,7 @@ Settings SettingsFromEnvironment() {
   ReadVariable("MEMORY_MIB", settings.memory_mib);
   ReadVariable("CAPABILITY", settings.capability);
   ReadVariable("MULTIPROCESSORS", settings.multiprocessors);
+  ReadVariable("MAX_CLUSTER", settings.max_cluster);
   ReadVariable("HANG_MS", settings.hang_ms);
   ReadVariable("DRIVER", settings.driver);
   ReadVariable("PROTECT", settings.protect);
