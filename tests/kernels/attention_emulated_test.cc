@@ -12,7 +12,7 @@ BackendCase LargerHopper() {
   settings.seed += 2;
   settings.memory_mib = 16 << 10;
   settings.capability = 90;
-  settings.multiprocessors = 5;
+  settings.multiprocessors = 7;
   return {"cuda_sm90", CreateCudaBackend, {.cuda_kernels = CudaKernels::kPortable}, [settings] {
             return std::make_shared<emulator::ScopedSettings>(settings);
           }};

@@ -73,8 +73,9 @@ class SegmentPlanner {
     return __shfl_sync(kAllLanes, Lane() == 0 ? atomicAdd(counter, count) : 0, 0);
   }
 
-  // Spreads the parts if the slots last, unless the rows alone fill the GPU. Which segments get
-  // the last slots is a race, and changes only the speed.
+  // Spreads the parts if the slots last. A prompt's partials are many bytes to write and
+  // merge, so it is spread only if its rows would leave half of the GPU idle. Which segments
+  // get the last slots is a race, and changes only the speed.
   __device__ SegmentPlan Decide(int multiprocessors) const {
     const int2 positions = Extremes(segment_.first_row, segment_.first_row + segment_.rows - 1);
     SegmentPlan shared;
@@ -84,7 +85,7 @@ class SegmentPlanner {
     const int blocks = CeilDiv(segment_.rows * store_.group_heads, TaskMembers()) * plan_.max_heads;
     if (wide_ && Lane() == 0) atomicMax(&plan_.counters->highest, positions.y);
     if (shared.parts == 1 || NeverSpreads(store_.rule) || slots > plan_.slots ||
-        (wide_ && blocks >= multiprocessors)) {
+        (wide_ && 2 * blocks > multiprocessors)) {
       return shared;
     }
     const int first_slot = Claim(&plan_.counters->slots, slots);

@@ -236,8 +236,9 @@ class Consumer {
       const int slot = step.first_slot + row * step.parts;
       return StorePartials(static_cast<int>(params_.PartialIndex(slot, query_head)), members, lane);
     }
-    if (params_.store.rule.retrieves())
+    if (params_.store.rule.retrieves()) {
       StoreLogSums(params_.LogSums(step.head, first), members, lane);
+    }
     StoreResults(row * static_cast<int>(params_.out.stride / kChunk) + query_head * kChunks,
                  members, lane);
   }
