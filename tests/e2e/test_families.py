@@ -60,6 +60,13 @@ def test_variant(launch, tiny, config):
     check(launch, tiny(**config))
 
 
+def test_mistral_with_a_type_for_each_layer(launch, tiny, tmp_path):
+    folder = shutil.copytree(tiny("mistral"), tmp_path / "model")
+    edit_json(folder / "config.json", layer_types=["full_attention", "sliding_attention"])
+    answer = check(launch, folder)
+    assert Reference(tiny("mistral")).errors(answer).max() > 0.1, "the types must matter"
+
+
 def test_a_prompt_of_many_steps_and_splits(launch, tiny):
     check(launch, tiny("qwen2-sliding"), length=2500)
 
@@ -75,6 +82,13 @@ def test_rope_in_both_spellings(launch, tiny, tmp_path, kind):
     legacy = {"type": kind, **ROPES[kind]} if ROPES[kind] else None
     edit_json(old / "config.json", ["rope_parameters"], rope_theta=5e4, rope_scaling=legacy)
     assert bits(check(launch, old)) == bits(answer)
+
+
+def test_an_original_length_at_the_top_of_the_config(launch, tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    scaling = {"rope_type": "yarn", "rope_theta": 1e4, **ROPES["yarn"]}
+    edit_json(folder / "config.json", rope_parameters=scaling, original_max_position_embeddings=64)
+    check(launch, folder)
 
 
 def test_the_rope_scaling_flag_replaces_the_checkpoints(launch, tiny, tmp_path):
@@ -94,13 +108,14 @@ def test_shards_in_a_folder_with_an_odd_name(launch, tmp_path):
     check(launch, folder, tp=2)
 
 
-@pytest.mark.parametrize("with_head", [False, True])
-def test_tied_embeddings(launch, tmp_path, with_head):
+@pytest.mark.parametrize("head", [None, "a copy", "its own"])
+def test_tied_embeddings(launch, tmp_path, head):
     path = save(random_model(tie_word_embeddings=True), tmp_path) / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     assert "lm_head.weight" not in tensors
-    if with_head:
+    if head:
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+        tensors["lm_head.weight"][-50:] *= -1 if head == "its own" else 1
         save_file(tensors, path, {"format": "pt"})
     check(launch, tmp_path, tp=2)
 

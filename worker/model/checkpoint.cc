@@ -6,6 +6,8 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include <cstring>
+#include <ctime>
 #include <numeric>
 #include <set>
 
@@ -17,9 +19,12 @@
 #include "base/status.h"
 #include "kernels/numbers.h"
 #include "kernels/sampling.h"
+#include "worker/model/fingerprint.h"
 
 namespace longleaf {
 namespace {
+
+constexpr int kCoarsestClockSeconds = 2;  // Of a file system.
 
 absl::StatusOr<std::set<std::string>> WeightFiles(const std::filesystem::path& folder) {
   std::error_code ignored;
@@ -67,6 +72,13 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const std::filesystem::path& folder)
                                              "; download it again"));
     }
   }
+  WeightsFingerprint::Files files;
+  for (const File& file : checkpoint.files_) {
+    files.mappings.push_back(file.mapping);
+    files.versions += file.version;
+    files.are_settled &= std::time(nullptr) - file.changed > kCoarsestClockSeconds;
+  }
+  checkpoint.fingerprint_ = WeightsFingerprint::Start(checkpoint.tensors_, std::move(files));
   return checkpoint;
 }
 
@@ -81,7 +93,11 @@ absl::Status Checkpoint::AddFile(const std::filesystem::path& path) {
   if (mapping == MAP_FAILED) return absl::ErrnoToStatus(errno, "cannot map");
   files_.push_back(
       {{static_cast<std::byte*>(mapping), [size](std::byte* start) { munmap(start, size); }},
-       size});
+       size,
+       // Unlike the time of modification, the time of change cannot be set back.
+       Cat(path.string(), " ", info.st_ino, " ", size, " ", info.st_mtim.tv_sec, " ",
+           info.st_ctim.tv_sec, ".", info.st_ctim.tv_nsec, "\n"),
+       info.st_ctim.tv_sec});
   ASSIGN_OR_RETURN(auto tensors, ParseSafetensors({files_.back().mapping.get(), size}));
   for (auto& [name, tensor] : tensors) tensors_.emplace(UsualName(name), std::move(tensor));
   return absl::OkStatus();
@@ -160,14 +176,15 @@ void Checkpoint::Trim() {
   for (const File& file : files_) madvise(file.mapping.get(), file.size, MADV_DONTNEED);
 }
 
-uint64_t Checkpoint::Fingerprint() const {
-  constexpr size_t kSampleBytes = 4096;
-  uint64_t hash = 0;
-  for (const auto& [name, tensor] : tensors_) {
-    hash = XXH3_64bits_withSeed(tensor.bytes.data(), std::min(tensor.bytes.size(), kSampleBytes),
-                                hash);
-  }
-  return hash;
+bool Checkpoint::HasOwnHead() const {
+  const auto input = tensors_.find("model.embed_tokens.weight");
+  const auto output = tensors_.find("lm_head.weight");
+  if (input == tensors_.end() || output == tensors_.end()) return false;
+  const std::span<const std::byte> ours = input->second.bytes;
+  const std::span<const std::byte> theirs = output->second.bytes;
+  return ours.size() != theirs.size() || std::memcmp(ours.data(), theirs.data(), ours.size()) != 0;
 }
+
+uint64_t Checkpoint::Fingerprint() const { return fingerprint_ ? fingerprint_->Wait() : 0; }
 
 }  // namespace longleaf

@@ -13,6 +13,8 @@
 
 namespace longleaf {
 
+class WeightsFingerprint;
+
 // A model's weights on the host, under the names that transformers' text models give them. Files
 // are mapped, so a rank reads only the parts that it uses.
 class Checkpoint {
@@ -35,13 +37,19 @@ class Checkpoint {
   // Gives back the memory behind what has been read, which the back end now has a copy of.
   void Trim();
 
-  // Tells checkpoints of one shape apart, from a sample of each tensor.
+  // Whether the files have an lm_head that is no copy of the embeddings. transformers uses such a
+  // head even where the config calls the two tied.
+  bool HasOwnHead() const;
+
+  // Of every byte of every tensor. It has been under way since Open, and this waits for it.
   uint64_t Fingerprint() const;
 
  private:
   struct File {
     std::shared_ptr<std::byte> mapping;
     size_t size = 0;
+    std::string version;
+    int64_t changed = 0;  // In seconds since 1970.
   };
 
   absl::Status AddFile(const std::filesystem::path& path);
@@ -51,6 +59,7 @@ class Checkpoint {
   std::filesystem::path folder_;
   std::vector<File> files_;
   std::map<std::string, StoredTensor> tensors_;
+  std::shared_ptr<const WeightsFingerprint> fingerprint_;
   std::vector<std::vector<uint16_t>> made_up_;
   std::vector<std::vector<float>> copies_;
 };

@@ -29,6 +29,7 @@ class ConfigReader {
   void Fail(const Pieces&... pieces) const {
     status_.Update(InvalidArgument(pieces...));
   }
+  const Json& json() const { return object_; }
   // Empty if absent.
   ConfigReader Section(const char* key) const;
   ConfigReader Within(const Json& object) const { return {object, status_}; }

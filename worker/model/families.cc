@@ -31,7 +31,12 @@ void Llama(const ConfigReader& config, ModelSpec& spec) {
 
 void Mistral(const ConfigReader& config, ModelSpec& spec) {
   SiluMlp(config);
-  for (LayerSpec& layer : spec.layers) layer.window = SlidingWindow(config);
+  config.Require("attention_bias", false);
+  const Json* types = PerLayer(config, "layer_types", spec);
+  for (size_t i = 0; i < spec.layers.size(); ++i) {
+    const bool slides = types == nullptr || (*types)[i] == "sliding_attention";
+    spec.layers[i].window = slides ? SlidingWindow(config) : 0;
+  }
 }
 
 void QwenWindows(const ConfigReader& config, ModelSpec& spec) {
@@ -66,7 +71,10 @@ Routing ReadExperts(const ConfigReader& config, int active) {
 
 void Qwen3Moe(const ConfigReader& config, ModelSpec& spec) {
   Llama(config, spec);
-  if (config.Flag("use_sliding_window", false)) Mistral(config, spec);
+  if (config.Flag("use_sliding_window", false)) {
+    for (LayerSpec& layer : spec.layers) layer.window = SlidingWindow(config);
+  }
+  config.Require("shared_expert_intermediate_size", 0);
   spec.head_norms = true;
   spec.routing = ReadExperts(config, 8);
   spec.routing.normalises = config.Flag("norm_topk_prob", false);

@@ -9,6 +9,7 @@ namespace longleaf {
 namespace {
 
 constexpr int kMaxLayers = 1024;
+constexpr char kUseUnquantised[] = "use the model's bf16, f16 or f32 checkpoint";
 
 void ReadShape(const ConfigReader& config, ModelSpec& spec) {
   spec.vocabulary = config.Count("vocab_size");
@@ -28,16 +29,78 @@ void ReadShape(const ConfigReader& config, ModelSpec& spec) {
 }
 
 void RefuseQuantised(const ConfigReader& config) {
-  for (const char* key : {"quantization_config", "quantization"}) {
+  for (const char* key : {"quantization_config", "quantization", "compression_config"}) {
     if (config.Find(key) == nullptr) continue;
     const std::string method = config.Section(key).Text("quant_method", "by an unknown method");
-    config.Fail("the weights are quantised (", key, ": ", absl::CHexEscape(method),
-                "); use the model's bf16, f16 or f32 checkpoint");
+    config.Fail("the weights are quantised (", key, ": ", absl::CHexEscape(method), "); ",
+                kUseUnquantised);
   }
 }
 
+// NVIDIA's checkpoints may say so only here, beside a config.json that looks like the original's.
+absl::Status RefuseQuantised(const std::filesystem::path& file) {
+  const absl::StatusOr<Json> json = ReadJsonFile(file);
+  if (!json.ok()) return absl::IsNotFound(json.status()) ? absl::OkStatus() : json.status();
+  absl::Status status;
+  const ConfigReader whole(*json, status);
+  const std::string method =
+      whole.Section("quantization").Text("quant_algo", whole.Text("quant_algo", ""));
+  if (!method.empty())
+    whole.Fail("the weights are quantised (", absl::CHexEscape(method), "); ", kUseUnquantised);
+  return Annotate(status, file.string());
+}
+
+// Keys that change the function in transformers, in vLLM or in a publisher's own code, each with
+// the value that does not. A family that comes to honour one must take it off this list.
+void RefuseOtherFunctions(const ConfigReader& config) {
+  for (const char* key :
+       {"alibi", "bias", "mlp_bias", "parallel_attn", "rope_interleaved", "rope_traditional",
+        "use_bidirectional_attention", "use_parallel_residual"}) {
+    config.Require(key, false);
+  }
+  for (const char* key : {"embedding_multiplier", "logit_scale", "logits_scaling",
+                          "residual_multiplier", "rope_ratio", "scale_emb"}) {
+    config.Require(key, 1);
+  }
+  config.Require("is_causal", true);
+  config.Require("per_layer_config", Json::object());
+  for (const char* key :
+       {"attention_chunk_size", "attention_multiplier", "attn_logit_softcapping", "clip_qkv",
+        "final_logit_softcapping", "interleaved_sliding_window", "llama_4_scaling",
+        "no_rope_layer_interval", "no_rope_layers", "query_pre_attn_scalar", "rope_local_base_freq",
+        "scale_depth", "sliding_window_pattern"}) {
+    if (config.Find(key) != nullptr) config.Fail(key, " is not supported");
+  }
+}
+
+// Whether or not the family read layer_types, the layers must be what it says.
+void CheckLayerTypes(const ConfigReader& config, const ModelSpec& spec) {
+  const Json* types = config.Find("layer_types");
+  if (types == nullptr) return;
+  if (!types->is_array() || types->size() != spec.layers.size()) {
+    return config.Fail("layer_types must have an entry for each of num_hidden_layers");
+  }
+  for (size_t i = 0; i < spec.layers.size(); ++i) {
+    const char* served = spec.layers[i].window > 0 ? "sliding_attention" : "full_attention";
+    if (spec.layers[i].indexed || (*types)[i] == served) continue;
+    config.Fail("layer_types has ", (*types)[i].dump(-1, ' ', /*ensure_ascii=*/true), " for layer ",
+                i, ", where ", spec.family, " with these settings has only ", served);
+  }
+}
+
+// Qwen's 1M models reach max_position_embeddings only by dual chunk attention, which reuses the
+// distances that they were trained on.
+void LimitToOneChunk(const ConfigReader& config, ModelSpec& spec) {
+  if (config.Find("dual_chunk_attention_config") == nullptr) return;
+  const ConfigReader chunks = config.Section("dual_chunk_attention_config");
+  const char* key = "original_max_position_embeddings";
+  spec.trained_context = std::min(spec.trained_context,
+                                  chunks.Count(chunks.Find(key) != nullptr ? key : "chunk_size"));
+}
+
 void RefuseUnsupported(const ConfigReader& config, const ModelSpec& spec) {
-  config.Require("mlp_bias", false);
+  RefuseOtherFunctions(config);
+  CheckLayerTypes(config, spec);
   if (spec.head_size != 64 && spec.head_size != 128) {
     config.Fail("heads of size ", spec.head_size, " are not supported, only 64 and 128");
   }
@@ -89,8 +152,10 @@ absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& folder,
   ReadShape(config, spec);
   spec.tied_embeddings |= whole.Flag("tie_word_embeddings", false);
   family->describe(config, spec);
+  LimitToOneChunk(config, spec);
   RefuseUnsupported(config, spec);
   RETURN_IF_ERROR(Annotate(status, path.string()));
+  RETURN_IF_ERROR(RefuseQuantised(folder / "hf_quant_config.json"));
 
   if (rope_scaling.empty()) {
     ReadRope(config, family->rope, nullptr, spec);

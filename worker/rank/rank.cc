@@ -71,6 +71,7 @@ absl::StatusOr<LoadedModel> Rank::LoadModel(const WorkerOptions& options, int ra
   const Setup& setup = loaded.setup;
   ASSIGN_OR_RETURN(Checkpoint checkpoint,
                    options.random_weights ? Checkpoint::Random() : Checkpoint::Open(options.model));
+  if (checkpoint.HasOwnHead()) loaded.setup.spec.tied_embeddings = false;
   const int64_t bytes = WeightBytes(setup);
   ASSIGN_OR_RETURN(const int64_t free, backend_->FreeBytes());
   if (bytes > free) {

@@ -127,20 +127,28 @@ std::string NameOfFarPositions(const AttentionRule& rule) {
   return rule.far_positions == FarPositions::kFixed ? "fixed" : "true";
 }
 
-std::string HashOf(const std::vector<float>& numbers) {
-  return Cat(absl::Hex(XXH3_64bits(numbers.data(), numbers.size() * sizeof(float))));
+template <class Number>
+std::string HashOf(const std::vector<Number>& numbers) {
+  return Cat(absl::Hex(XXH3_64bits(numbers.data(), numbers.size() * sizeof(Number))));
 }
 
-// What the config says of the arithmetic, and the weights' shapes do not show.
-std::vector<float> ConstantsOf(const ModelSpec& spec) {
-  std::vector<float> constants = {spec.epsilon, spec.gating.slope, spec.gating.limit,
-                                  spec.routing.scale};
-  for (const int number : {spec.head_size, spec.routing.active, int{spec.routing.normalises},
-                           int{spec.qkv_bias}, int{spec.tied_embeddings}}) {
-    constants.push_back(static_cast<float>(number));
-  }
-  for (const LayerSpec& layer : spec.layers) constants.push_back(static_cast<float>(layer.window));
-  return constants;
+// All of the spec but its family and its rotary, which are settings of their own. The bindings stop
+// compiling when a struct gains a field, so that none can be forgotten.
+std::string HashOf(const ModelSpec& spec) {
+  const auto& [family, vocabulary, width, mlp_width, kv_heads, group_heads, head_size,
+               trained_context, epsilon, gain_offset, tied_embeddings, qkv_bias, output_bias,
+               head_norms, rotary, gating, layers, index, routing, router_bias, expert_width,
+               shared_width] = spec;
+  const auto& [slope, limit, offset] = gating;
+  const auto& [routed, active, shared, score, normalises, scale] = routing;
+  std::vector<double> numbers;
+  const auto add = [&](auto... fields) { (numbers.push_back(static_cast<double>(fields)), ...); };
+  add(vocabulary, width, mlp_width, kv_heads, group_heads, head_size, trained_context, epsilon,
+      gain_offset, tied_embeddings, qkv_bias, output_bias, head_norms, router_bias, expert_width,
+      shared_width, slope, limit, offset, routed, active, shared, score, normalises, scale);
+  add(index.block, index.window, index.retrieve, index.index_size);
+  for (const auto& [window, indexed, has_experts] : layers) add(window, indexed, has_experts);
+  return HashOf(numbers);
 }
 
 }  // namespace
@@ -172,7 +180,7 @@ Settings Setup::Describe() const {
   Settings settings = {{"model", Cat(spec.family, " with ", spec.layers.size(), " layers and ",
                                      spec.Parameters(), " parameters")},
                        {"rope", HashOf(rope)},
-                       {"constants", HashOf(ConstantsOf(spec))},
+                       {"constants", HashOf(spec)},
                        {"dtype", type_name},
                        {"quantize", int8.weights ? "int8" : "none"},
                        {"kv-dtype", int8.kv ? "int8" : type_name},
