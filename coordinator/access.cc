@@ -31,8 +31,17 @@ bool IsTraceparent(std::string_view text) {
 
 }  // namespace
 
-absl::StatusOr<ApiKeys> ApiKeys::Load(const std::filesystem::path& file) {
+absl::StatusOr<ApiKeys> ApiKeys::Load(const std::vector<std::string>& given,
+                                      const std::filesystem::path& file) {
   ApiKeys keys;
+  for (const std::string& text : given) {
+    // A secret that was made from a file often ends with its line end.
+    const std::string_view key = StdView(absl::StripAsciiWhitespace(text));
+    if (key.empty() || !std::ranges::all_of(key, absl::ascii_isgraph)) {
+      return InvalidArgument("--api-key must be printable ASCII with no spaces, and not empty");
+    }
+    keys.digests_.push_back(Digest(key));
+  }
   if (file.empty()) return keys;
   ASSIGN_OR_RETURN(const std::string text, ReadTextFile(file, size_t{16} << 20));
   int number = 0;
@@ -46,7 +55,9 @@ absl::StatusOr<ApiKeys> ApiKeys::Load(const std::filesystem::path& file) {
     }
     keys.digests_.push_back(Digest(key));
   }
-  if (keys.digests_.empty()) return InvalidArgument(file.string(), " has no key; write one a line");
+  if (keys.digests_.size() == given.size()) {
+    return InvalidArgument(file.string(), " has no key; write one a line");
+  }
   return keys;
 }
 

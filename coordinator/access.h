@@ -15,9 +15,10 @@ namespace longleaf {
 // Immutable; holds only the keys' digests.
 class ApiKeys {
  public:
-  // One key a line; blank lines and those that start with # are skipped. An empty path lets
-  // everyone in.
-  static absl::StatusOr<ApiKeys> Load(const std::filesystem::path& file);
+  // The file has one key a line; blank lines and those that start with # are skipped. With no keys
+  // given and an empty path, everyone is let in. Errors never quote a key.
+  static absl::StatusOr<ApiKeys> Load(const std::vector<std::string>& given,
+                                      const std::filesystem::path& file);
 
   // The time taken does not depend on which key matches, or on how nearly.
   absl::StatusOr<std::string> Authenticate(std::string_view authorization) const;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "coordinator/access.h"
+#include "coordinator/limits.h"
 
 namespace longleaf {
 namespace {
@@ -43,12 +44,14 @@ void Answer::Open(v1::Choice& piece) {
   Put(parser_.Feed(job_.prompt.forced_reply), piece);
 }
 
+// A special token is hidden, unless the parser or a stop string is looking for it.
 std::string Answer::Decode(int32_t id) {
-  const bool hidden = !job_.request.keep_special_tokens() && tokenizer_.IsSpecial(id);
-  if (hidden && IsMarker(tokenizer_.TokenBytes(id), job_.prompt.reply_format)) {
-    return std::string(tokenizer_.TokenBytes(id));
-  }
-  return decoder_.Add(id);
+  if (job_.request.keep_special_tokens() || !tokenizer_.IsSpecial(id)) return decoder_.Add(id);
+  const std::string_view token = tokenizer_.TokenBytes(id);
+  const auto names_it = [&](const std::string& stop) { return stop.find(token) != stop.npos; };
+  const bool sought = IsMarker(token, job_.prompt.reply_format) ||
+                      (may_stop() && std::ranges::any_of(job_.request.stop(), names_it));
+  return std::string(sought ? token : "");
 }
 
 void Answer::Add(const internal::ScoredToken& token, v1::Choice& piece) {
@@ -61,25 +64,36 @@ void Answer::Add(const internal::ScoredToken& token, v1::Choice& piece) {
     piece.set_stop_token_id(token.id());
     return Finish(v1::FINISH_REASON_STOP, piece);
   }
-  const std::string text = Decode(token.id());
-  const bool may_stop = std::ssize(tokens_) > job_.request.min_tokens();
-  Put(parser_.Feed(may_stop ? stops_.Add(text) : text), piece);
-  if (const auto stop = stops_.match()) {
-    piece.set_stop_string(job_.request.stop(static_cast<int>(*stop)));
-    Finish(v1::FINISH_REASON_STOP, piece);
+  const std::string_view bytes = tokenizer_.TokenBytes(token.id());
+  if (may_stop() &&
+      (tokenizer_.IsSpecial(token.id()) || IsMarker(bytes, job_.prompt.reply_format)) &&
+      std::ranges::count(job_.request.stop(), bytes) > 0) {
+    piece.set_stop_string(std::string(bytes));
+    return Finish(v1::FINISH_REASON_STOP, piece);
   }
+  Put(parser_.Feed(Decode(token.id())), piece);
+  const std::string_view space = parser_.held_space().substr(0, kMaxStopBytes);
+  if (stops_.match() || (may_stop() && stops_.WouldMatch(space)))
+    Finish(v1::FINISH_REASON_STOP, piece);
 }
 
 void Answer::Finish(v1::FinishReason reason, v1::Choice& piece) {
   Open(piece);
-  if (!stops_.match()) Put(parser_.Feed(stops_.Finish() + decoder_.Finish()), piece);
-  Put(parser_.Finish(), piece);
+  if (!stops_.match()) {
+    Put(parser_.Feed(decoder_.Finish()), piece);
+    Put(parser_.Finish(), piece);
+    piece.mutable_text()->append(stops_.Finish());
+  }
+  if (const auto stop = stops_.match()) {
+    piece.set_stop_string(job_.request.stop(static_cast<int>(*stop)));
+    reason = v1::FINISH_REASON_STOP;
+  }
   reason_ = reason == v1::FINISH_REASON_STOP && calls_ > 0 ? v1::FINISH_REASON_TOOL_CALLS : reason;
   piece.set_finish_reason(reason_);
 }
 
 void Answer::Put(const Reply& reply, v1::Choice& piece) {
-  piece.mutable_text()->append(reply.content);
+  piece.mutable_text()->append(may_stop() ? stops_.Add(reply.content) : reply.content);
   piece.mutable_reasoning()->append(reply.reasoning);
   for (const ToolCall& found : reply.tool_calls) {
     // Like the rest of the answer it follows from the seed, yet differs from turn to turn.

@@ -10,7 +10,8 @@
 namespace longleaf {
 
 // Turns one choice's tokens into text, reasoning and calls. It takes a token at a time, so the
-// result does not depend on how many of them a step accepted. For one thread at a time.
+// result does not depend on how many of them a step accepted. Stop strings apply to the text alone,
+// unless one is a special token or a marker of the reply's format. For one thread at a time.
 class Answer {
  public:
   // The job and the tokenizer outlive it.
@@ -27,6 +28,7 @@ class Answer {
 
  private:
   void Open(v1::Choice& piece);
+  bool may_stop() const { return std::ssize(tokens_) > job_.request.min_tokens(); }
   std::string Decode(int32_t id);
   void Put(const Reply& reply, v1::Choice& piece);
 

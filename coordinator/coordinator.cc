@@ -128,9 +128,10 @@ Coordinator::~Coordinator() { Drain(absl::ZeroDuration()); }
 absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Create(CoordinatorOptions options,
                                                                  prometheus::Registry& registry) {
   RETURN_IF_ERROR(CoordinatorMetrics::CheckPrefix(options.metrics_prefix));
-  ASSIGN_OR_RETURN(ApiKeys keys, ApiKeys::Load(options.api_key_file));
+  ASSIGN_OR_RETURN(ApiKeys keys, ApiKeys::Load(options.api_keys, options.api_key_file));
   ASSIGN_OR_RETURN(std::string fingerprint, ConfigFingerprint(options.model));
-  ASSIGN_OR_RETURN(Prompter prompter, Prompter::Load(options.model, options.tokenizer_optional));
+  ASSIGN_OR_RETURN(Prompter prompter,
+                   Prompter::Load(options.model, options.tokenizer_optional, options.chat));
   auto parts = std::make_unique<Parts>(options, std::move(prompter), std::move(keys),
                                        std::move(fingerprint), registry);
   ASSIGN_OR_RETURN(parts->contexts, Contexts::Open(parts->services));

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "coordinator/chat_options.h"
 #include "proto/channel.h"
 
 namespace longleaf {
@@ -46,10 +47,12 @@ struct CoordinatorOptions {
   std::string model_name;
   // For random weights: a folder with no tokenizer.json is served, to prompts of token ids.
   bool tokenizer_optional = false;
+  ChatOptions chat;
   MembershipOptions membership;
   ContextOptions contexts;
 
-  // Bearer keys, one a line. Without a file, everyone is let in as the same tenant.
+  // Bearer keys, and a file with more. With neither, everyone is let in as the same tenant.
+  std::vector<std::string> api_keys;
   std::filesystem::path api_key_file;
   std::string metrics_prefix = "longleaf_";
 

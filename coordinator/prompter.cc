@@ -153,23 +153,31 @@ absl::StatusOr<T> InField(absl::StatusOr<T> result, std::string_view field) {
 }  // namespace
 
 Prompter::Prompter(Tokenizer tokenizer, bool reads_text, ChatTemplate chat_template,
-                   v1::Model model)
+                   v1::Model model, ChatOptions options)
     : tokenizer_(std::move(tokenizer)),
       reads_text_(reads_text),
       template_(std::move(chat_template)),
-      model_(std::move(model)) {
+      model_(std::move(model)),
+      options_(options) {
+  // A chat model's config is often its base model's, which has no token for the end of a turn.
+  const std::string eos = template_.eos_token();
+  const std::optional<int32_t> end = eos.empty() ? std::nullopt : tokenizer_.Find(eos);
+  if (end && *end < model_.vocabulary() && std::ranges::count(model_.end_token_ids(), *end) == 0) {
+    model_.add_end_token_ids(*end);
+  }
   model_.set_calls_tools(template_.tool_format() != ToolFormat::kNone);
 }
 
 absl::StatusOr<Prompter> Prompter::Load(const std::filesystem::path& folder,
-                                        bool tokenizer_optional) {
+                                        bool tokenizer_optional, ChatOptions options) {
   ASSIGN_OR_RETURN(v1::Model model, ReadModel(folder));
   std::error_code error;
   const bool reads_text = !tokenizer_optional || exists(folder / "tokenizer.json", error);
   ASSIGN_OR_RETURN(Tokenizer tokenizer,
                    reads_text ? Tokenizer::Load(folder) : Tokenizer::Parse(kTokenizerWithoutText));
   ASSIGN_OR_RETURN(ChatTemplate chat_template, ChatTemplate::Load(folder));
-  return Prompter(std::move(tokenizer), reads_text, std::move(chat_template), std::move(model));
+  return Prompter(std::move(tokenizer), reads_text, std::move(chat_template), std::move(model),
+                  options);
 }
 
 absl::Status Prompter::CheckIds(std::span<const int32_t> ids, std::string_view field) const {
@@ -203,6 +211,11 @@ absl::StatusOr<Prompt> Prompter::EncodeChat(const Content& content,
                                             std::span<const int32_t> before) const {
   const std::string_view field = content.field();
   ASSIGN_OR_RETURN(Chat chat, ToChat(*content.chat, content.awaits_reply));
+  chat.must_show_all = true;
+  if (!options_.trust_message_tokens)
+    chat.escape = [this](std::string& text) { tokenizer_.Escape(text); };
+  std::string required_tool = content.chat->required_tool();
+  if (chat.escape) chat.escape(required_tool);
   const bool with_tools = !chat.tools.is_null();
   if (with_tools && !model_.calls_tools()) RETURN_IF_ERROR(CheckToolsAreShown(chat));
   Sequel rendered;
@@ -217,7 +230,7 @@ absl::StatusOr<Prompt> Prompter::EncodeChat(const Content& content,
     ASSIGN_OR_RETURN(prompt.forced_reply,
                      InField(ForcedCallPrefix(prompt.reply_format, content.chat->required_tool()),
                              "chat.tool_choice"));
-    rendered.text += prompt.forced_reply;
+    rendered.text += *ForcedCallPrefix(prompt.reply_format, required_tool);
   }
   const bool add_special = content.add_special.value_or(false);
   ASSIGN_OR_RETURN(prompt.tokens, InField(Tokenize(rendered.text, add_special), field));

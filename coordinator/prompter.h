@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "coordinator/call.h"
+#include "coordinator/chat_options.h"
 #include "coordinator/text/chat_template.h"
 #include "coordinator/text/reply_parser.h"
 #include "coordinator/text/tokenizer.h"
@@ -54,8 +55,8 @@ struct Prompt {
 // All that a checkpoint says about text and generation. Immutable; any thread may call.
 class Prompter {
  public:
-  static absl::StatusOr<Prompter> Load(const std::filesystem::path& folder,
-                                       bool tokenizer_optional);
+  static absl::StatusOr<Prompter> Load(const std::filesystem::path& folder, bool tokenizer_optional,
+                                       ChatOptions options);
 
   // The tokens that follow `before`, each checked against the vocabulary. After other tokens there
   // is no BOS, and a chat goes on without the template's opening.
@@ -69,7 +70,8 @@ class Prompter {
   const v1::Model& model() const { return model_; }
 
  private:
-  Prompter(Tokenizer tokenizer, bool reads_text, ChatTemplate chat_template, v1::Model model);
+  Prompter(Tokenizer tokenizer, bool reads_text, ChatTemplate chat_template, v1::Model model,
+           ChatOptions options);
 
   absl::StatusOr<Tokens> Tokenize(std::string_view text, bool add_special) const;
   absl::StatusOr<Prompt> EncodeChat(const Content& content, std::span<const int32_t> before) const;
@@ -85,6 +87,7 @@ class Prompter {
   bool reads_text_;
   ChatTemplate template_;
   v1::Model model_;
+  ChatOptions options_;
 };
 
 }  // namespace longleaf

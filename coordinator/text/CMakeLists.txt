@@ -3,7 +3,7 @@ longleaf_library(longleaf_tokenizer
           tokenizer.cc tokenizer_file.cc unicode.cc
   DEPS longleaf_base PkgConfig::pcre2 PkgConfig::utf8proc PkgConfig::xxhash)
 longleaf_library(longleaf_chat
-  SOURCES chat_template.cc reply_parser.cc
+  SOURCES chat_template.cc dropped_turns.cc reply_parser.cc
           jinja/builtins.cc jinja/evaluator.cc jinja/expression_parser.cc jinja/filters.cc
           jinja/lexer.cc jinja/methods.cc jinja/operators.cc jinja/parser.cc jinja/print.cc
           jinja/strings.cc jinja/template.cc jinja/value.cc

@@ -50,6 +50,18 @@ const AddedToken* AddedTokenFinder::LongestPrefix(std::string_view text) const {
   return longest;
 }
 
+bool AddedTokenFinder::MayStart(std::string_view text) const {
+  if (!first_bytes_[static_cast<uint8_t>(text[0])]) return false;
+  size_t node = 0;
+  for (const char byte : text) {
+    const auto child = children_.find({node, byte});
+    if (child == children_.end()) return false;
+    node = child->second;
+    if (tokens_.contains(node)) return true;
+  }
+  return !unicode::IsWordChar(unicode::FirstChar(text));
+}
+
 absl::Status AddedTokenFinder::Split(std::string_view text, std::vector<int32_t>& ids,
                                      GapSink sink) const {
   size_t done = 0;

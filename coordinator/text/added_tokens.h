@@ -35,6 +35,10 @@ class AddedTokenFinder {
   // Walks valid UTF-8 in order: a token goes to `ids`, and a gap that is not empty to `sink`.
   absl::Status Split(std::string_view text, std::vector<int32_t>& ids, GapSink sink) const;
 
+  // Whether `text`, which is not empty, starts with a token or is itself the start of one. A
+  // word's last letters do not count as that, or a role such as "user" might.
+  bool MayStart(std::string_view text) const;
+
  private:
   const AddedToken* LongestPrefix(std::string_view text) const;
 

@@ -7,6 +7,7 @@
 
 #include "base/file.h"
 #include "base/status.h"
+#include "coordinator/text/dropped_turns.h"
 #include "coordinator/text/jinja/strings.h"
 #include "coordinator/text/jinja/template.h"
 #include "coordinator/text/optional_json.h"
@@ -153,6 +154,23 @@ void Normalize(Json& message) {
   }
 }
 
+void EscapeAll(Json& json, const std::function<void(std::string&)>& escape) {
+  if (json.is_string()) escape(json.get_ref<std::string&>());
+  if (json.is_array()) {
+    for (Json& item : json) EscapeAll(item, escape);
+  }
+  if (!json.is_object()) return;
+  Json::object_t members;
+  members.reserve(json.size());
+  for (auto& [given_name, value] : json.get_ref<Json::object_t&>()) {
+    std::string name = given_name;
+    escape(name);
+    EscapeAll(value, escape);
+    members.emplace_back(std::move(name), std::move(value));
+  }
+  json = std::move(members);
+}
+
 // Marks where the final message ends. Its trailing space shows whether the template trims.
 constexpr std::string_view kEndMark = "LONGLEAF_END_OF_FINAL_MESSAGE ";
 
@@ -224,6 +242,10 @@ absl::StatusOr<std::string> ChatTemplate::Render(Chat chat) const {
   }
   RETURN_IF_ERROR(Validate(chat));
   for (Json& message : chat.messages) Normalize(message);
+  // Only now, since the JSON text of a call's arguments may spell a token with escapes of its own.
+  if (chat.escape) {
+    for (Json* part : {&chat.messages, &chat.tools, &chat.kwargs}) EscapeAll(*part, chat.escape);
+  }
   std::string final_text;
   if (chat.continue_final_message) {
     ASSIGN_OR_RETURN(final_text, MarkEnd(chat.messages.back()));
@@ -238,10 +260,15 @@ absl::StatusOr<std::string> ChatTemplate::Render(Chat chat) const {
   variables["tools"] = std::move(chat.tools);
   variables["messages"] = std::move(chat.messages);
 
+  if (chat.must_show_all) RETURN_IF_ERROR(ShowEveryTurn(*chosen, variables));
   absl::StatusOr<std::string> prompt = chosen->Render(variables);
   if (!prompt.ok()) return Annotate(prompt.status(), "chat template");
   if (chat.continue_final_message) return CutAtMark(*prompt, final_text);
   return prompt;
+}
+
+std::string ChatTemplate::eos_token() const {
+  return parts_->special_tokens.value("eos_token", "");
 }
 
 ToolFormat ChatTemplate::tool_format() const { return parts_->tool_format; }

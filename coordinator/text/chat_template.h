@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -19,6 +20,11 @@ struct Chat {
   Json kwargs;  // An object of further variables, such as enable_thinking, or null.
   bool add_generation_prompt = true;
   bool continue_final_message = false;  // Needs add_generation_prompt to be false.
+  // If set, it is applied to every string and key in the messages, the tools and the kwargs.
+  std::function<void(std::string&)> escape;
+  // Templates pass over the calls and roles that they do not know. With this, Render finds a form
+  // in which the template shows them, or fails.
+  bool must_show_all = false;
 };
 
 // Immutable and cheap to copy; any thread may call it.
@@ -31,6 +37,9 @@ class ChatTemplate {
   // The prompt holds its own special tokens, so tokenize it without adding any. Fails with
   // INVALID_ARGUMENT if the chat is malformed, the template refuses it, or a limit is passed.
   absl::StatusOr<std::string> Render(Chat chat) const;
+
+  // The text of the tokenizer's end token; empty if it names none.
+  std::string eos_token() const;
 
   // How the model writes calls; kNone if the template shows no format that ReplyParser knows.
   ToolFormat tool_format() const;

@@ -63,6 +63,12 @@ Reply ReplyParser::Finish() {
   return std::exchange(reply_, {});
 }
 
+std::string_view ReplyParser::held_space() const {
+  const bool in_content = state_ == State::kContent ||
+                          (state_ == State::kStart && format_.reasoning == Reasoning::kNone);
+  return in_content ? std::string_view(space_) : "";
+}
+
 void ReplyParser::PutText(char byte) {
   marker_ += byte;
   while (!marker_.empty() && !MatchMarker()) {

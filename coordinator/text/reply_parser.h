@@ -66,6 +66,9 @@ class ReplyParser {
 
   Reply Feed(std::string_view text);
 
+  // The space at the end of the content so far, which is held back since a call may follow.
+  std::string_view held_space() const;
+
   // Releases what was held back. Call it once, last.
   Reply Finish();
 

@@ -41,6 +41,16 @@ std::string StopMatcher::Add(std::string_view text) {
   return released;
 }
 
+bool StopMatcher::WouldMatch(std::string_view text) const {
+  return std::ranges::any_of(stops_, [&](const Stop& stop) {
+    size_t state = stop.matched;
+    return !stop.text.empty() && std::ranges::any_of(text, [&](char byte) {
+      state = stop.Next(state, byte);
+      return state == stop.text.size();
+    });
+  });
+}
+
 std::string StopMatcher::Finish() {
   for (Stop& stop : stops_) stop.matched = 0;
   return std::exchange(held_, {});

@@ -21,6 +21,9 @@ class StopMatcher {
   // start one. After a match it returns nothing. Valid UTF-8 is never cut inside a character.
   std::string Add(std::string_view text);
 
+  // Whether Add(text) would find a stop.
+  bool WouldMatch(std::string_view text) const;
+
   // Releases what was held back, when the stream ends for another reason.
   std::string Finish();
 

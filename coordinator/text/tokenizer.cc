@@ -4,14 +4,27 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <random>
 #include <utility>
 
+#include "absl/strings/str_replace.h"
 #include "base/status.h"
 #include "coordinator/text/stream_decoder.h"
 #include "coordinator/text/tokenizer_file.h"
 #include "coordinator/text/unicode.h"
 
 namespace longleaf {
+namespace {
+
+// It goes after a token's first character. Digits pass unchanged through a template's filters and
+// a normaliser, and random ones are in nobody's text.
+std::string NewEscapeMark() {
+  std::random_device random;
+  std::uniform_int_distribution<int64_t> twelve_digits(100'000'000'000, 999'999'999'999);
+  return Cat("~", twelve_digits(random));
+}
+
+}  // namespace
 
 struct Tokenizer::Parts {
   explicit Parts(TokenizerFile source) : file(std::move(source)) {
@@ -19,6 +32,8 @@ struct Tokenizer::Parts {
     for (const auto& [id, token] : file.added) {
       size = std::max(size, id + 1);
       added_ids[token.text] = id;
+      if (token.special) special_tokens.Add(token);
+      normalizes_special |= token.special && token.normalized;
       AddedToken sought = token;
       if (token.normalized) sought.text = file.normalizer.Apply(token.text);
       (token.normalized ? normalized_tokens : raw_tokens).Add(std::move(sought));
@@ -37,6 +52,9 @@ struct Tokenizer::Parts {
   TokenizerFile file;
   AddedTokenFinder raw_tokens;
   AddedTokenFinder normalized_tokens;
+  AddedTokenFinder special_tokens;
+  bool normalizes_special = false;
+  std::string escape_mark = NewEscapeMark();
   absl::flat_hash_map<std::string_view, int32_t> added_ids;
   TokenTable bytes;
   std::vector<bool> special;
@@ -72,11 +90,40 @@ absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(std::string_view text,
   RETURN_IF_ERROR(parts_->raw_tokens.Split(text, ids, [&](std::string_view raw, bool starts_text) {
     return parts_->normalized_tokens.Split(
         file.normalizer.Apply(raw), ids, [&](std::string_view piece, bool starts_raw) {
+          std::string unescaped;
+          if (piece.find(parts_->escape_mark) != piece.npos) {
+            piece = unescaped = absl::StrReplaceAll(AbslView(piece), {{parts_->escape_mark, ""}});
+          }
           return file.pre_tokenizer.ForEachWord(piece, starts_text && starts_raw, add_word);
         });
   }));
   if (add_special_tokens) ids.insert(ids.end(), file.suffix.begin(), file.suffix.end());
   return ids;
+}
+
+void Tokenizer::Escape(std::string& text) const {
+  if (unicode::ValidPrefix(text) < text.size()) return;  // Encode refuses it.
+  for (const auto& step : parts_->file.normalizer.steps) {
+    // NFKC, for one, would make a token of its full-width letters.
+    const auto* form = std::get_if<unicode::NormalForm>(&step);
+    if (form != nullptr && parts_->normalizes_special) text = unicode::Normalize(text, *form);
+  }
+  // A template may trim the text and join it to another, so half a token at its end is marked too.
+  std::string_view rest = text;
+  while (!rest.empty() && unicode::IsSpace(unicode::LastChar(rest))) {
+    rest.remove_suffix(unicode::LastChar(rest).size());
+  }
+  std::string escaped;
+  size_t copied = 0;
+  while (!rest.empty()) {
+    const bool marked = parts_->special_tokens.MayStart(rest);
+    rest.remove_prefix(unicode::FirstChar(rest).size());
+    if (!marked) continue;
+    const size_t end = rest.data() - text.data();
+    escaped.append(text, copied, end - copied).append(parts_->escape_mark);
+    copied = end;
+  }
+  if (copied > 0) text = std::move(escaped.append(text, copied));
 }
 
 std::string Tokenizer::Decode(std::span<const int32_t> ids, bool skip_special) const {

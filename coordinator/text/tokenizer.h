@@ -1,4 +1,4 @@
-// Text to token ids and back, as transformers does it for a checkpoint's tokenizer.json.
+// Text to token ids and back, as a checkpoint's tokenizer.json describes it.
 #pragma once
 
 #include <cstddef>
@@ -27,10 +27,14 @@ class Tokenizer {
   // From the text of a tokenizer.json alone.
   static absl::StatusOr<Tokenizer> Parse(std::string_view json);
 
-  // Special tokens written in the text are always recognised. `add_special_tokens` also adds those
-  // that the tokenizer puts around a text, such as BOS: pass false for a rendered chat template.
-  // Fails on invalid UTF-8.
+  // Special tokens written in the text are recognised, unless they were escaped.
+  // `add_special_tokens` also adds those that the tokenizer puts around a text, such as BOS: pass
+  // false for a rendered chat template. Fails on invalid UTF-8.
   absl::StatusOr<std::vector<int32_t>> Encode(std::string_view text, bool add_special_tokens) const;
+
+  // Marks the special tokens in valid UTF-8, so that Encode takes them as ordinary text wherever in
+  // a prompt it ends up. The marks mean nothing to another Tokenizer::Load.
+  void Escape(std::string& text) const;
 
   // Always valid UTF-8: broken characters become U+FFFD. Unknown ids decode to nothing.
   std::string Decode(std::span<const int32_t> ids, bool skip_special) const;

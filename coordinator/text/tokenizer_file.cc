@@ -15,9 +15,6 @@ namespace {
 
 constexpr std::string_view kGpt2Words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-constexpr std::string_view kQwenWords =
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|)"
-    R"(\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 using Prefix = PreTokenizer::Metaspace::Prefix;
 
@@ -322,37 +319,21 @@ absl::Status ReadConfigTokens(const Json& config, TokenizerFile& file) {
   return absl::OkStatus();
 }
 
-// The class that transformers' AutoTokenizer picks; empty if it takes tokenizer.json as written.
-std::string_view TokenizerClass(const Json& config, std::string_view model_type) {
-  std::string_view name = Text(config, "tokenizer_class");
-  if (name.ends_with("Fast")) name.remove_suffix(4);
-  if (model_type == "qwen2" || (model_type == "qwen3" && name.empty())) return "Qwen2Tokenizer";
-  return model_type == "mistral" ? "" : name;
-}
-
-// In transformers 5 these classes take the vocabulary and the merges from tokenizer.json, and
-// bring their own steps. SmolLM2 loses its Digits step that way.
-absl::Status ApplyClass(std::string_view name, const Json& config, TokenizerFile& file) {
-  if (file.decoder.byte_level && (name == "GPT2Tokenizer" || name == "Qwen2Tokenizer")) {
-    const bool qwen = name == "Qwen2Tokenizer";
-    file.normalizer = {};
-    file.pre_tokenizer = {};
-    if (qwen) {
-      file.normalizer.steps.emplace_back(unicode::NormalForm{.compose = true});
-      RETURN_IF_ERROR(AddSplit(kQwenWords, file.pre_tokenizer));
-    }
-    return AddByteLevel(Flag(config, "add_prefix_space"), /*split=*/!qwen, file.pre_tokenizer);
+// Files that were converted from SentencePiece put a space after every special token, which
+// SentencePiece did not. transformers' class for them corrects that, except in Mistral's models.
+void ApplyLlamaClass(const Json& config, const Json& model_type, TokenizerFile& file) {
+  const std::string_view name = Text(config, "tokenizer_class");
+  if (file.decoder.byte_level || model_type == "mistral" ||
+      (name != "LlamaTokenizer" && name != "LlamaTokenizerFast")) {
+    return;
   }
-  if (!file.decoder.byte_level && name == "LlamaTokenizer") {
-    const bool prefix_space = Flag(config, "add_prefix_space", true);
-    const Prefix prefix = Flag(config, "legacy") ? Prefix::kAlways : Prefix::kFirst;
-    file.normalizer = {};
-    file.pre_tokenizer.steps = {PreTokenizer::Metaspace{prefix_space ? prefix : Prefix::kNever}};
-    file.decoder = {.replacements = {{std::string(kMetaspace), " "}},
-                    .byte_fallback = true,
-                    .drops_leading_space = prefix_space};
-  }
-  return absl::OkStatus();
+  const bool prefix_space = Flag(config, "add_prefix_space", true);
+  const Prefix prefix = Flag(config, "legacy") ? Prefix::kAlways : Prefix::kFirst;
+  file.normalizer = {};
+  file.pre_tokenizer.steps = {PreTokenizer::Metaspace{prefix_space ? prefix : Prefix::kNever}};
+  file.decoder = {.replacements = {{std::string(kMetaspace), " "}},
+                  .byte_fallback = true,
+                  .drops_leading_space = prefix_space};
 }
 
 }  // namespace
@@ -370,11 +351,9 @@ absl::StatusOr<TokenizerFile> ReadTokenizerFolder(const std::filesystem::path& f
   const std::filesystem::path config_path = folder / "tokenizer_config.json";
   ASSIGN_OR_RETURN(const Json config, ReadOptionalJson(config_path));
   ASSIGN_OR_RETURN(const Json model, ReadOptionalJson(folder / "config.json"));
-  const Json& model_type = Member(model, "model_type");
   RETURN_IF_ERROR(Within(config_path.string(), [&] {
-    RETURN_IF_ERROR(ReadConfigTokens(config, file));
-    return ApplyClass(TokenizerClass(config, model_type.is_string() ? Text(model_type) : ""),
-                      config, file);
+    ApplyLlamaClass(config, Member(model, "model_type"), file);
+    return ReadConfigTokens(config, file);
   }));
   return file;
 }

@@ -18,7 +18,7 @@ from support.checkpoints import (
 from support.processes import wait_until
 from support.reference import scored_answer
 from support.stubs import LENGTH, STOP, join
-from support.tokenizer import BOS, EOS, TURN_END
+from support.tokenizer import BOS, EOS, TURN_END, TURN_START
 from support.workload import PLAIN, bits
 
 SCRIPTS = {"count": "one two three four five six seven eight nine ten", "faces": "a🙂b🙃c🌲d🌳e"}
@@ -42,6 +42,31 @@ def test_every_listed_end_id_ends_a_turn(launch, tiny, tmp_path):
     for end in (EOS, TURN_END, 7):
         (choice,) = server.generate("Hi", logit_bias={end: 100}, max_tokens=5).choices
         assert (choice.token_ids, choice.text, choice.finish_reason) == ([end], "", STOP)
+
+
+def test_the_tokenizers_end_token_ends_a_turn(launch, tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    edit_json(folder / "tokenizer_config.json", eos_token="<|im_end|>")
+    server = launch.serve(folder)
+    for end in (TURN_END, EOS):
+        (choice,) = server.generate("Hi", logit_bias={end: 100}, max_tokens=5).choices
+        assert (choice.token_ids, choice.finish_reason) == ([end], STOP)
+
+
+@pytest.mark.parametrize(
+    ("stop", "least", "length", "reason"),
+    [
+        ("<|im_start|>", 0, 1, STOP),
+        ("<|im_start|>", 2, 3, STOP),
+        ("<|im_start|>" * 2, 0, 2, STOP),
+        ("start", 0, 5, LENGTH),
+    ],
+)
+def test_a_stop_string_that_names_a_special_token(server, stop, least, length, reason):
+    fields = {"logit_bias": {TURN_START: 100}, "min_tokens": least, "max_tokens": 5}
+    (choice,) = server.generate("Hi", stop=[stop], **fields).choices
+    assert (choice.text, len(choice.token_ids), choice.finish_reason) == ("", length, reason)
+    assert choice.stop_string == (stop if reason == STOP else "")
 
 
 def test_ids_beyond_the_tokenizer_decode_to_nothing(server):

@@ -10,7 +10,7 @@ from support.processes import run
 from support.reference import F32_TOLERANCE, Reference
 from support.stubs import STOP, join
 from support.workload import INT8, INT8_KV, INT8_WEIGHTS
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
@@ -55,7 +55,8 @@ def folder():
 
 @pytest.fixture(scope="module")
 def tokenizer(folder):
-    return AutoTokenizer.from_pretrained(folder)
+    # AutoTokenizer would drop the step of tokenizer.json that splits digits off.
+    return PreTrainedTokenizerFast.from_pretrained(folder)
 
 
 @pytest.fixture(scope="module")

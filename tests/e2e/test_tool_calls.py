@@ -33,6 +33,7 @@ SCRIPTS = {
     "qwen3": {
         "call": hermes(*WEATHER),
         "thought": "<think>\nIt is cold.\n</think>\n\nTake a coat.",
+        "paragraphs": "<think>\nOne.\n\nTwo.\n</think>\n\nWear a hat.\n\n\n\n\nOr stay in.\n",
         "all": f"<think>\nBoth.\n</think>\n\nOne moment.\n{hermes(*WEATHER)}\n{hermes(*ADD)}",
         "broken": '<tool_call>\n{"name": oops}\n</tool_call>',
         "after required": hermes(*ADD).partition('"name": "')[2],
@@ -138,3 +139,21 @@ def test_reasoning_text_and_two_calls(reciters):
     assert calls(answer) == [WEATHER, ADD]
     assert len({call.id for call in message.tool_calls}) == 2
     assert calls(reciters["qwen3"].say("all", tools=TOOLS, parallel_tool_calls=False)) == [WEATHER]
+
+
+@pytest.mark.parametrize("stop", ["\n\n", ".", "hat", "in.\n", "Two"])
+def test_stops_apply_to_the_content(reciters, stop):
+    qwen = reciters["qwen3"]
+    thought, _, content = qwen.scripts["paragraphs"].partition("</think>\n\n")
+    (choice,) = qwen.say("paragraphs", stop=[stop]).choices
+    assert choice.message.reasoning == "One.\n\nTwo."
+    assert choice.message.content == content.partition(stop)[0]
+    if stop in content:
+        end = len(thought + "</think>\n\n") + content.index(stop) + len(stop)
+        ids = choice.token_ids
+        assert len(qwen.tokenizer.decode(ids[:-1])) < end <= len(qwen.tokenizer.decode(ids))
+        assert choice.stop_reason == stop
+
+
+def test_a_stop_does_not_cut_a_call(model):
+    assert calls(model.say("call", tools=TOOLS, stop=["\n", "city"])) == [WEATHER]

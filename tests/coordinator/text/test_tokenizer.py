@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as pre
 from tokenizers.trainers import BpeTrainer
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 ROOT = Path(__file__).parents[3]
 BUILD = Path(os.environ.get("LONGLEAF_BUILD", ROOT / "build"))
@@ -197,8 +197,14 @@ def edited(source, target, edit):
     return target
 
 
+def load_judge(folder):
+    """A byte-level file counts as written, where AutoTokenizer would put its own steps in."""
+    on_bytes = json.loads((folder / "tokenizer.json").read_text())["decoder"]["type"] == "ByteLevel"
+    return (PreTrainedTokenizerFast if on_bytes else AutoTokenizer).from_pretrained(folder)
+
+
 def assert_matches_transformers(folder):
-    judge = AutoTokenizer.from_pretrained(folder)
+    judge = load_judge(folder)
     texts = SAMPLES + random_texts(seed=2, count=600)
     for flag in (False, True):
         expected = judge(texts, add_special_tokens=flag)["input_ids"]
@@ -211,6 +217,13 @@ def assert_matches_transformers(folder):
 @pytest.mark.parametrize("shape", ["smollm2", *SHAPES])
 def test_matches_transformers(folders, shape):
     assert_matches_transformers(folders(shape))
+
+
+@pytest.mark.parametrize("shape", ["smollm2", "qwen2", "qwen3", "llama3-misnamed"])
+def test_a_byte_level_file_keeps_its_own_steps(folders, shape):
+    judge = Tokenizer.from_file(str(folders(shape) / "tokenizer.json"))
+    texts = ["Steps:\n\n1. Mix", *SAMPLES, *random_texts(seed=6, count=300)]
+    assert encode(folders(shape), texts, True) == [row.ids for row in judge.encode_batch(texts)]
 
 
 def test_merges_as_strings(folders, tmp_path):
@@ -249,7 +262,7 @@ def test_random_ids_decode_like_transformers(folders):
 
 @pytest.mark.parametrize("shape", ["smollm2", "qwen3", "llama2"])
 def test_long_runs(folders, shape):
-    judge = AutoTokenizer.from_pretrained(folders(shape))
+    judge = load_judge(folders(shape))
     for unit in ("a", " ", "\n", "1", " \n", "\u0301\u0323"):
         text = unit * (131_072 // len(unit)) + "x"
         ids, seconds = ask(folders(shape), [f"encode 0 {text.encode().hex()}", "time"])

@@ -1,0 +1,103 @@
+#include "coordinator/text/dropped_turns.h"
+
+#include <charconv>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/status.h"
+#include "coordinator/text/optional_json.h"
+
+namespace longleaf {
+namespace {
+
+constexpr std::string_view kMark = "LONGLEAF_SHOWN_";
+
+// A string that the prompt must show.
+struct Witness {
+  Json* text;
+  size_t message;
+  bool is_call;
+};
+
+std::vector<Witness> FindWitnesses(Json& messages) {
+  std::vector<Witness> witnesses;
+  for (size_t i = 0; i < messages.size(); ++i) {
+    Json& message = messages[i];
+    const Json& role = Member(message, "role");
+    const bool usual = role == "system" || role == "user" || role == "assistant";
+    if (!usual && Member(message, "content").is_string()) {
+      witnesses.push_back({&message["content"], i, false});
+    }
+    if (!Member(message, "tool_calls").is_array()) continue;
+    for (Json& call : message["tool_calls"]) {
+      if (Member(Member(call, "function"), "name").is_string()) {
+        witnesses.push_back({&call["function"]["name"], i, true});
+      }
+    }
+  }
+  return witnesses;
+}
+
+// Renders with a numbered mark in place of each witness, and looks for the marks.
+absl::Status CheckShown(const jinja::Template& chat_template, Json& variables) {
+  const std::vector<Witness> witnesses = FindWitnesses(variables["messages"]);
+  if (witnesses.empty()) return absl::OkStatus();
+  std::vector<Json> originals;
+  for (const Witness& witness : witnesses) {
+    originals.push_back(std::exchange(*witness.text, Cat(kMark, originals.size(), "_")));
+  }
+  const absl::StatusOr<std::string> prompt = chat_template.Render(variables);
+  for (size_t i = 0; i < witnesses.size(); ++i) *witnesses[i].text = std::move(originals[i]);
+  RETURN_IF_ERROR(Annotate(prompt.status(), "chat template"));
+
+  std::vector<bool> shown(witnesses.size());
+  for (size_t at = prompt->find(kMark); at != prompt->npos; at = prompt->find(kMark, at + 1)) {
+    size_t index = shown.size();
+    std::from_chars(prompt->data() + at + kMark.size(), prompt->data() + prompt->size(), index);
+    if (index < shown.size()) shown[index] = true;
+  }
+  for (size_t i = 0; i < witnesses.size(); ++i) {
+    if (shown[i]) continue;
+    return InvalidArgument("this model's chat template would leave out ",
+                           witnesses[i].is_call ? "a tool call in " : "", "messages[",
+                           witnesses[i].message, "]; send it as a user's or an assistant's text");
+  }
+  return absl::OkStatus();
+}
+
+// DeepSeek's templates show calls only where the content is null, and take the arguments as text.
+// Each returns whether it changed the message.
+bool NullContent(Json& message) {
+  if (Member(message, "content") != "" && message.contains("content")) return false;
+  message["content"] = nullptr;
+  return true;
+}
+
+bool ArgumentsAsText(Json& message) {
+  bool changed = false;
+  for (Json& call : message["tool_calls"]) {
+    if (!Member(Member(call, "function"), "arguments").is_object()) continue;
+    Json& arguments = call["function"]["arguments"];
+    arguments = arguments.dump(-1, ' ', false, Json::error_handler_t::replace);
+    changed = true;
+  }
+  return changed;
+}
+
+}  // namespace
+
+absl::Status ShowEveryTurn(const jinja::Template& chat_template, Json& variables) {
+  const absl::Status as_given = CheckShown(chat_template, variables);
+  if (as_given.ok()) return as_given;
+  for (const auto change : {NullContent, ArgumentsAsText}) {
+    bool changed = false;
+    for (Json& message : variables["messages"]) {
+      if (Member(message, "tool_calls").is_array()) changed |= change(message);
+    }
+    if (changed && CheckShown(chat_template, variables).ok()) return absl::OkStatus();
+  }
+  return as_given;
+}
+
+}  // namespace longleaf
