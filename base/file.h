@@ -8,8 +8,9 @@
 
 namespace longleaf {
 
-// Reads a text file or pipe whole and drops a leading byte-order mark. Errors name the path;
-// a missing file is NOT_FOUND.
+// Every text file is read through this. The file is UTF-8, or UTF-16 with a byte-order mark; the
+// result is UTF-8 with no mark, and "\n" ends each line. "-" is standard input. Errors name the
+// path, and the line of a byte that is not text; a missing file is NOT_FOUND.
 absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path,
                                          size_t max_bytes = size_t{256} << 20);
 

@@ -6,11 +6,11 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "base/file.h"
 #include "base/json.h"
 #include "cli/commands.h"
 #include "cli/load.h"
 #include "cli/terminal.h"
-#include "cli/user_text.h"
 #include "cli/values.h"
 #include "coordinator/limits.h"
 
@@ -41,7 +41,7 @@ void AppendRandomIds(int count, int vocabulary, uint64_t seed, v1::TokenIds& tok
 
 absl::StatusOr<std::vector<std::string>> ReadPrompts(const std::filesystem::path& path) {
   if (path.empty()) return std::vector<std::string>();
-  ASSIGN_OR_RETURN(const std::string text, ReadUserText(path, kMaxRequestBytes));
+  ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path, kMaxRequestBytes));
   std::vector<std::string> prompts = absl::StrSplit(text, '\n', absl::SkipWhitespace());
   if (prompts.empty()) return InvalidArgument(path.string(), " holds no prompt");
   return prompts;

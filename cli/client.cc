@@ -10,8 +10,10 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "base/check.h"
-#include "cli/user_text.h"
+#include "base/file.h"
+#include "cli/proxy.h"
 #include "cli/values.h"
+#include "proto/loopback.h"
 
 namespace longleaf::cli {
 namespace {
@@ -20,8 +22,10 @@ constexpr auto kConnectTimeout = std::chrono::seconds(10);
 constexpr size_t kMaxKeyFileBytes = 16 << 20;
 
 absl::StatusOr<std::string> ReadKey(const ClientOptions& options) {
-  if (!options.api_key.empty() || options.api_key_file.empty()) return options.api_key;
-  ASSIGN_OR_RETURN(const std::string text, ReadUserText(options.api_key_file, kMaxKeyFileBytes));
+  if (!options.api_key.empty() || options.api_key_file.empty()) {
+    return std::string(absl::StripAsciiWhitespace(options.api_key));
+  }
+  ASSIGN_OR_RETURN(const std::string text, ReadTextFile(options.api_key_file, kMaxKeyFileBytes));
   for (absl::string_view line : absl::StrSplit(text, '\n')) {
     line = absl::StripAsciiWhitespace(line);
     if (!line.empty() && line.front() != '#') return std::string(line);
@@ -66,9 +70,12 @@ absl::StatusOr<Client> Client::Connect(const ClientOptions& options) {
   if (options.use_tls && !tls.enabled()) tls.server_name = options.server;
   ASSIGN_OR_RETURN(const auto channel, MakeChannel(options.server, tls, Plane::kPublic));
   if (!AwaitConnection(*channel)) {
+    const std::string proxy = NamesLoopback(options.server)
+                                  ? ""
+                                  : ProxyAdvice({"grpc_proxy", "https_proxy", "http_proxy"});
     return absl::UnavailableError(
         Cat("cannot reach a gRPC server at ", options.server, tls.enabled() ? " over TLS" : "",
-            "; start one with `longleaf serve`, or check --server and the --tls flags"));
+            "; ", proxy, "start one with `longleaf serve`, or check --server and the --tls flags"));
   }
   return Client(channel, std::move(key));
 }

@@ -1,19 +1,26 @@
 // The only file that includes CLI11, which splits the arguments and prints the help.
 #include "cli/command.h"
 
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cstdlib>
 #include <iostream>
 #include <map>
 #include <optional>
+#include <set>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "base/log.h"
 #include "base/status.h"
 #include "cli/config_file.h"
+#include "cli/suggestions.h"
 
 namespace longleaf::cli {
 namespace {
@@ -23,6 +30,10 @@ constexpr int kMisused = 2;
 constexpr int kInterrupted = 130;
 constexpr size_t kHelpIndent = 32;
 constexpr size_t kHelpWidth = 100;
+constexpr absl::string_view kVariablePrefix = "LONGLEAF_";
+// The starts of the names that ./dev and the tests keep for themselves.
+constexpr absl::string_view kToolVariables[] = {"build", "emulator-", "lint-base", "recorded",
+                                                "venv"};
 
 bool IsPositional(const Flag& flag) { return absl::ascii_isupper(flag.name.front()); }
 
@@ -89,7 +100,17 @@ void Declare(const Command& command, CLI::App& app) {
 }
 
 std::string VariableName(const std::string& flag) {
-  return "LONGLEAF_" + absl::AsciiStrToUpper(absl::StrReplaceAll(flag, {{"-", "_"}}));
+  return Cat(kVariablePrefix, absl::AsciiStrToUpper(absl::StrReplaceAll(flag, {{"-", "_"}})));
+}
+
+// Kubernetes describes each Service in variables. One called longleaf-http gives
+// LONGLEAF_HTTP_PORT=tcp://10.0.0.1:80, LONGLEAF_HTTP_PORT_80_TCP_ADDR, LONGLEAF_HTTP_SERVICE_HOST
+// and more.
+bool IsServiceLink(absl::string_view name, absl::string_view value) {
+  const auto has = [&](absl::string_view part) { return absl::StrContains(name, part); };
+  if (absl::EndsWith(name, "_PORT") && absl::StrContains(value, "p://")) return true;
+  return has("_SERVICE_HOST") || has("_SERVICE_PORT") ||
+         (has("_PORT_") && (has("_TCP") || has("_UDP") || has("_SCTP")));
 }
 
 // What the arguments, or else the environment, say about a flag.
@@ -98,14 +119,26 @@ std::optional<Setting> Given(const std::string& flag, const CLI::App& app) {
     return Setting{.values = option->results(), .source = "--" + flag};
   }
   const char* variable = std::getenv(VariableName(flag).c_str());
-  if (variable == nullptr || *variable == '\0') return std::nullopt;
+  if (variable == nullptr || *variable == '\0' || IsServiceLink(VariableName(flag), variable)) {
+    return std::nullopt;
+  }
   return Setting{.values = {variable}, .source = VariableName(flag)};
 }
 
-bool HasFlag(const Command& command, const std::string& name) {
-  return std::ranges::count(command.flags, name, &Flag::name) > 0 ||
-         std::ranges::any_of(command.subcommands,
-                             [&](const Command& child) { return HasFlag(child, name); });
+// Those of its subcommands too.
+std::set<std::string> FlagNames(const Command& command) {
+  std::set<std::string> names = {"config"};
+  for (const Flag& flag : command.flags) {
+    if (!IsPositional(flag)) names.insert(flag.name);
+  }
+  for (const Command& child : command.subcommands) names.merge(FlagNames(child));
+  return names;
+}
+
+std::string Advice(const std::string& name, const std::set<std::string>& flags,
+                   const char* dashes) {
+  const std::optional<std::string> flag = SuggestFlag(name, flags);
+  return flag ? Cat(" (try ", dashes, *flag, ")") : "";
 }
 
 // One file may serve several commands, so only a name that none of them has is an error.
@@ -113,8 +146,12 @@ absl::StatusOr<Config> LoadConfig(const Command& root, const CLI::App& app) {
   const std::optional<Setting> path = Given("config", app);
   if (!path) return Config();
   ASSIGN_OR_RETURN(Config config, ReadConfigFile(path->values.back()));
+  std::set<std::string> flags = FlagNames(root);
+  flags.erase("config");
   for (const auto& [name, setting] : config) {
-    if (!HasFlag(root, name)) return InvalidArgument(setting.source, " is not a flag; see --help");
+    if (flags.contains(name)) continue;
+    return InvalidArgument(setting.source, " is not a flag", Advice(name, flags, ""),
+                           "; see --help");
   }
   return config;
 }
@@ -129,8 +166,7 @@ absl::Status Apply(const Setting& setting, const Value& value) {
   return absl::OkStatus();
 }
 
-absl::Status SetFlags(const Command& root, const Command& command, const CLI::App& app) {
-  ASSIGN_OR_RETURN(const Config config, LoadConfig(root, app));
+absl::Status SetFlags(const Command& command, const CLI::App& app, const Config& config) {
   for (const Flag& flag : command.flags) {
     if (IsPositional(flag)) {
       RETURN_IF_ERROR(Apply({app.get_option(flag.name)->results(), flag.name}, flag.value));
@@ -144,6 +180,74 @@ absl::Status SetFlags(const Command& root, const Command& command, const CLI::Ap
     }
   }
   return absl::OkStatus();
+}
+
+// Returns those that only other commands have.
+std::vector<std::string> CheckVariables(const Command& root, const Command& command) {
+  const std::set<std::string> own = FlagNames(command);
+  const std::set<std::string> all = FlagNames(root);
+  std::vector<std::string> of_others;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const auto [name, value] =
+        std::pair<std::string, std::string>(absl::StrSplit(*entry, absl::MaxSplits('=', 1)));
+    if (!absl::StartsWithIgnoreCase(name, kVariablePrefix) || value.empty()) continue;
+    const std::string flag = FlagName(name.substr(kVariablePrefix.size()));
+    const auto is_for_tool = [&](absl::string_view start) { return absl::StartsWith(flag, start); };
+    if (IsServiceLink(name, value)) {
+      if (!own.contains(flag)) continue;
+      Log(Severity::kWarning,
+          "ignoring a variable that Kubernetes set for a Service; set enableServiceLinks: false",
+          {{"variable", name}});
+    } else if (all.contains(flag) && name == VariableName(flag)) {
+      if (!own.contains(flag)) of_others.push_back(name);
+    } else if (std::ranges::none_of(kToolVariables, is_for_tool)) {
+      const std::optional<std::string> nearest = SuggestFlag(flag, all);
+      Log(Severity::kWarning, "ignoring an unknown variable",
+          {{"variable", name}, {"nearest", nearest ? VariableName(*nearest) : ""}});
+    }
+  }
+  return of_others;
+}
+
+// Names only, since a value may be a key.
+void WarnOfUnusedSettings(const Command& root, const Command& command, const CLI::App& app,
+                          const Config& config) {
+  std::vector<std::string> of_others = CheckVariables(root, command);
+  const std::set<std::string> own = FlagNames(command);
+  for (const auto& [name, setting] : config) {
+    if (!own.contains(name)) of_others.push_back(setting.source);
+  }
+  if (command.is_server && !of_others.empty()) {
+    Log(Severity::kWarning, "ignoring settings that only other commands have",
+        {{"command", command.name}, {"settings", absl::StrJoin(of_others, ", ")}});
+  }
+  for (const Flag& flag : command.flags) {
+    if (!command.why_unused || IsPositional(flag) || app.count("--" + flag.name) == 0) continue;
+    if (const std::string reason = command.why_unused(flag); !reason.empty()) {
+      Log(Severity::kWarning, "ignoring a flag", {{"flag", "--" + flag.name}, {"reason", reason}});
+    }
+  }
+}
+
+// CLI11's own message lists them backwards, with their values and no advice.
+std::string DescribeExtras(const Command& command, const std::vector<std::string>& extras) {
+  const std::set<std::string> flags = FlagNames(command);
+  std::vector<std::string> faults;
+  bool after_flag = false;
+  for (const std::string& word : extras) {
+    const bool is_flag = word.starts_with('-');
+    if (is_flag) {
+      const std::string given = word.substr(0, word.find('='));
+      const std::string name = FlagName(absl::StripPrefix(absl::StripPrefix(given, "-"), "-"));
+      faults.push_back(Cat(given, " is not a flag", Advice(name, flags, "--")));
+    } else if (!after_flag) {
+      const bool may_be_model = command.run && flags.contains("model") && faults.empty();
+      faults.push_back(Cat("\"", word.substr(0, 80), "\" was not expected",
+                           may_be_model ? " (a model goes after --model)" : ""));
+    }
+    after_flag = is_flag;
+  }
+  return absl::StrJoin(faults, ", ");
 }
 
 // The command that the arguments name, as far as they were parsed.
@@ -180,16 +284,23 @@ int RunCommandLine(const Command& root, int argc, const char* const* argv) {
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
-    const std::string words = Choose({&root, &app, root.name}).words;
-    return Fail(InvalidArgument(error.what(), "; see `", words, " --help`"), kMisused);
+    const Chosen chosen = Choose({&root, &app, root.name});
+    const std::string fault = dynamic_cast<const CLI::ExtrasError*>(&error) != nullptr
+                                  ? DescribeExtras(*chosen.command, app.remaining(true))
+                                  : error.what();
+    return Fail(InvalidArgument(fault, "; see `", chosen.words, " --help`"), kMisused);
   }
   const Chosen chosen = Choose({&root, &app, root.name});
   if (!chosen.command->run) {
     std::cerr << app.help();
     return kMisused;
   }
-  absl::Status status = SetFlags(root, *chosen.command, *chosen.app);
+  const absl::StatusOr<Config> config = LoadConfig(root, *chosen.app);
+  absl::Status status =
+      config.ok() ? SetFlags(*chosen.command, *chosen.app, *config) : config.status();
   if (!status.ok()) return Fail(status, kMisused);
+  if (chosen.command->configure_logs) chosen.command->configure_logs();
+  WarnOfUnusedSettings(root, *chosen.command, *chosen.app, *config);
   status = chosen.command->run();
   if (absl::IsCancelled(status)) return kInterrupted;
   return status.ok() ? 0 : Fail(status, kFailed);

@@ -39,6 +39,13 @@ struct Command {
   // Owns what the flags point to. CANCELLED means Ctrl-C, and prints nothing.
   std::function<absl::Status()> run;
   std::vector<Command> subcommands;  // Instead of `run`.
+  // If set, these are called once the flags have their values. The first comes before any warning.
+  std::function<void()> configure_logs;
+  // Why an argument has no effect beside the others, or empty if it has one.
+  std::function<std::string(const Flag&)> why_unused;
+  // Warns of other commands' settings in variables and the file. A setting that a server passes
+  // over may be a guard that its operator relies on.
+  bool is_server = false;
 
   void Add(const std::string& group, std::vector<Flag> more) {
     for (Flag& flag : more) flags.emplace_back(std::move(flag)).group = group;
@@ -46,7 +53,8 @@ struct Command {
 };
 
 // Takes each flag from the arguments, or else from LONGLEAF_*, or else from the file named by
-// --config, and runs the command. Prints any error as one line, and returns the exit status.
+// --config, and runs the command. Logs a warning for settings that have no effect. Prints any error
+// as one line, and returns the exit status.
 int RunCommandLine(const Command& root, int argc, const char* const* argv);
 
 // On standard error, as one line.

@@ -18,6 +18,9 @@ struct Setting {
 // By flag name, in lower case with dashes.
 using Config = std::map<std::string, Setting>;
 
+// Such as "max-context" for "MAX_CONTEXT" or "--max-context".
+std::string FlagName(absl::string_view key);
+
 // Reads the flat part of TOML, INI and YAML: lines of `name = value` or `name: value`, with
 // comments, quotes and [lists]. A JSON object works too. Errors name the line.
 absl::StatusOr<Config> ParseConfig(std::string_view text, std::string_view file_name);

@@ -11,6 +11,7 @@
 #include <cerrno>
 #include <fstream>
 #include <set>
+#include <span>
 #include <string>
 #include <system_error>
 #include <utility>
@@ -35,9 +36,11 @@ constexpr size_t kMaxNameBytes = 200;
 constexpr size_t kCommitDigits = 40;
 constexpr std::string_view kWeights = "model.safetensors";
 constexpr std::string_view kWeightsIndex = "model.safetensors.index.json";
+constexpr std::string_view kOptionalConfigFiles[] = {"hf_quant_config.json"};
+// Of the additional templates, only the one for tools can be chosen.
 constexpr std::string_view kOptionalTextFiles[] = {
     "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-    "chat_template.jinja", "chat_template.json"};
+    "chat_template.jinja",    "chat_template.json",    "additional_chat_templates/tool_use.jinja"};
 
 // Whether a name is safe in a URL and as a path that stays below a folder.
 bool IsPlainPath(std::string_view name) {
@@ -118,14 +121,14 @@ class Repository {
   bool Cached(std::string_view name) const { return !commit_.empty() && Exists(Snapshot() / name); }
 
   // NOT_FOUND if the revision has no such file.
-  absl::Status Fetch(std::string_view name) {
+  absl::Status Fetch(std::string_view name, bool needed = true) {
     if (Cached(name)) return absl::OkStatus();
     if (!commit_.empty() && Exists(AbsenceMark(name))) return Missing(name);
     if (Offline()) {
       return absl::UnavailableError(
           Cat(name, " is not in ", root_.string(), "; unset HF_HUB_OFFLINE to download it"));
     }
-    const absl::StatusOr<RemoteFile> remote = client_.Describe(UrlPath(name));
+    const absl::StatusOr<RemoteFile> remote = client_.Describe(UrlPath(name), needed);
     if (absl::IsNotFound(remote.status())) {
       // The mark only saves a request, so a cache that is read-only may do without.
       if (!commit_.empty()) PublishText(AbsenceMark(name), "").IgnoreError();
@@ -192,19 +195,30 @@ class Repository {
   fs::path locks_;
 };
 
-absl::Status FetchText(Repository& repository) {
-  // The tokenizer comes last, so a cache that has it is whole. If another tool filled the cache, it
-  // may not say which of the rest do not exist, and that must not keep a model from running
-  // offline.
-  const bool whole = repository.Cached("tokenizer.json");
-  for (const std::string_view name : kOptionalTextFiles) {
-    const absl::Status status = repository.Fetch(name);
+// If another tool filled the cache, it may not say which of these do not exist. That must not keep
+// a model that was `cached` from running offline. Returns false if the hub could not be asked.
+absl::StatusOr<bool> FetchOptional(Repository& repository, std::span<const std::string_view> names,
+                                   bool cached) {
+  for (const std::string_view name : names) {
+    const absl::Status status = repository.Fetch(name, /*needed=*/!cached);
     if (status.ok() || absl::IsNotFound(status)) continue;
-    if (!whole) return status;
+    if (!cached) return status;
     if (!Offline()) absl::FPrintF(stderr, "Using the cached files: %s\n", status.message());
-    break;
+    return false;
   }
-  return repository.Fetch("tokenizer.json");
+  return true;
+}
+
+absl::Status FetchFiles(Repository& repository, ModelFiles files) {
+  // The tokenizer comes last, so a cache that has it is whole.
+  const char* last = files == ModelFiles::kText ? "tokenizer.json" : "config.json";
+  const bool cached = repository.Cached(last);
+  RETURN_IF_ERROR(repository.Fetch("config.json"));
+  ASSIGN_OR_RETURN(const bool online, FetchOptional(repository, kOptionalConfigFiles, cached));
+  if (online && files == ModelFiles::kText) {
+    RETURN_IF_ERROR(FetchOptional(repository, kOptionalTextFiles, cached).status());
+  }
+  return repository.Fetch(last);
 }
 
 absl::StatusOr<std::set<std::string>> ShardNames(const fs::path& index_path) {
@@ -223,8 +237,15 @@ absl::StatusOr<std::set<std::string>> ShardNames(const fs::path& index_path) {
   return names;
 }
 
-absl::Status FetchWeights(Repository& repository) {
-  if (repository.Cached(kWeights) || !repository.Cached(kWeightsIndex)) {
+bool HasWeights(const Repository& repository) {
+  if (repository.Cached(kWeights)) return true;
+  const auto shards = ShardNames(repository.Snapshot() / kWeightsIndex);
+  return shards.ok() &&
+         std::ranges::all_of(*shards, [&](const auto& shard) { return repository.Cached(shard); });
+}
+
+absl::Status DownloadWeights(Repository& repository) {
+  if (!repository.Cached(kWeightsIndex)) {
     const absl::Status single = repository.Fetch(kWeights);
     if (!absl::IsNotFound(single)) return single;
     const absl::Status index = repository.Fetch(kWeightsIndex);
@@ -235,16 +256,12 @@ absl::Status FetchWeights(Repository& repository) {
   return absl::OkStatus();
 }
 
-absl::Status FetchFiles(Repository& repository, ModelFiles files) {
-  RETURN_IF_ERROR(repository.Fetch("config.json"));
-  if (files >= ModelFiles::kText) RETURN_IF_ERROR(FetchText(repository));
-  return files == ModelFiles::kAll ? FetchWeights(repository) : absl::OkStatus();
+bool IsFolder(std::string_view model) {
+  std::error_code error;
+  return fs::is_directory(model, error);
 }
 
-}  // namespace
-
-absl::StatusOr<fs::path> ResolveModel(std::string_view model, ModelFiles files) {
-  if (std::error_code error; fs::is_directory(model, error)) return fs::path(model);
+absl::StatusOr<Repository> FindRepository(std::string_view model) {
   const std::string quoted = Cat("\"", absl::Utf8SafeCEscape(AbslView(model)), "\"");
   if (Exists(model)) {
     return InvalidArgument(quoted, " is a file; give the folder that holds config.json");
@@ -258,9 +275,24 @@ absl::StatusOr<fs::path> ResolveModel(std::string_view model, ModelFiles files) 
     return absl::NotFoundError(
         Cat(quoted, " is neither a folder nor a hub id such as owner/name or owner/name@revision"));
   }
-  Repository repository(id, revision);
+  return Repository(id, revision);
+}
+
+}  // namespace
+
+absl::StatusOr<fs::path> ResolveModel(std::string_view model, ModelFiles files) {
+  if (IsFolder(model)) return fs::path(model);
+  ASSIGN_OR_RETURN(Repository repository, FindRepository(model));
   RETURN_IF_ERROR(Annotate(FetchFiles(repository, files), model));
   return repository.Snapshot();
+}
+
+absl::Status FetchWeights(std::string_view model, absl::FunctionRef<absl::Status()> preflight) {
+  if (IsFolder(model)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(Repository repository, FindRepository(model));
+  if (HasWeights(repository)) return absl::OkStatus();
+  RETURN_IF_ERROR(preflight());
+  return Annotate(DownloadWeights(repository), model);
 }
 
 }  // namespace longleaf

@@ -11,16 +11,24 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "absl/time/clock.h"
 #include "base/check.h"
 #include "base/status.h"
+#include "cli/proxy.h"
+#include "proto/loopback.h"
 
 namespace longleaf {
 namespace {
 
 constexpr long kConnectSeconds = 10;
 constexpr long kMaxRedirects = 10;
+constexpr int kMaxWaits = 4;
+constexpr absl::Duration kFirstWait = absl::Milliseconds(250);
+// The hub counts requests in windows of five minutes.
+constexpr absl::Duration kLongestWait = absl::Minutes(6);
 
 // How long a transfer may stand still.
 long StallSeconds() {
@@ -52,6 +60,9 @@ class HubClient::Request {
     Set(CURLOPT_LOW_SPEED_TIME, StallSeconds());
     Set(CURLOPT_HEADERFUNCTION, OnHeader);
     Set(CURLOPT_HEADERDATA, this);
+    if (IsLocal())
+      Set(CURLOPT_NOPROXY,
+          Cat("localhost,127.0.0.0/8,::1,", Env("no_proxy"), ",", Env("NO_PROXY")).c_str());
     for (const char* name : {"CURL_CA_BUNDLE", "SSL_CERT_FILE"}) {
       if (!Env(name).empty()) Set(CURLOPT_CAINFO, Env(name).c_str());
     }
@@ -62,9 +73,9 @@ class HubClient::Request {
     }
   }
 
-  absl::StatusOr<RemoteFile> Head() {
+  absl::StatusOr<RemoteFile> Head(bool needed) {
     Set(CURLOPT_NOBODY, 1L);
-    const CURLcode code = curl_easy_perform(curl_.get());
+    const CURLcode code = Perform(needed ? kMaxWaits : 0);
     if (!described_) RETURN_IF_ERROR(Explain(code));
     RemoteFile file{.commit = headers_["x-repo-commit"]};
     const std::string& etag =
@@ -85,7 +96,7 @@ class HubClient::Request {
     Set(CURLOPT_BUFFERSIZE, 512L << 10);
     Set(CURLOPT_WRITEFUNCTION, OnBody);
     Set(CURLOPT_WRITEDATA, this);
-    const CURLcode code = curl_easy_perform(curl_.get());
+    const CURLcode code = Perform(kMaxWaits);
     return sink_status_.ok() ? Explain(code) : sink_status_;
   }
 
@@ -93,6 +104,33 @@ class HubClient::Request {
   template <class Value>
   void Set(CURLoption option, Value value) {
     curl_easy_setopt(curl_.get(), option, value);
+  }
+
+  bool IsLocal() const {
+    const std::string_view endpoint = client_.endpoint_;
+    return NamesLoopback(endpoint.substr(endpoint.rfind('/') + 1));
+  }
+
+  // Zero if the server names no time.
+  absl::Duration RetryAfter() const {
+    curl_off_t seconds = 0;
+    curl_easy_getinfo(curl_.get(), CURLINFO_RETRY_AFTER, &seconds);
+    return absl::Seconds(std::max<curl_off_t>(seconds, 0));
+  }
+
+  // A refusal's body never reaches the sink, so the request can simply be sent again.
+  CURLcode Perform(int max_waits) {
+    for (int waits = 0;; ++waits) {
+      headers_.clear();
+      const CURLcode code = curl_easy_perform(curl_.get());
+      const long status = HttpStatus();
+      const bool busy = status == 429 || (status >= 502 && status <= 504);
+      const absl::Duration wait = std::max(RetryAfter(), kFirstWait * (1 << waits));
+      if (!busy || waits == max_waits || wait > kLongestWait) return code;
+      absl::FPrintF(stderr, "Waiting %s, since the hub answered HTTP %d\n",
+                    absl::FormatDuration(wait), status);
+      absl::SleepFor(wait);
+    }
   }
 
   long HttpStatus() const {
@@ -136,10 +174,15 @@ class HubClient::Request {
     if (code == CURLE_OK) return absl::OkStatus();
     if (code == CURLE_HTTP_RETURNED_ERROR) return ExplainRefusal(HttpStatus());
     const bool tls = code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE;
-    return absl::UnavailableError(
-        Cat("cannot download from ", client_.endpoint_, " (", curl_easy_strerror(code), "); ",
-            tls ? "point SSL_CERT_FILE at your network's certificates"
-                : "check the network and HF_ENDPOINT, or give a local folder"));
+    const std::string proxy =
+        IsLocal() ? ""
+        : client_.endpoint_.starts_with("https:")
+            ? ProxyAdvice({"https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"})
+            : ProxyAdvice({"http_proxy", "all_proxy", "ALL_PROXY"});
+    return absl::UnavailableError(Cat(
+        "cannot download from ", client_.endpoint_, " (", curl_easy_strerror(code), "); ", proxy,
+        tls ? "point SSL_CERT_FILE at your network's certificates"
+            : "check the network and HF_ENDPOINT, or give a local folder"));
   }
 
   absl::Status ExplainRefusal(long status) {
@@ -157,8 +200,10 @@ class HubClient::Request {
                              "); check the spelling, or HF_TOKEN if the model is private");
     }
     if (status == 404) return absl::NotFoundError("no such file on the hub");
+    const absl::Duration wait = RetryAfter();
     return absl::UnavailableError(
-        Cat(client_.endpoint_, " answered HTTP ", status, "; try again later"));
+        Cat(client_.endpoint_, " answered HTTP ", status, "; try again ",
+            wait > absl::ZeroDuration() ? "in " + absl::FormatDuration(wait) : "later"));
   }
 
   const HubClient& client_;
@@ -183,8 +228,8 @@ HubClient::HubClient(std::string endpoint, std::string token)
   std::erase_if(token_, [](char c) { return !absl::ascii_isgraph(c); });
 }
 
-absl::StatusOr<RemoteFile> HubClient::Describe(std::string_view path) const {
-  return Request(*this, path).Head();
+absl::StatusOr<RemoteFile> HubClient::Describe(std::string_view path, bool needed) const {
+  return Request(*this, path).Head(needed);
 }
 
 absl::Status HubClient::Get(std::string_view path, uint64_t offset, Sink sink) const {

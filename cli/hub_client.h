@@ -22,7 +22,8 @@ struct RemoteFile {
 };
 
 // Any thread may call. UNAVAILABLE means that trying again may help, NOT_FOUND that the repository
-// lacks the file, and any other code that the repository or the revision cannot be had.
+// lacks the file, and any other code that the repository or the revision cannot be had. A hub that
+// says it is busy is waited for, a few times.
 class HubClient {
  public:
   // Gets each piece of a body with its place in the file.
@@ -31,8 +32,9 @@ class HubClient {
   // `token` may be empty. It goes to `endpoint` alone, never to where that redirects.
   HubClient(std::string endpoint, std::string token);
 
-  // `path` follows the endpoint, as in "owner/name/resolve/main/config.json".
-  absl::StatusOr<RemoteFile> Describe(std::string_view path) const;
+  // `path` follows the endpoint, as in "owner/name/resolve/main/config.json". If the caller can
+  // do without the answer, a busy hub is not waited for.
+  absl::StatusOr<RemoteFile> Describe(std::string_view path, bool needed) const;
 
   // Asks for the file from `offset` on. A server that cannot resume starts at 0.
   absl::Status Get(std::string_view path, uint64_t offset, Sink sink) const;

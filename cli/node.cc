@@ -21,7 +21,6 @@ constexpr auto kFlushGrace = std::chrono::seconds(2);
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Node>> Node::Start(NodeOptions options) {
-  ConfigureLogs(options.log_level, options.log_format);
   RETURN_IF_ERROR(Resolve(options));
   std::unique_ptr<Node> node(new Node(std::move(options)));
   // Workers first, so that their weights load while the coordinator reads the tokenizer.
@@ -65,7 +64,6 @@ absl::Status Node::StartCoordinator() {
   CoordinatorOptions settings = options_.coordinator;
   for (const auto& worker : workers_) settings.membership.local.push_back(worker->channel());
   settings.membership.tls = options_.member.tls;
-  settings.tokenizer_optional = options_.worker.random_weights;
   ASSIGN_OR_RETURN(coordinator_, Coordinator::Create(std::move(settings), *registry_));
   GrpcServerOptions server{.tls = options_.tls};
   if (options_.listens()) server.address = JoinHostPort(options_.http.host, *options_.grpc_port);

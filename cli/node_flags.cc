@@ -35,6 +35,13 @@ std::vector<Flag> ModelFlags(NodeOptions& options) {
   };
 }
 
+std::vector<Flag> ChatFlags(ChatOptions& chat) {
+  return {
+      {"trust-message-tokens", Switch(chat.trust_message_tokens),
+       "Special tokens typed in messages and tools count as such, so their writer can forge turns"},
+  };
+}
+
 std::vector<Flag> ComputeFlags(NodeOptions& options) {
   WorkerOptions& worker = options.worker;
   return {
@@ -146,8 +153,10 @@ std::vector<Flag> FrontFlags(NodeOptions& options) {
   HttpOptions& http = options.http;
   return {
       {"served-model-name", Text(coordinator.model_name), "What clients call the model [--model]"},
-      {"api-key-file", Path(coordinator.api_key_file),
-       "Bearer keys, one a line [no key is needed]"},
+      {"api-key", List(coordinator.api_keys, "KEY", false),
+       "A bearer key that clients must send; may be repeated. LONGLEAF_API_KEY keeps it out of "
+       "process lists [no key is needed]"},
+      {"api-key-file", Path(coordinator.api_key_file), "More keys, one a line"},
       {"tls-cert", Path(options.tls.certificate), "PEM chain: serve gRPC and HTTP over TLS"},
       {"tls-key", Path(options.tls.key), "Its PEM key"},
       {"max-requests", Integer(coordinator.max_requests, 1), "In progress before more are refused"},
@@ -232,6 +241,7 @@ std::vector<Flag> LogFlags(NodeOptions& options) {
 void AddNodeFlags(NodeOptions& options, Command& command) {
   const Role role = options.role;
   command.Add("Model", ModelFlags(options));
+  if (options.has_coordinator()) command.Add("Chats", ChatFlags(options.coordinator.chat));
   if (role == Role::kCoordinator) {
     command.Add("Cluster", MembershipFlags(options.coordinator.membership));
   }
@@ -255,6 +265,8 @@ void AddNodeFlags(NodeOptions& options, Command& command) {
     command.Add("Speculative decoding", DraftFlags(options));
   }
   command.Add("Logs", LogFlags(options));
+  command.configure_logs = [&options] { ConfigureLogs(options.log_level, options.log_format); };
+  command.is_server = options.listens();
 }
 
 }  // namespace longleaf::cli

@@ -6,6 +6,7 @@
 #include "base/file.h"
 #include "cli/hub.h"
 #include "cli/network.h"
+#include "cli/preflight.h"
 #include "cli/values.h"
 #include "coordinator/metrics.h"
 #include "coordinator/text/tokenizer.h"
@@ -75,11 +76,10 @@ absl::Status CheckSameTokenizer(const NodeOptions& options) {
 
 absl::Status ResolveModels(NodeOptions& options) {
   WorkerOptions& worker = options.worker;
-  const ModelFiles files = worker.random_weights   ? ModelFiles::kConfigOnly
-                           : options.has_workers() ? ModelFiles::kAll
-                                                   : ModelFiles::kText;
+  const ModelFiles files = worker.random_weights ? ModelFiles::kConfigOnly : ModelFiles::kText;
   ASSIGN_OR_RETURN(worker.model, ResolveModel(ExpandHome(options.model), files));
   options.coordinator.model = worker.model;
+  options.coordinator.tokenizer_optional = worker.random_weights;
   if (options.coordinator.model_name.empty()) options.coordinator.model_name = options.model;
 
   if (options.draft == "none" || options.draft == "suffix") {
@@ -91,6 +91,14 @@ absl::Status ResolveModels(NodeOptions& options) {
   worker.draft.kind = DrafterKind::kModel;
   worker.draft.model = *draft;
   return worker.random_weights ? absl::OkStatus() : CheckSameTokenizer(options);
+}
+
+absl::Status ResolveWeights(const NodeOptions& options) {
+  if (options.worker.random_weights) return absl::OkStatus();
+  const auto preflight = [&] { return Preflight(options); };
+  RETURN_IF_ERROR(FetchWeights(ExpandHome(options.model), preflight));
+  if (options.worker.draft.kind != DrafterKind::kModel) return absl::OkStatus();
+  return FetchWeights(ExpandHome(options.draft), preflight);
 }
 
 void PlaceRanks(NodeOptions& options) {
@@ -120,8 +128,9 @@ absl::Status Resolve(NodeOptions& options) {
   RETURN_IF_ERROR(CheckFlags(options));
   if (options.listens()) RETURN_IF_ERROR(ResolvePorts(options));
   RETURN_IF_ERROR(ResolveModels(options));
-  if (options.has_workers()) PlaceRanks(options);
-  return absl::OkStatus();
+  if (!options.has_workers()) return absl::OkStatus();
+  PlaceRanks(options);
+  return ResolveWeights(options);
 }
 
 }  // namespace longleaf::cli

@@ -203,7 +203,7 @@ Examples:
        {"json", Switch(options->json), "Print JSON"}});
   AddNodeFlags(options->node, command);
   std::erase_if(command.flags, [](const Flag& flag) {
-    return flag.group == "Speculative decoding" || flag.group == "Logs";
+    return flag.group == "Chats" || flag.group == "Speculative decoding" || flag.group == "Logs";
   });
   return command;
 }

@@ -6,7 +6,7 @@
 #include <iostream>
 
 #include "absl/strings/ascii.h"
-#include "cli/user_text.h"
+#include "base/file.h"
 #include "cli/values.h"
 #include "coordinator/limits.h"
 
@@ -41,7 +41,7 @@ absl::StatusOr<std::optional<std::string>> ReadPrompt(const PromptOptions& optio
   if (file.empty() && !isatty(STDIN_FILENO) && (options.prompt.empty() || PipeSpeaks())) file = "-";
   std::string text;
   if (!file.empty()) {
-    ASSIGN_OR_RETURN(text, ReadUserText(file, kMaxRequestBytes));
+    ASSIGN_OR_RETURN(text, ReadTextFile(file, kMaxRequestBytes));
     // An editor's last line end is not part of a message.
     if (!options.raw) absl::StripTrailingAsciiWhitespace(&text);
   }

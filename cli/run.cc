@@ -12,7 +12,6 @@
 #include "cli/prompt.h"
 #include "cli/signals.h"
 #include "cli/terminal.h"
-#include "cli/user_text.h"
 #include "cli/values.h"
 
 namespace longleaf::cli {
@@ -167,6 +166,14 @@ absl::Status Run(const RunOptions& options) {
   return Converse(Client(node->channel()), options, std::move(text));
 }
 
+std::string WhyUnused(const RunOptions& options, const Flag& flag) {
+  if (options.prompt.raw && flag.name == "chat-template-kwargs") return "--raw uses no template";
+  if (flag.group == "Prompt" || flag.group == "Answer" || flag.group == "Logs") return "";
+  const bool remote = !options.client.server.empty();
+  if (flag.group == "Server") return remote || flag.name == "server" ? "" : "it needs --server";
+  return remote ? "with --server, the server's own flags decide" : "";
+}
+
 }  // namespace
 
 Command RunCommand() {
@@ -182,7 +189,8 @@ Examples:
   longleaf run --prompt "Why is the sky blue?"
   cat report.txt | longleaf run --attention retrieval --prompt "Summarise this."
   longleaf run --server 127.0.0.1:50051)",
-      .run = [options] { return Run(*options); }};
+      .run = [options] { return Run(*options); },
+      .why_unused = std::bind_front(WhyUnused, std::cref(*options))};
   AddPromptFlags(options->prompt, command);
   command.Add("Prompt", {{"context", Text(options->context, "NAME"),
                           "Go on from a context that --server keeps"}});
@@ -197,7 +205,8 @@ Command GenerateFromContextCommand() {
   Command command{.name = "generate",
                   .summary = "Answer a prompt that follows a context, or chat from it",
                   .flags = {{"NAME", Text(options->context), "The context"}},
-                  .run = [options] { return Run(*options); }};
+                  .run = [options] { return Run(*options); },
+                  .why_unused = std::bind_front(WhyUnused, std::cref(*options))};
   AddPromptFlags(options->prompt, command);
   AddAnswerFlags(*options, command);
   AddClientFlags(options->client, command);

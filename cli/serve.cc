@@ -14,8 +14,10 @@ namespace {
 void WarnIfExposed(const NodeOptions& options) {
   const std::string& host = options.http.host;
   if (IsLoopback(host)) return;
-  if (options.has_coordinator() && options.coordinator.api_key_file.empty()) {
-    Log(Severity::kWarning, "listening beyond loopback with no API keys; set --api-key-file",
+  if (options.has_coordinator() && options.coordinator.api_keys.empty() &&
+      options.coordinator.api_key_file.empty()) {
+    Log(Severity::kWarning,
+        "listening beyond loopback with no API keys; set --api-key or --api-key-file",
         {{"host", host}});
   }
   if (!options.has_coordinator() && !options.member.tls.enabled()) {

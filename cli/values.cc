@@ -1,5 +1,7 @@
 #include "cli/values.h"
 
+#include <utf8proc.h>
+
 #include <cmath>
 #include <cstdlib>
 
@@ -8,7 +10,6 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "cli/user_text.h"
 
 namespace longleaf::cli {
 namespace {
@@ -81,6 +82,11 @@ std::string FormatSize(int64_t bytes) {
   size_t power = 0;
   for (; count >= 1024 && power + 1 < kSizePrefixes.size(); ++power) count /= 1024;
   return absl::StrFormat("%g%ciB", std::round(count * 10) / 10, kSizePrefixes[power]);
+}
+
+bool IsUtf8(std::string_view text) {
+  return utf8proc_decompose(reinterpret_cast<const utf8proc_uint8_t*>(text.data()),
+                            std::ssize(text), nullptr, 0, {}) >= 0;
 }
 
 Value Switch(bool& target) {

@@ -30,6 +30,8 @@ absl::StatusOr<absl::Duration> ParseDuration(std::string_view text);
 
 std::string FormatSize(int64_t bytes);
 
+bool IsUtf8(std::string_view text);
+
 // `parse` returns a StatusOr of what the target takes, and `show` prints the target.
 template <class T, class Parse, class Show>
 Value Bind(T& target, std::string type, Parse parse, Show show) {

@@ -17,6 +17,7 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "proto/health.pb.h"
+#include "proto/loopback.h"
 
 namespace longleaf {
 namespace {
@@ -121,8 +122,8 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> MakeChannel(const std::string& ta
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 800);
   // A new channel starts afresh, rather than with another's connection or backoff.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, plane == Plane::kPublic && !NamesLoopback(target));
   if (plane == Plane::kInternal) {
-    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
     // Despite its name, the time that one attempt to connect may take.
     arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 3000);

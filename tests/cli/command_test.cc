@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "cli/user_text.h"
+#include "base/file.h"
 #include "cli/values.h"
 
 namespace longleaf::cli {
@@ -77,6 +77,7 @@ TEST_F(CommandTest, ReadsConfigFilesAsPeopleWriteThem) {
        {"title = \"it's #1\" # note\ncache = false\nhosts = [\"a:1\", 'b:2',]\n",
         "\uFEFF# note\r\n\r\ntitle = \"it's #1\"\r\nCACHE=off\r\n--hosts=a:1, b:2",
         "---\rtitle: \"it's \\u00231\"\rcache: no\rhosts: [a:1, b:2]\r",
+        "title\u00A0=\u00A0\"it's #1\"\u200B\ncache =\u202Fno\u00A0# note\nhosts = [a:1,\u00A0b:2]",
         R"( {"title": "it's #1", "cache": false, "hosts": ["a:1", "b:2"], "max_items": null})"}) {
     EXPECT_EQ(Go({"--config", Write(text)}), "") << text;
     EXPECT_EQ(settings_.title, "it's #1");
@@ -87,9 +88,13 @@ TEST_F(CommandTest, ReadsConfigFilesAsPeopleWriteThem) {
 
 TEST_F(CommandTest, AnErrorIsOneLineThatSaysWhere) {
   EXPECT_THAT(Go({"--max-items", "x\ny"}), HasSubstr("--max-items must be an integer from 1"));
+  EXPECT_THAT(Go({"stray", "--max-item", "3", "--titel=x", "--zzzzzz"}),
+              HasSubstr("\"stray\" was not expected, --max-item is not a flag (try --max-items), "
+                        "--titel is not a flag (try --title), --zzzzzz is not a flag; see"));
+  EXPECT_THAT(Go({"--config", Write("title = “a”")}), HasSubstr("curly quotes"));
   EXPECT_THAT(Go({"--nope"}), HasSubstr("tool go --help"));
   EXPECT_THAT(Go({"--config", Write("\nmax_item = 1")}),
-              HasSubstr("line 2: max-item is not a flag"));
+              HasSubstr("line 2: max-item is not a flag (try max-items)"));
   EXPECT_THAT(Go({"--config", Write("title = a\ntitle = b")}),
               HasSubstr("line 2: title is set twice"));
   EXPECT_THAT(Go({"--config", Write("title = [a, b]")}), HasSubstr("takes one value"));
@@ -100,9 +105,11 @@ TEST_F(CommandTest, AnErrorIsOneLineThatSaysWhere) {
 }
 
 TEST_F(CommandTest, ReadsUtf16InEitherOrder) {
-  EXPECT_EQ(*ReadUserText(Write("\xFF\xFE\xE9\0\r\0\n\0"s), 100), "é\n");
-  EXPECT_EQ(*ReadUserText(Write("\xFE\xFF\xD8\x3C\xDF\x32"), 100), "🌲");
-  EXPECT_FALSE(ReadUserText(Write("\xFF\xFE\xE9"), 100).ok());
+  EXPECT_EQ(*ReadTextFile(Write("\xFF\xFE\xE9\0\r\0\n\0"s), 100), "é\n");
+  EXPECT_EQ(*ReadTextFile(Write("\xFE\xFF\xD8\x3C\xDF\x32"), 100), "🌲");
+  EXPECT_FALSE(ReadTextFile(Write("\xFF\xFE\xE9"), 100).ok());
+  EXPECT_THAT(ReadTextFile(Write("k\0e\0y\0"s), 100).status().ToString(),
+              HasSubstr("line 1 is not UTF-8"));
 }
 
 TEST(Values, Sizes) {

@@ -11,11 +11,12 @@ int main(int argc, char** argv) {
     return 2;
   }
   const std::string_view files = argv[2];
-  const auto folder = longleaf::ResolveModel(argv[1], files == "config" ? kConfigOnly
-                                                      : files == "text" ? kText
-                                                                        : kAll);
-  if (!folder.ok()) {
-    std::cerr << folder.status().message() << '\n';
+  const auto folder = longleaf::ResolveModel(argv[1], files == "config" ? kConfigOnly : kText);
+  absl::Status status = folder.status();
+  if (status.ok() && files == "all")
+    status = longleaf::FetchWeights(argv[1], [] { return absl::OkStatus(); });
+  if (!status.ok()) {
+    std::cerr << status.message() << '\n';
     return 1;
   }
   std::cout << folder->string() << '\n';

@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -16,6 +17,7 @@ from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import hf_hub_download, scan_cache_dir
+from support.processes import run
 
 BUILD = Path(os.environ.get("LONGLEAF_BUILD", Path(__file__).parents[2] / "build"))
 MODEL = "owner/name"
@@ -31,6 +33,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server.hub
         self.server.requests.append((self.command, self.path, self.headers))
+        if self.server.refusals:
+            return self.reply(*self.server.refusals.pop(0), b"busy")
         if self.path.startswith("/bytes/"):
             return self.send_file(hub, hub.files[self.path.removeprefix("/bytes/")])
         repository, rest = self.path[1:].split("/resolve/")
@@ -95,6 +99,7 @@ class Hub:
     def serve(self):
         server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         server.hub, server.requests = self, []
+        server.refusals = []  # A status and headers, for each coming request.
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         return server
@@ -234,6 +239,63 @@ def test_resumes_a_cut_connection(hub, ranges):
     hub.ranges, hub.cuts = ranges, [100_000]
     assert hub.weights() == WEIGHTS
     assert hub.ranges_asked() == [None, "bytes=100000-"]
+
+
+@pytest.mark.parametrize(("host", "status"), [("api", 429), ("storage", 503)])
+def test_waits_for_a_busy_hub(hub, host, status):
+    getattr(hub, host).refusals += [(status, {"Retry-After": 1}), (status, {})]
+    start = time.monotonic()
+    assert hub.weights() == WEIGHTS
+    assert time.monotonic() - start > 1.5
+
+
+def test_does_not_wait_for_hours_or_for_a_cached_model(hub):
+    hub.api.refusals += [(429, {"Retry-After": 7200})]
+    assert "HTTP 429; try again in 2h" in hub.error()
+    hub.resolve()
+    next(hub.cache.rglob("hf_quant_config.json")).unlink()  # The mark that there is none.
+    hub.api.refusals += [(429, {"Retry-After": 300})]
+    assert hub.weights() == WEIGHTS
+
+
+def test_fetches_the_template_for_tools(hub):
+    name = "additional_chat_templates/tool_use.jinja"
+    hub.files[name] = b"tools"
+    assert (hub.resolve(MODEL, "text") / name).read_bytes() == b"tools"
+
+
+def test_a_proxy_is_not_for_loopback_and_is_named_when_it_fails(hub, dead_endpoint):
+    error = hub.error(HF_ENDPOINT="http://hub.invalid", http_proxy=dead_endpoint)
+    assert f"through the proxy {dead_endpoint}" in error
+    assert hub.weights(http_proxy=dead_endpoint) == WEIGHTS
+
+
+NVFP4 = b'{"quantization": {"quant_algo": "NVFP4"}}'
+
+
+@pytest.mark.parametrize(
+    ("files", "flags", "cause"),
+    [
+        ({"config.json": b'{"model_type": "mamba"}'}, {}, "mamba"),
+        ({"hf_quant_config.json": NVFP4}, {}, "NVFP4"),
+        ({"chat_template.jinja": b"{% include 'x' %}"}, {}, "include"),
+        ({"tokenizer.json": b"{}"}, {}, "tokenizer.json"),
+        ({}, {"max_context": 5000}, "--max-context"),
+        ({}, {"device_kv": "1KiB"}, "--device-kv"),
+        ({}, {"cpu_kernels": "abacus"}, "portable"),
+        ({}, {"api_key_file": "/no/such/keys"}, "/no/such/keys"),
+        ({}, {"tls_cert": __file__, "tls_key": __file__}, "PEM"),
+        ({}, {"draft": "owner/typo"}, "--draft"),
+        ({}, {}, "not a safetensors file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refuses_before_any_weights_move(hub, tiny, files, flags, cause):
+    hub.files |= {name: (tiny() / name).read_bytes() for name in TEXT_FILES} | files
+    env = {"HF_HOME": hub.home, "HF_HUB_CACHE": hub.cache, "HF_ENDPOINT": hub.api.url}
+    result = run("serve", model=MODEL, device="cpu", grpc_port=0, http_port=0, env=env, **flags)
+    assert result.returncode == 1 and cause in result.stderr.splitlines()[-1]
+    assert bool(hub.storage.requests) == (not files and not flags)
 
 
 def test_resumes_in_a_later_run(hub):

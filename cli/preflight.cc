@@ -1,0 +1,47 @@
+#include "cli/preflight.h"
+
+#include "cli/values.h"
+#include "coordinator/access.h"
+#include "coordinator/prompter.h"
+#include "kernels/cpu/machine.h"
+#include "worker/rank/footprint.h"
+#include "worker/rank/open_backend.h"
+
+namespace longleaf::cli {
+namespace {
+
+// With all that is free for one rank, so that nothing is refused which might fit.
+absl::Status CheckEngine(const WorkerOptions& worker) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<Backend> backend, OpenBackend(worker));
+  ASSIGN_OR_RETURN(const Setup setup, SettleOptions(worker, !backend->info().is_host));
+  ASSIGN_OR_RETURN(const int64_t free, backend->FreeBytes());
+  const int64_t weights = WeightBytes(setup);
+  if (weights > free) {
+    return absl::ResourceExhaustedError(
+        Cat("the weights need ", FormatSize(weights), " on each rank, and ", backend->info().name,
+            " has ", FormatSize(free), " free; raise --tp or use a smaller model"));
+  }
+  const KvBudget budget = ChooseBudget(setup, worker, {free - weights, AvailableMemory()});
+  RETURN_IF_ERROR(PlanMemory(setup, budget, worker.max_running).status());
+  if (worker.draft.kind != DrafterKind::kModel) return absl::OkStatus();
+  return Annotate(ReadModelSpec(worker.draft.model).status(), "--draft");
+}
+
+// A channel reads its files at once, and connects only on first use.
+absl::Status CheckTls(const TlsOptions& tls, Plane plane) {
+  return tls.enabled() ? MakeChannel("localhost:0", tls, plane).status() : absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Preflight(const NodeOptions& options) {
+  RETURN_IF_ERROR(CheckEngine(options.worker));
+  RETURN_IF_ERROR(CheckTls(options.tls, Plane::kPublic));
+  RETURN_IF_ERROR(CheckTls(options.member.tls, Plane::kInternal));
+  if (!options.has_coordinator()) return absl::OkStatus();
+  const CoordinatorOptions& front = options.coordinator;
+  RETURN_IF_ERROR(ApiKeys::Load(front.api_keys, front.api_key_file).status());
+  return Prompter::Load(front.model, front.tokenizer_optional, front.chat).status();
+}
+
+}  // namespace longleaf::cli
