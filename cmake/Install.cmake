@@ -2,10 +2,17 @@
 include(GNUInstallDirs)
 
 install(TARGETS longleaf)
-# The files import each other as "proto/NAME.proto", so protoc takes -I share/longleaf.
-install(DIRECTORY proto DESTINATION ${CMAKE_INSTALL_DATADIR}/longleaf
-  FILES_MATCHING PATTERN "*.proto")
-install(DIRECTORY docs examples DESTINATION ${CMAKE_INSTALL_DOCDIR} PATTERN __pycache__ EXCLUDE)
+# The files import each other as "proto/NAME.proto", so protoc takes -I share/longleaf. The docs and
+# the examples look for them in ../proto, as in the checkout.
+foreach(folder ${CMAKE_INSTALL_DATADIR}/longleaf ${CMAKE_INSTALL_DOCDIR})
+  install(DIRECTORY proto DESTINATION ${folder} FILES_MATCHING PATTERN "*.proto")
+endforeach()
+install(DIRECTORY docs examples DESTINATION ${CMAKE_INSTALL_DOCDIR}
+  PATTERN __pycache__ EXCLUDE
+  REGEX "\\.(sh|py)$" PERMISSIONS
+    OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)
+# The docs link to the chart. An image is built without it.
+install(DIRECTORY deploy/chart DESTINATION ${CMAKE_INSTALL_DOCDIR}/deploy OPTIONAL)
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR} RENAME copyright)
 
 set(CPACK_GENERATOR DEB)

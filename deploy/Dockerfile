@@ -8,7 +8,7 @@ ARG BASE=debian:12-slim
 ARG CUDA=nvidia/cuda:13.0.1-devel-ubuntu22.04
 
 FROM ${CUDA} AS toolkit
-ARG NCCL=2.28.3-1+cuda13.0
+ARG NCCL=2.28.9-1+cuda13.0
 RUN apt-get update && apt-get install -y --allow-change-held-packages --allow-downgrades \
     libnccl2=${NCCL} libnccl-dev=${NCCL}
 
@@ -27,18 +27,22 @@ RUN --mount=type=cache,target=/root/.cache/ccache ./dev package
 FROM ${BASE} AS runtime
 RUN useradd --uid 10001 --user-group --no-create-home longleaf && \
     install -d -o longleaf -g longleaf /models /contexts
-ENV HF_HOME=/models LONGLEAF_HOST=0.0.0.0
+ENV HF_HOME=/models XDG_CACHE_HOME=/models/cache LONGLEAF_HOST=0.0.0.0
 EXPOSE 8000 50051 50052
 ENTRYPOINT ["longleaf"]
 CMD ["serve"]
 
 FROM runtime AS cuda
+# Without the verbs library and its providers, NCCL passes over InfiniBand and RoCE and uses TCP.
 RUN --mount=from=package-cuda,source=/src/build,target=/package \
-    apt-get update && apt-get install -y --no-install-recommends /package/longleaf_*.deb && \
+    apt-get update && apt-get install -y --no-install-recommends /package/longleaf_*.deb \
+      libibverbs1 ibverbs-providers && \
     rm -rf /var/lib/apt/lists/*
 COPY --from=toolkit /usr/local/cuda/lib64/libcublasLt.so.13 \
      /usr/lib/x86_64-linux-gnu/libnccl.so.2 /usr/local/lib/
 RUN ldconfig
+# GKE mounts the driver under /usr/local/nvidia, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=/usr/local/nvidia/bin:$PATH
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001:10001
 

@@ -12,9 +12,7 @@ coordinator:
 worker:
   ranks: 8
   device: cuda
-  gpus: 8
   cores: 4
-  deviceKv: ""
   hostKv: 96Gi
   baseMemory: 8Gi
   sharedMemory: 8Gi

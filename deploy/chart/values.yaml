@@ -19,7 +19,11 @@ coordinator:
     annotations: {}
   flags: {}  # Any others of `longleaf coordinator`, such as max-requests: 2048.
   env: []
+  podLabels: {}
   podAnnotations: {}
+  priorityClassName: ""
+  extraVolumes: []  # As in a pod's spec.
+  extraVolumeMounts: []
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -27,14 +31,14 @@ coordinator:
 worker:
   groups: 1  # Each holds a copy of the model. Ignored under autoscaling.
   ranks: 1  # In a group.
-  nodes: 1  # That a group spans, with one pod on each. More than one needs LeaderWorkerSet.
+  nodes: 1  # That a group spans, with one pod on each. More than one needs LeaderWorkerSet 0.6.
   device: cpu  # Or cuda.
-  gpus: 0  # In each pod: ranks / nodes with cuda.
+  gpus: 0  # In each pod. With cuda it must be ranks / nodes, and 0 stands for that.
   gpuResource: nvidia.com/gpu
   cores: 2  # For each rank; also its threads.
 
   # For each rank. On a CPU the weights come out of baseMemory, and deviceKv is host memory too.
-  deviceKv: 1Gi  # With cuda, "" takes what the card has left.
+  deviceKv: ""  # By default, what the card has left with cuda, and 1Gi on a CPU.
   hostKv: 0
   baseMemory: 2Gi
   # For each pod.
@@ -46,13 +50,34 @@ worker:
   rollout:
     maxSurge: 1
     maxUnavailable: 0
-  flags: {}  # Any others of `longleaf worker`, such as attention: retrieval or quantize: int8.
+  flags: {}  # Any others of `longleaf worker`, such as attention: retrieval or exact: false.
   env: []  # Such as NCCL_SOCKET_IFNAME.
   runtimeClassName: ""
+  podLabels: {}
   podAnnotations: {}
+  priorityClassName: ""
+  extraVolumes: []  # As in a pod's spec.
+  extraVolumeMounts: []
   nodeSelector: {}
   tolerations: []
   affinity: {}
+
+commonLabels: {}  # On every resource and pod.
+
+# The pods call no Kubernetes API. An account is for a cloud's workload identity or for pull secrets.
+serviceAccount:
+  create: false
+  name: ""  # By default the release's name with `create`, and otherwise the namespace's default.
+  annotations: {}
+
+# For the HTTP API. Also add the ingress controller to networkPolicy.clients.
+ingress:
+  enabled: false
+  className: ""
+  host: ""  # By default, any.
+  paths: [/v1]  # Prefixes. `/` would also publish /metrics, which asks for no key.
+  tlsSecret: ""
+  annotations: {}  # Such as a longer timeout; with secrets.tls, also that the backend speaks HTTPS.
 
 host: 0.0.0.0  # Where pods listen; "::" in an IPv6 cluster.
 startupSeconds: 1800  # Allowed for downloading the model.

@@ -22,6 +22,7 @@ THIRD_PARTY = {
 VERSIONS = {
     "deployments": "apps/v1",
     "horizontalpodautoscalers": "autoscaling/v2",
+    "ingresses": "networking.k8s.io/v1",
     "networkpolicies": "networking.k8s.io/v1",
     "poddisruptionbudgets": "policy/v1",
 } | {plural: f"{group}/v1" for plural, (group, _) in THIRD_PARTY.items()}

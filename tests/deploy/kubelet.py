@@ -15,6 +15,7 @@ import warnings
 import grpc
 from control_plane import NAMESPACE, selects
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from support.paths import BINARY
 from support.processes import PATIENCE, Server, command_line
 
 
@@ -35,16 +36,16 @@ class Container(Server):
 class Machine:
     """On leaving its `with` block it kills its containers, and prints their logs."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, binary=BINARY):
         self.folder = folder
         self.containers = {}
         self._ips = {}
         self._subnet = f"127.{random.SystemRandom().randrange(1, 255)}.{os.getpid() % 256}"
         # A rank that a script started ends with that script.
-        binary = folder / "bin/longleaf"
-        binary.parent.mkdir()
-        binary.write_text(f'#!/bin/sh\nexec {shlex.join(command_line())} "$@"\n')
-        binary.chmod(0o755)
+        script = folder / "bin/longleaf"
+        script.parent.mkdir()
+        script.write_text(f'#!/bin/sh\nexec {shlex.join(command_line(binary=binary))} "$@"\n')
+        script.chmod(0o755)
 
     def __enter__(self):
         return self
@@ -83,8 +84,8 @@ class Machine:
 
 
 class Kubelet(Machine):
-    def __init__(self, folder, api, release):
-        super().__init__(folder)
+    def __init__(self, folder, api, release, binary=BINARY):
+        super().__init__(folder, binary)
         self.api = api
         self.pods = {pod["metadata"]["name"]: pod for pod in api.pods(release)}
 

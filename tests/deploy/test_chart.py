@@ -5,7 +5,9 @@ import json
 import math
 import os
 import re
+import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -21,8 +23,9 @@ from control_plane import (
     selects,
 )
 from kubelet import Kubelet
-from support.paths import ROOT, tool
-from support.processes import PATIENCE, free_port, wait_until
+from support.paths import EMULATED_BINARY, ROOT, tool
+from support.processes import PATIENCE, free_port, run, wait_until
+from support.stubs import pb
 
 MODEL = {"model": {"name": "/models/tiny"}, "volumes": {"models": {"claim": "models"}}}
 # Long enough to leave the device, and repetitive enough to be drafted.
@@ -53,6 +56,19 @@ def complete(server, **fields):
     reply = server.post("/v1/completions", prompt=PROMPT, temperature=0, max_tokens=24, **fields)
     assert reply.ok, reply.text
     return reply.json()
+
+
+def children(process):
+    pids = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()
+    return [int(pid) for pid in pids.split()]
+
+
+def start_all(kubelet, model):
+    """Returns the coordinator, once every pod is ready."""
+    (kubelet.volume("models") / "tiny").symlink_to(model)
+    coordinator, *_ = [kubelet.start(name) for name in kubelet.pods]
+    await_probes(kubelet)
+    return coordinator
 
 
 def may_reach(policies, source, target, port):
@@ -192,11 +208,7 @@ def test_the_cpu_trial_serves_and_fills_every_panel(api, tiny, tmp_path):
     assert len(queries) > 20
 
     with Kubelet(tmp_path, api, "trial") as kubelet, prometheus(kubelet, "trial") as call:
-        (kubelet.volume("models") / "tiny").symlink_to(tiny())
-        for name in kubelet.pods:
-            kubelet.start(name)
-        await_probes(kubelet)
-        (coordinator,) = (kubelet.containers[name] for name in kubelet.endpoints("longleaf-trial"))
+        coordinator = start_all(kubelet, tiny())
         first = complete(coordinator)
         assert first["model"] == served_name
 
@@ -271,9 +283,9 @@ def test_a_group_across_nodes_serves_with_keys_and_tls(api, tiny, tmp_path, laun
         assert ask("wrong").status_code == requests.codes.unauthorized
 
         # A rank's death ends its pod, and the group forms again around the restarted one.
-        ranks = Path(f"/proc/{script.pid}/task/{script.pid}/children").read_text().split()
+        ranks = children(script)
         assert len(ranks) == 2
-        os.kill(int(ranks[1]), signal.SIGKILL)
+        os.kill(ranks[1], signal.SIGKILL)
         assert script.wait(PATIENCE) == 128 + signal.SIGKILL
         kubelet.start(follower)
         await_probes(kubelet)
@@ -284,6 +296,123 @@ def test_a_group_across_nodes_serves_with_keys_and_tls(api, tiny, tmp_path, laun
         assert [c.process.wait(PATIENCE) for c in kubelet.containers.values()] == [0, 0, 0]
 
 
+def test_each_gpu_of_a_pod_has_a_process(api, tiny, tmp_path, launch):
+    api.install("node", **MODEL, worker=SMALL | {"device": "cuda", "ranks": 2})
+    expected = complete(launch.serve(tiny(), **SMALL["flags"]))["choices"]
+    with Kubelet(tmp_path, api, "node") as kubelet:
+        _, worker = kubelet.pods
+        (container,) = kubelet.pods[worker]["spec"]["containers"]
+        assert container["resources"]["limits"]["nvidia.com/gpu"] == "2"
+        # The emulated NCCL joins only threads.
+        container["env"].append({"name": "LONGLEAF_DEVICE", "value": "cpu"})
+        assert complete(start_all(kubelet, tiny()))["choices"] == expected
+
+        script = kubelet.containers[worker].process
+        lines = [Path(f"/proc/{pid}/cmdline").read_text() for pid in children(script)]
+        places = [re.search("--rank\0(.)\0--gpu\0(.)", line).groups() for line in lines]
+        assert places == [("0", "0"), ("1", "1")]
+        script.terminate()
+        assert script.wait(PATIENCE) == 0
+
+
+@pytest.mark.parametrize(
+    ("ranks", "words"), [(1, "--rank 0 led by [fd00::7]:50052"), (2, "LeaderWorkerSet 0.6")]
+)
+def test_the_ranks_script_with_ipv6_and_with_an_old_controller(ranks, words):
+    env = {
+        "RANKS_PER_POD": "1",
+        "LONGLEAF_TP": str(ranks),
+        "LONGLEAF_ADVERTISE": "fd00::7",
+        "LONGLEAF_GRPC_PORT": "50052",
+        "LWS_LEADER_ADDRESS": "leader",
+    }
+    script = 'longleaf() { echo "$2 $3 led by $LONGLEAF_LEADER" >&2; }; source "$0"'
+    line = [tool("bash"), "-c", script, CHART / "files/ranks.sh"]
+    result = subprocess.run(line, env=env, capture_output=True, text=True, timeout=PATIENCE)
+    assert words in result.stderr
+    assert (result.returncode == 0) == (ranks == 1)
+
+
+@pytest.mark.skipif(not EMULATED_BINARY.exists(), reason="DID NOT RUN: there is no CUDA emulator")
+@pytest.mark.parametrize("flags", [{}, {"exact": True}, {"exact": False}], ids=str)
+def test_a_gpu_fills_its_card_and_is_exact_unless_told(api, tiny, tmp_path, flags):
+    card = [{"name": "LONGLEAF_EMULATOR_MEMORY_MIB", "value": "6144"}]
+    worker = {"device": "cuda", "env": card, "flags": flags | {"step-tokens": 16, "max-running": 4}}
+    api.install("card", **MODEL, worker=worker)
+    with Kubelet(tmp_path, api, "card", EMULATED_BINARY) as kubelet:
+        (group,) = start_all(kubelet, tiny()).stub.GetCluster(pb.GetClusterRequest()).groups
+        assert group.exact == flags.get("exact", True)
+        _, leader = kubelet.containers.values()
+        assert leader.metric("kv_capacity_bytes", tier="device") > 3 << 30
+
+
+def test_accounts_ingress_volumes_labels_and_priority(api):
+    def extras(team):
+        return {
+            "podLabels": {"team": team},
+            "priorityClassName": "system-cluster-critical",
+            "extraVolumes": [{"name": team, "persistentVolumeClaim": {"claimName": "weights"}}],
+            "extraVolumeMounts": [{"name": team, "mountPath": "/models/mine", "readOnly": True}],
+        }
+
+    common = {"cost-centre": "007", "team": "all"}
+    notes = api.install(
+        "extras",
+        model={"name": "/models/mine"},
+        commonLabels=common,
+        coordinator=extras("front"),
+        worker=extras("back"),
+        serviceAccount={"create": True, "annotations": {"role": "reader"}},
+        ingress={"enabled": True, "className": "edge", "host": "*.example.com", "tlsSecret": "tls"},
+        monitoring={"enabled": True, "labels": {"team": "all"}},
+    )
+    assert "networkPolicy.clients" in notes
+    (account,) = api.of_release("extras", "serviceaccounts")
+    assert account["metadata"]["annotations"]["role"] == "reader"
+    for pod, team in zip(api.pods("extras"), ("front", "back"), strict=True):
+        spec, wanted = pod["spec"], extras(team)
+        assert selects(common | wanted["podLabels"], pod)
+        assert spec["serviceAccountName"] == account["metadata"]["name"]
+        assert spec["priority"] == 2_000_000_000
+        assert wanted["extraVolumes"][0] in spec["volumes"]
+        assert wanted["extraVolumeMounts"][0] in spec["containers"][0]["volumeMounts"]
+    for plural in ("deployments", "services", "serviceaccounts", "ingresses", "servicemonitors"):
+        assert {selects(common, thing) for thing in api.of_release("extras", plural)} == {True}
+
+    (ingress,) = (each["spec"] for each in api.of_release("extras", "ingresses"))
+    assert ingress["ingressClassName"] == "edge"
+    assert ingress["tls"] == [{"secretName": "tls", "hosts": [ingress["rules"][0]["host"]]}]
+    (path,) = ingress["rules"][0]["http"]["paths"]
+    assert path["path"] == "/v1"
+    backend = path["backend"]["service"]
+    ports = {p["name"]: p["port"] for p in api.get("services", backend["name"])["spec"]["ports"]}
+    assert ports[backend["port"]["name"]] == 8000
+
+
+def test_an_upgrade_can_reuse_the_values_of_the_first_chart(api, tmp_path):
+    old = shutil.copytree(CHART, tmp_path / "chart")
+    shutil.copy(Path(__file__).with_name("values-0.1.0.yaml"), old / "values.yaml")
+    worker = {"device": "cuda", "ranks": 2, "gpus": 2, "flags": {"exact": True}}
+    for words, values in (
+        (("install", "old", old), {"worker": worker}),
+        (("upgrade", "old", CHART, "--reuse-values"), {"ingress": {"enabled": True}}),
+    ):
+        result = helm(api.folder, *words, values=values)
+        assert result.returncode == 0, result.stderr
+    _, pod = api.pods("old")
+    env = {each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]}
+    assert (env["LONGLEAF_EXACT"], env["LONGLEAF_DEVICE_KV"]) == ("true", "1Gi")
+    assert len(api.of_release("old", "ingresses")) == 1
+
+
+@pytest.mark.parametrize("command", ["worker", "coordinator"])
+def test_the_chart_knows_every_flag(command):
+    names = re.search(rf"\n{command}: \[([^]]*)", (CHART / "files/flags.yaml").read_text())[1]
+    listed = re.findall("[a-z-]+", names)
+    flags = re.findall(r"^  --([a-z-]+)", run(command, "--help").stdout, re.MULTILINE)
+    assert set(listed) == set(flags), "bring deploy/chart/files/flags.yaml up to date"
+
+
 @pytest.mark.parametrize(
     ("values", "reason"),
     [
@@ -291,13 +420,19 @@ def test_a_group_across_nodes_serves_with_keys_and_tls(api, tiny, tmp_path, laun
         ({"worker": {"ranks": 8, "nodes": 3}}, "does not divide among worker.nodes"),
         ({"worker": {"gpus": 1}}, "set it to cuda"),
         ({"worker": {"ranks": 2, "hostKv": "1.5Gi", "memory": "8Gi"}}, "a pod needs 9216Mi"),
-        ({"worker": {"deviceKv": ""}}, "worker.deviceKv is needed on a CPU"),
         ({"worker": {"hostKv": "40GB"}}, "hostKv"),
         ({"worker": {"hostKv": 40}}, "hostKv"),
         ({"worker": {"rollout": {"maxSurge": 0}}}, "could never start"),
         ({"worker": {"flags": {"host-kv": "1Ti"}}}, "worker.flags has host-kv"),
         ({"worker": {"flags": {"rank": 1}}}, "worker.flags has rank"),
         ({"worker": {"flags": {"--exact": True}}}, "--exact"),
+        ({"worker": {"flags": {"attenton": "x"}}}, "worker.flags has attenton, which is not"),
+        ({"worker": {"flags": {"max-requests": 1}}}, "see `longleaf worker --help`"),
+        ({"coordinator": {"flags": {"exact": True}}}, "see `longleaf coordinator --help`"),
+        ({"worker": {"flags": {"no-exact": True}}}, "write exact: false"),
+        ({"worker": {"ranks": 2, "nodes": 2, "flags": {"advertise": "a"}}}, "has advertise"),
+        ({"commonLabels": {"longleaf/role": "x"}}, "by which the chart selects"),
+        ({"worker": {"podLabels": {"app.kubernetes.io/name": "x"}}}, "by which the chart selects"),
         ({"worker": {"replicas": 2}}, "replicas"),
         ({"autoscaling": {"minGroups": 5}}, "is above autoscaling.maxGroups"),
         ({"volumes": {"models": {"claim": "a", "size": "1Gi"}}}, "both a claim and a size"),

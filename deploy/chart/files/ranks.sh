@@ -2,8 +2,15 @@
 # Runs one node's share of a group: a process for each of its RANKS_PER_POD ranks. They stay in one
 # container because NVLink cannot join GPUs that do not see each other. Only the first has the pod's
 # ports, and it is ready only while the whole group is.
-export LONGLEAF_LEADER=$LWS_LEADER_ADDRESS:$LONGLEAF_GRPC_PORT
-first=$((LWS_WORKER_INDEX * RANKS_PER_POD))
+if ((RANKS_PER_POD < LONGLEAF_TP)); then
+  leader=$LWS_LEADER_ADDRESS
+  first=$((${LWS_WORKER_INDEX:?is set by LeaderWorkerSet 0.6 or later} * RANKS_PER_POD))
+else
+  leader=$LONGLEAF_ADVERTISE
+  first=0
+fi
+[[ $leader != *:* ]] || leader=[$leader]
+export LONGLEAF_LEADER=$leader:$LONGLEAF_GRPC_PORT
 ranks=()
 trap 'stopping=1' TERM
 

@@ -33,15 +33,23 @@ app.kubernetes.io/component: worker
 longleaf/role: leader
 {{- end }}
 
-{{/* Takes the root and a suffix for the name. Further labels may follow it. */}}
+{{/* Takes the root, a suffix for the name and, if there are any, further labels. */}}
 {{- define "longleaf.metadata" -}}
 {{- $root := first . -}}
-name: {{ include "longleaf.name" $root }}{{ last . }}
+{{- $labels := include "longleaf.selector" $root | fromYaml -}}
+{{- $_ := set $labels "app.kubernetes.io/version" $root.Chart.AppVersion -}}
+{{- $_ := set $labels "app.kubernetes.io/managed-by" $root.Release.Service -}}
+{{- $further := slice . 2 | first | default dict -}}
+name: {{ include "longleaf.name" $root }}{{ index . 1 }}
 namespace: {{ $root.Release.Namespace | quote }}
-labels:
-  {{- include "longleaf.selector" $root | nindent 2 }}
-  app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
-  app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+labels: {{ merge $labels $further ($root.Values.commonLabels | default dict) | toJson }}
+{{- end }}
+
+{{/* Empty for the namespace's default. */}}
+{{- define "longleaf.serviceAccount" -}}
+{{- with .Values.serviceAccount -}}
+{{- if .name }}{{ .name }}{{ else if .create }}{{ include "longleaf.name" $ }}{{ end -}}
+{{- end -}}
 {{- end }}
 
 {{/* Takes the root and a key of `volumes`. Empty if that volume has no claim. */}}

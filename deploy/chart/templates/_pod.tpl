@@ -1,9 +1,22 @@
-{{/* What coordinators and workers have in common. */}}
+{{/*
+What coordinators and workers have in common. Under `helm upgrade --reuse-values`, values that the
+installed release's chart lacked are missing altogether, so the templates allow for that.
+*/}}
+
+{{/* Takes the root, the component's values, and the labels that select the pod. */}}
+{{- define "longleaf.podMetadata" -}}
+{{- $component := index . 1 -}}
+labels: {{ merge (fromYaml (last .)) ($component.podLabels | default dict) ((first .).Values.commonLabels | default dict) | toJson }}
+annotations: {{ toJson $component.podAnnotations }}
+{{- end }}
 
 {{/* Takes the root and the component's values. */}}
 {{- define "longleaf.podSettings" -}}
 {{- $values := (first .).Values -}}
 automountServiceAccountToken: false
+{{- with include "longleaf.serviceAccount" (first .) }}
+serviceAccountName: {{ quote . }}
+{{- end }}
 {{- /* A Service called longleaf-http would otherwise set LONGLEAF_HTTP_PORT, and so a flag. */}}
 enableServiceLinks: false
 terminationGracePeriodSeconds: {{ add $values.drainSeconds 20 }}
@@ -20,7 +33,7 @@ imagePullSecrets:
   - name: {{ quote . }}
   {{- end }}
 {{- end }}
-{{- range $field, $value := pick (last .) "runtimeClassName" "nodeSelector" "tolerations" "affinity" }}
+{{- range $field, $value := pick (last .) "runtimeClassName" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
 {{- if $value }}
 {{ $field }}: {{ toJson $value }}
 {{- end }}
@@ -83,7 +96,13 @@ variables. Helm would print a large number with an exponent, and the kubelet wou
                             "cluster-name" $values.secrets.clusterName) -}}
 {{- end -}}
 {{- $flags := dict "log-format" "json" -}}
+{{- $known := get (.root.Files.Get "files/flags.yaml" | fromYaml) .component -}}
 {{- range $name, $value := $component.flags -}}
+{{- if not (has $name $known) -}}
+{{- $switch := trimPrefix "no-" $name -}}
+{{- $advice := has $switch $known | ternary (printf "write %s: false" $switch) (printf "see `longleaf %s --help`" $.component) -}}
+{{- fail (printf "%s.flags has %s, which is not the name of a %s's flag; %s" $.component $name $.component $advice) -}}
+{{- end -}}
 {{- if hasKey $own $name -}}
 {{- fail (printf "%s.flags has %s, which the chart sets from its other values; see values.yaml" $.component $name) -}}
 {{- end -}}
@@ -107,23 +126,30 @@ variables. Helm would print a large number with an exponent, and the kubelet wou
 {{- end }}
 {{- end }}
 
+{{/* These two take the root and the component's values. */}}
 {{- define "longleaf.mounts" -}}
 - {name: models, mountPath: /models}
 - {name: tmp, mountPath: /tmp}
-{{- if .Values.secrets.clusterTls }}
+{{- if (first .).Values.secrets.clusterTls }}
 - {name: cluster-tls, mountPath: /secrets/cluster, readOnly: true}
+{{- end }}
+{{- range (last .).extraVolumeMounts }}
+- {{ toJson . }}
 {{- end }}
 {{- end }}
 
 {{- define "longleaf.volumes" -}}
 - name: models
-  {{- with include "longleaf.claim" (list . "models") }}
+  {{- with include "longleaf.claim" (list (first .) "models") }}
   persistentVolumeClaim: {claimName: {{ quote . }}}
   {{- else }}
   emptyDir: {}
   {{- end }}
 - {name: tmp, emptyDir: {}}
-{{- with .Values.secrets.clusterTls }}
+{{- with (first .).Values.secrets.clusterTls }}
 - {name: cluster-tls, secret: {secretName: {{ quote . }}}}
+{{- end }}
+{{- range (last .).extraVolumes }}
+- {{ toJson . }}
 {{- end }}
 {{- end }}

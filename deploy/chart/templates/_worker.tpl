@@ -4,22 +4,23 @@
 {{- $worker := $root.Values.worker -}}
 {{- $cuda := eq $worker.device "cuda" -}}
 {{- $ranksInPod := div $worker.ranks $worker.nodes -}}
+{{- /* NVIDIA advises a process for each GPU where graphs hold collectives. CPU ranks can be threads. */ -}}
+{{- $processes := or (gt (int $worker.nodes) 1) (and $cuda (gt $ranksInPod 1)) -}}
 {{- $flags := dict "grpc-port" 50052 "tp" $worker.ranks "device" $worker.device "threads" $worker.cores
-                   "device-kv" $worker.deviceKv "host-kv" (toString $worker.hostKv) -}}
+                   "device-kv" (include "longleaf.deviceKv" $worker) "host-kv" (toString $worker.hostKv) -}}
+{{- if $processes }}{{ $_ := set $flags "advertise" "" }}{{ end -}}
 {{- $limits := dict "memory" ($worker.memory | default (printf "%sMi" (include "longleaf.workerMebibytes" $worker))) -}}
-{{- if $cuda }}{{ $_ := set $limits $worker.gpuResource $worker.gpus }}{{ end -}}
+{{- if $cuda }}{{ $_ := set $limits $worker.gpuResource $ranksInPod }}{{ end -}}
 {{- $limits = merge $limits $worker.extraResources -}}
 metadata:
-  labels:
-    {{- include "longleaf.workers" $root | nindent 4 }}
-    longleaf/role: {{ last . }}
-  annotations: {{ toJson $worker.podAnnotations }}
+  {{- $selector := printf "%s\nlongleaf/role: %s" (include "longleaf.workers" $root) (last .) }}
+  {{- include "longleaf.podMetadata" (list $root $worker $selector) | nindent 2 }}
 spec:
   {{- include "longleaf.podSettings" (list $root $worker) | nindent 2 }}
   containers:
     - name: worker
       {{- include "longleaf.containerSettings" $root | nindent 6 }}
-      {{- if eq (int $worker.nodes) 1 }}
+      {{- if not $processes }}
       command: [longleaf, worker]
       {{- else }}
       command:
@@ -30,7 +31,7 @@ spec:
       {{- end }}
       env:
         {{- include "longleaf.env" (dict "root" $root "component" "worker" "flags" $flags) | nindent 8 }}
-        {{- if gt (int $worker.nodes) 1 }}
+        {{- if $processes }}
         - {name: RANKS_PER_POD, value: {{ quote $ranksInPod }}}
         - name: LONGLEAF_ADVERTISE
           valueFrom:
@@ -45,12 +46,12 @@ spec:
         limits: {{ toJson $limits }}
       {{- include "longleaf.probes" (dict "port" 50052 "scheme" (and $root.Values.secrets.clusterTls "HTTP") "startupSeconds" $root.Values.startupSeconds) | nindent 6 }}
       volumeMounts:
-        {{- include "longleaf.mounts" $root | nindent 8 }}
+        {{- include "longleaf.mounts" (list $root $worker) | nindent 8 }}
         {{- if $cuda }}
         - {name: shared-memory, mountPath: /dev/shm}
         {{- end }}
   volumes:
-    {{- include "longleaf.volumes" $root | nindent 4 }}
+    {{- include "longleaf.volumes" (list $root $worker) | nindent 4 }}
     {{- if $cuda }}
     - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: {{ $worker.sharedMemory }}}}
     {{- end }}

@@ -4,14 +4,11 @@
 {{- if mod .ranks .nodes }}
 {{- fail (printf "worker.ranks is %v, which does not divide among worker.nodes, %v" .ranks .nodes) }}
 {{- end }}
-{{- if and (eq .device "cuda") (ne (int64 .gpus) $ranksInPod) }}
+{{- if and (eq .device "cuda") .gpus (ne (int64 .gpus) $ranksInPod) }}
 {{- fail (printf "worker.gpus is %v, but each pod runs %d ranks (worker.ranks / worker.nodes) and each rank needs one GPU" .gpus $ranksInPod) }}
 {{- end }}
 {{- if and (eq .device "cpu") (int64 .gpus) }}
 {{- fail "worker.gpus asks for GPUs that worker.device, cpu, would not use; set it to cuda" }}
-{{- end }}
-{{- if and (eq .device "cpu") (not .deviceKv) }}
-{{- fail "worker.deviceKv is needed on a CPU, since it counts towards the memory limit" }}
 {{- end }}
 {{- $needed := include "longleaf.workerMebibytes" . | int64 }}
 {{- if and .memory (lt (include "longleaf.mebibytes" .memory | int64) $needed) }}
@@ -39,6 +36,17 @@
 {{- fail (printf "volumes.%s has both a claim and a size; give one" $name) }}
 {{- end }}
 {{- end }}
-{{- if and (hasPrefix "/models/" .Values.model.name) (not (include "longleaf.claim" (list . "models"))) }}
-{{- fail "model.name is a folder under /models, which is empty without volumes.models.claim" }}
+{{- if and (hasPrefix "/models/" .Values.model.name) (not (include "longleaf.claim" (list . "models")))
+           (not (and .Values.worker.extraVolumeMounts .Values.coordinator.extraVolumeMounts)) }}
+{{- fail "model.name is a folder under /models, which is empty without volumes.models.claim, or extraVolumeMounts for both the workers and the coordinators" }}
+{{- end }}
+
+{{- $selecting := include "longleaf.leaders" . | fromYaml }}
+{{- range $name, $labels := dict "commonLabels" .Values.commonLabels "worker.podLabels" .Values.worker.podLabels
+                                 "coordinator.podLabels" .Values.coordinator.podLabels }}
+{{- range $label, $_ := $labels }}
+{{- if hasKey $selecting $label }}
+{{- fail (printf "%s has %s, by which the chart selects its pods" $name $label) }}
+{{- end }}
+{{- end }}
 {{- end }}

@@ -33,9 +33,7 @@ spec:
       {{- include "longleaf.coordinators" . | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "longleaf.coordinators" . | nindent 8 }}
-      annotations: {{ toJson $coordinator.podAnnotations }}
+      {{- include "longleaf.podMetadata" (list . $coordinator (include "longleaf.coordinators" .)) | nindent 6 }}
     spec:
       {{- include "longleaf.podSettings" (list . $coordinator) | nindent 6 }}
       topologySpreadConstraints:
@@ -63,7 +61,7 @@ spec:
             preStop:
               sleep: {seconds: 5}
           volumeMounts:
-            {{- include "longleaf.mounts" . | nindent 12 }}
+            {{- include "longleaf.mounts" (list . $coordinator) | nindent 12 }}
             {{- if $contexts }}
             - {name: contexts, mountPath: /contexts}
             {{- end }}
@@ -74,7 +72,7 @@ spec:
             - {name: tls, mountPath: /secrets/tls, readOnly: true}
             {{- end }}
       volumes:
-        {{- include "longleaf.volumes" . | nindent 8 }}
+        {{- include "longleaf.volumes" (list . $coordinator) | nindent 8 }}
         {{- with $contexts }}
         - {name: contexts, persistentVolumeClaim: {claimName: {{ quote . }}}}
         {{- end }}

@@ -4,8 +4,7 @@
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
-  {{- include "longleaf.metadata" (list . "") | nindent 2 }}
-    {{- with $monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+  {{- include "longleaf.metadata" (list . "" $monitoring.labels) | nindent 2 }}
 spec:
   selector:
     matchLabels:
@@ -28,16 +27,14 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  {{- include "longleaf.metadata" (list . "") | nindent 2 }}
-    {{- with $monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+  {{- include "longleaf.metadata" (list . "" $monitoring.labels) | nindent 2 }}
 spec:
   {{- .Files.Get "files/alerts.yaml" | replace `job="longleaf"` (printf "job=%q" $job) | trim | nindent 2 }}
 ---
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "longleaf.metadata" (list . "-dashboard") | nindent 2 }}
-    grafana_dashboard: "1"
+  {{- include "longleaf.metadata" (list . "-dashboard" (dict "grafana_dashboard" "1")) | nindent 2 }}
 data:
   longleaf.json: |
     {{- .Files.Get "files/dashboard.json" | trim | nindent 4 }}

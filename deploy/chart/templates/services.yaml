@@ -1,8 +1,7 @@
 apiVersion: v1
 kind: Service
 metadata:
-  {{- include "longleaf.metadata" (list . "") | nindent 2 }}
-    app.kubernetes.io/component: coordinator
+  {{- include "longleaf.metadata" (list . "" (dict "app.kubernetes.io/component" "coordinator")) | nindent 2 }}
   annotations: {{ toJson .Values.coordinator.service.annotations }}
 spec:
   type: {{ .Values.coordinator.service.type }}
@@ -15,8 +14,7 @@ spec:
 apiVersion: v1
 kind: Service
 metadata:
-  {{- include "longleaf.metadata" (list . "-leaders") | nindent 2 }}
-    app.kubernetes.io/component: worker
+  {{- include "longleaf.metadata" (list . "-leaders" (dict "app.kubernetes.io/component" "worker")) | nindent 2 }}
 spec:
   clusterIP: None
   {{- /* Coordinators judge readiness themselves, and must not lose sight of a draining leader. */}}
