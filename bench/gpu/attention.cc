@@ -24,18 +24,18 @@ struct Scenario {
 // A store of several layers, which holds sequences of one length, and a step on their last tokens.
 class FilledStore {
  public:
-  FilledStore(const Sizes& sizes, const Scenario& scenario)
-      : sizes_(sizes),
+  FilledStore(const Setup& setup, const Scenario& scenario)
+      : setup_(setup),
         scenario_(scenario),
         rule_(scenario.rule),
         pages_(scenario.length / rule_.block),
-        max_rows_(std::max(sizes.step_rows, sizes.context)),
-        layers_(sizes.Copies(Bytes(rule_.retrieves() ? RetrievedKeys() : scenario.length))),
-        rig_(sizes, /*exact=*/true, {1, 1, 1, 1}),
+        max_rows_(std::max(setup.step_rows, setup.context)),
+        layers_(setup.Copies(Bytes(rule_.retrieves() ? RetrievedKeys() : scenario.length))),
+        rig_(setup, /*exact=*/true, {1, 1, 1, 1}),
         qkv_(rig_.NewTensor(DType::kF32, max_rows_,
-                            sizes.qkv_width() + (sizes.kv_heads + 1) * rule_.index_size)),
-        gain_(rig_.NewArray(std::vector<float>(sizes.head_size, 1))),
-        out_(rig_.NewTensor(DType::kBF16, max_rows_, sizes.attended_width())),
+                            setup.qkv_width() + (setup.kv_heads + 1) * rule_.index_size)),
+        gain_(rig_.NewArray(std::vector<float>(setup.head_size, 1))),
+        out_(rig_.NewTensor(DType::kBF16, max_rows_, setup.attended_width())),
         rows_(rig_.NewArray(std::vector<Row>(max_rows_))),
         segments_(rig_.NewArray(std::vector<Segment>(max_rows_))) {
     const int count = scenario.sequences * pages_;
@@ -48,13 +48,13 @@ class FilledStore {
                     .capacity = {count, scenario.host_tier ? count : 0, count, scenario.cache_lines,
                                  scenario.sequences},
                     .max_rows = max_rows_,
-                    .max_heads = sizes.kv_heads,
+                    .max_heads = setup.kv_heads,
                     .max_context = scenario.length};
-    for (int i = 0; i < sizes.head_size; i += 2) {
-      config.rotary.frequencies.push_back(std::pow(5e5, -1.0 * i / sizes.head_size));
+    for (int i = 0; i < setup.head_size; i += 2) {
+      config.rotary.frequencies.push_back(std::pow(5e5, -1.0 * i / setup.head_size));
     }
     for (int slice = 0; slice < config.shape.slices; ++slice) {
-      config.summary_of_slice.push_back(rule_.indexed() ? slice / sizes.kv_heads : slice);
+      config.summary_of_slice.push_back(rule_.indexed() ? slice / setup.kv_heads : slice);
     }
     kv_ = Must(rig_.backend().CreateKv(config));
     for (int sequence = 0; sequence < scenario.sequences; ++sequence) Fill(sequence);
@@ -62,13 +62,13 @@ class FilledStore {
 
   int layers() const { return layers_; }
   KvShape shape() const {
-    return {DType::kBF16, sizes_.head_size, sizes_.group_heads, layers_ * sizes_.kv_heads,
+    return {DType::kBF16, setup_.head_size, setup_.group_heads, layers_ * setup_.kv_heads,
             rule_,        layers_,          scenario_.int8};
   }
   // Of that many keys and values of every sequence, in one layer.
   int64_t Bytes(int keys) const {
-    const KvShape head = {.head_size = sizes_.head_size, .rule = rule_, .int8 = scenario_.int8};
-    return head.SliceBytes() / rule_.block * scenario_.sequences * keys * sizes_.kv_heads;
+    const KvShape head = {.head_size = setup_.head_size, .rule = rule_, .int8 = scenario_.int8};
+    return head.SliceBytes() / rule_.block * scenario_.sequences * keys * setup_.kv_heads;
   }
   int RetrievedKeys() const { return rule_.sinks + rule_.window + rule_.retrieve * rule_.block; }
 
@@ -117,7 +117,7 @@ class FilledStore {
 
  private:
   AttentionLayer Layer(int index) const {
-    AttentionLayer layer = {index * sizes_.kv_heads, sizes_.kv_heads};
+    AttentionLayer layer = {index * setup_.kv_heads, setup_.kv_heads};
     if (rule_.indexed()) layer.index_query_gain = layer.index_key_gain = gain_;
     return layer;
   }
@@ -162,7 +162,7 @@ class FilledStore {
     for (int layer = 0; layer < layers_; ++layer) Write(layer);
   }
 
-  const Sizes sizes_;
+  const Setup setup_;
   const Scenario scenario_;
   const AttentionRule rule_;
   const int pages_;  // Of each sequence.
@@ -182,65 +182,67 @@ class FilledStore {
 
 class AttentionBench {
  public:
-  AttentionBench(const Sizes& sizes, const Report& report, std::ostream& cases)
-      : sizes_(sizes), report_(report), cases_(cases) {}
+  AttentionBench(const Setup& setup, Report& report, std::ostream& cases)
+      : setup_(setup), report_(report), cases_(cases) {}
 
   void Dense() const {
     report_.Heading("Dense attention, one layer");
-    Decode(1, sizes_.context);
-    Decode(1, sizes_.long_context);
-    Decode(sizes_.batch, sizes_.context / 4);
-    Decode(sizes_.batch, sizes_.context, "target on an H100: 80% of bandwidth");
-    Prefill(sizes_.context / 4);
-    Prefill(sizes_.context, "target on an H100: 330 TFLOP/s");
+    Decode(1, setup_.context);
+    Decode(1, setup_.long_context);
+    Decode(setup_.batch, setup_.context / 4);
+    Decode(setup_.batch, setup_.context);
+    Decode(setup_.large_batch, std::max(setup_.context / 32, AttentionRule().block));
+    Prefill(setup_.context / 4);
+    Prefill(setup_.context);
+    PrefillLastStep(setup_.long_context);
   }
 
   void Int8() const {
     report_.Heading("Dense attention with int8 keys and values, one layer");
     for (const auto& [sequences, keys] :
-         {std::pair(1, sizes_.long_context), std::pair(sizes_.batch, sizes_.context)}) {
-      FilledStore store(sizes_, {.sequences = sequences, .length = keys, .int8 = true});
+         {std::pair(1, setup_.long_context), std::pair(setup_.batch, setup_.context)}) {
+      FilledStore store(setup_, {.sequences = sequences, .length = keys, .int8 = true});
       store.Step(1);
       report_.Add(Cat("decode ", sequences, " x ", keys, " keys"), store.TimeAttend(),
                   {1.0 * store.Bytes(keys)});
     }
-    const int rows = sizes_.context;
-    FilledStore store(sizes_, {.length = rows, .int8 = true});
+    const int rows = setup_.context;
+    FilledStore store(setup_, {.length = rows, .int8 = true});
     store.Step(rows);
     report_.Add(Cat("prefill, rows: ", rows), store.TimeAttend(),
                 {.flops = Flops(0.5 * rows * rows)});
   }
 
   void TreesAndUpkeep() const {
-    report_.Heading(Cat("Trees and upkeep, at ", sizes_.context, " keys"));
-    FilledStore store(sizes_, {.length = sizes_.context});
+    report_.Heading(Cat("Trees and upkeep, at ", setup_.context, " keys"));
+    FilledStore store(setup_, {.length = setup_.context});
     for (const bool tree : {false, true}) {
       store.Step(kTreeNodes, tree);
       report_.Add(Cat("verify a ", tree ? "tree" : "chain", " of ", kTreeNodes), store.TimeAttend(),
-                  {1.0 * store.Bytes(sizes_.context), Flops(1.0 * kTreeNodes * sizes_.context)});
+                  {1.0 * store.Bytes(setup_.context), Flops(1.0 * kTreeNodes * setup_.context)});
     }
     report_.Add("angles and plan, once a step", store.TimePrepare(), {});
     report_.Add(Cat("keep a path of 5, in ", store.layers(), " layers"),
                 store.TimeKeep({0, 2, 6, 14, 30}), {});
-    for (const int rows : {1, sizes_.step_rows}) {
+    for (const int rows : {1, setup_.step_rows}) {
       store.Step(rows);
       report_.Add(Cat("rotate and write, rows: ", rows), store.TimeWrite(),
-                  {6.0 * rows * sizes_.qkv_width()});
+                  {6.0 * rows * setup_.qkv_width()});
     }
   }
 
   void Retrieval(Selector selector, std::string_view name) const {
     const bool weighs_keys = selector == Selector::kRepresentatives;
-    report_.Heading(Cat("Retrieval by ", name, ", at ", sizes_.long_context, " keys"));
-    FilledStore store(sizes_, {Rule(selector), 1, sizes_.long_context});
+    report_.Heading(Cat("Retrieval by ", name, ", at ", setup_.long_context, " keys"));
+    FilledStore store(setup_, {Rule(selector), 1, setup_.long_context});
     store.Step(1);
-    report_.Add("decode", store.TimeAttend(), {RetrievalBytes(store, sizes_.long_context)});
+    report_.Add("decode", store.TimeAttend(), {RetrievalBytes(store, setup_.long_context)});
     const std::string layers = Cat(", in ", store.layers(), " layers");
     if (weighs_keys) report_.Add("add a row's importance" + layers, store.TimeKeep({0}), {});
     report_.Add("summarise a page" + layers, store.TimeSummarize(), {});
     store.Step(kTreeNodes, /*tree=*/true);
     report_.Add(Cat("verify a tree of ", kTreeNodes), store.TimeAttend(), {});
-    const int rows = weighs_keys ? sizes_.retrieval.block : sizes_.retrieval.window;
+    const int rows = weighs_keys ? setup_.retrieval.block : setup_.retrieval.window;
     store.Step(rows);
     report_.Add(Cat("prefill, rows: ", rows), store.TimeAttend(),
                 {.flops = Flops(1.0 * rows * store.RetrievedKeys())});
@@ -248,37 +250,37 @@ class AttentionBench {
 
   // MiniMax M3's shape, when the sizes are the default ones.
   void Index() const {
-    Sizes sizes = sizes_;
-    sizes.kv_heads = CeilDiv(sizes_.kv_heads, 2);
-    sizes.group_heads = 4 * sizes_.group_heads;
-    const int block = 2 * sizes.retrieval.block;
-    const int length = sizes.long_context;
+    Setup setup = setup_;
+    setup.kv_heads = CeilDiv(setup_.kv_heads, 2);
+    setup.group_heads = 4 * setup_.group_heads;
+    const int block = 2 * setup.retrieval.block;
+    const int length = setup.long_context;
     const AttentionRule rule = {.block = block,
                                 .window = block,
                                 .selector = Selector::kIndex,
-                                .retrieve = std::min(15, sizes.retrieval.retrieve),
-                                .index_size = sizes.head_size};
-    report_.Heading(Cat("A learned index for ", sizes.kv_heads, " groups of ", sizes.group_heads,
+                                .retrieve = std::min(15, setup.retrieval.retrieve),
+                                .index_size = setup.head_size};
+    report_.Heading(Cat("A learned index for ", setup.kv_heads, " groups of ", setup.group_heads,
                         " heads, at ", length, " keys"));
-    FilledStore store(sizes, {rule, 1, length});
+    FilledStore store(setup, {rule, 1, length});
     store.Step(1);
     report_.Add("decode", store.TimeAttend(), {RetrievalBytes(store, length)});
     store.Step(kTreeNodes, /*tree=*/true);
     report_.Add(Cat("verify a tree of ", kTreeNodes), store.TimeAttend(), {});
-    const int rows = sizes.step_rows;
+    const int rows = setup.step_rows;
     store.Step(rows);
-    const double scoring = 2.0 * (length - 0.5 * rows) * sizes.kv_heads * rule.index_size;
-    const double attending = 4.0 * (rule.retrieve + 0.5) * block * sizes.attended_width();
+    const double scoring = 2.0 * (length - 0.5 * rows) * setup.kv_heads * rule.index_size;
+    const double attending = 4.0 * (rule.retrieve + 0.5) * block * setup.attended_width();
     report_.Add(Cat("prefill, rows: ", rows), store.TimeAttend(),
                 {.flops = rows * (scoring + attending)});
   }
 
   void Tiers() const {
-    const int length = sizes_.long_context / 4;
+    const int length = setup_.long_context / 4;
     report_.Heading(Cat("The host tier, at ", length, " keys"));
     const AttentionRule rule = Rule(Selector::kBounds);
     for (const bool cached : {true, false}) {
-      FilledStore store(sizes_, {rule, 1, length, true, cached ? 2 * rule.retrieve : 0});
+      FilledStore store(setup_, {rule, 1, length, true, cached ? 2 * rule.retrieve : 0});
       store.MoveSealedPagesToTheHost();
       store.Step(1);
       const double fetched = cached ? 0 : 1.0 * store.Bytes(rule.retrieve * rule.block);
@@ -296,10 +298,10 @@ class AttentionBench {
 
  private:
   // For that many (row, key) pairs.
-  double Flops(double pairs) const { return 4 * pairs * sizes_.attended_width(); }
+  double Flops(double pairs) const { return 4 * pairs * setup_.attended_width(); }
 
   AttentionRule Rule(Selector selector) const {
-    AttentionRule rule = sizes_.retrieval;
+    AttentionRule rule = setup_.retrieval;
     rule.selector = selector;
     rule.representatives = selector == Selector::kRepresentatives ? 4 : 0;
     return rule;
@@ -312,38 +314,46 @@ class AttentionBench {
            1.0 * shape.rule.SealedBlocks(length - 1) * shape.PageSummaryBytes() / store.layers();
   }
 
-  void Decode(int sequences, int keys, const std::string& target = "") const {
-    FilledStore store(sizes_, {.sequences = sequences, .length = keys});
+  void Decode(int sequences, int keys) const {
+    FilledStore store(setup_, {.sequences = sequences, .length = keys});
     report_.Add(Cat("decode ", sequences, " x ", keys, " keys"),
-                TimeDense(store, sequences, 1, keys), {1.0 * store.Bytes(keys)}, target);
+                TimeDense(store, sequences, 1, keys), {1.0 * store.Bytes(keys)});
   }
 
-  void Prefill(int rows, const std::string& target = "") const {
-    FilledStore store(sizes_, {.length = rows});
+  void Prefill(int rows) const {
+    FilledStore store(setup_, {.length = rows});
     report_.Add(Cat("prefill, rows: ", rows), TimeDense(store, 1, rows, rows),
-                {.flops = Flops(0.5 * rows * rows)}, target);
+                {.flops = Flops(0.5 * rows * rows)});
+  }
+
+  void PrefillLastStep(int keys) const {
+    const int rows = setup_.step_rows;
+    FilledStore store(setup_, {.length = keys});
+    store.Step(rows);
+    report_.Add(Cat("prefill, rows: ", rows, ", the last of ", keys, " keys"), store.TimeAttend(),
+                {.flops = Flops(rows * (keys - 0.5 * rows))});
   }
 
   double TimeDense(FilledStore& store, int sequences, int rows, int keys) const {
     store.Step(rows);
     const double seconds = store.TimeAttend();
-    for (const int size : {sequences, rows, keys, sizes_.kv_heads, sizes_.group_heads,
-                           sizes_.head_size, store.layers()}) {
+    for (const int size : {sequences, rows, keys, setup_.kv_heads, setup_.group_heads,
+                           setup_.head_size, store.layers()}) {
       cases_ << size << ' ';
     }
     cases_ << seconds << '\n' << std::flush;
     return seconds;
   }
 
-  const Sizes& sizes_;
-  const Report& report_;
+  const Setup& setup_;
+  Report& report_;
   std::ostream& cases_;
 };
 
 }  // namespace
 
-void TimeAttention(const Sizes& sizes, const Report& report, std::ostream& cases) {
-  const AttentionBench bench(sizes, report, cases);
+void TimeAttention(const Setup& setup, Report& report, std::ostream& cases) {
+  const AttentionBench bench(setup, report, cases);
   bench.Dense();
   bench.Int8();
   bench.TreesAndUpkeep();

@@ -6,17 +6,19 @@
 #include "base/status.h"
 #include "bench/gpu/attention.h"
 #include "kernels/cuda/cuda_backend.h"
+#include "kernels/cuda/device.h"
 
 namespace longleaf {
 namespace {
 
 constexpr const char* kUsage = R"(usage: gpu_kernel_bench [--miniature] [--cases FILE]
-       gpu_kernel_bench --count-gpus
+       gpu_kernel_bench --describe
   --miniature   Tiny sizes, for the emulator. The times mean nothing
   --cases FILE  Also list the dense attention cases there, for torch_attention.py
+  --describe    Only print the number of GPUs, and the first one's compute capability, such as 90
 )";
 
-constexpr Sizes kMiniature = {.width = 64,
+constexpr Setup kMiniature = {.width = 64,
                               .mlp_width = 64,
                               .kv_heads = 1,
                               .group_heads = 2,
@@ -27,6 +29,7 @@ constexpr Sizes kMiniature = {.width = 64,
                               .routed_width = 32,
                               .expert_width = 128,
                               .batch = 2,
+                              .large_batch = 4,
                               .step_rows = 72,
                               .context = 256,
                               .long_context = 1024,
@@ -34,9 +37,9 @@ constexpr Sizes kMiniature = {.width = 64,
                               .cold_bytes = 16 << 10,
                               .seconds = 0};
 
-WorkLimits LimitsFor(const Sizes& sizes) {
-  return {sizes.step_rows, sizes.batch, std::max(sizes.mlp_width, sizes.qkv_width()),
-          sizes.vocabulary};
+WorkLimits LimitsFor(const Setup& setup) {
+  return {setup.step_rows, setup.large_batch, std::max(setup.mlp_width, setup.qkv_width()),
+          setup.vocabulary};
 }
 
 // Of one expert.
@@ -55,53 +58,69 @@ Tensor NewOutput(Rig& rig, const MatrixShape& shape, int rows) {
   return rig.NewTensor(shape.gating ? DType::kBF16 : DType::kF32, rows, shape.outputs);
 }
 
-struct Product {
+// Where a served step's matmul leaves its result.
+enum class Consumer : uint8_t {
+  kNone,       // Summed, in the output.
+  kPageWrite,  // In parts. Adding them is left out here.
+  kNorm,       // In parts, which the next norm adds. It is timed too.
+};
+
+struct Matmul {
   const char* name;
   MatrixShape shape;
+  Consumer consumer = Consumer::kNone;
   bool prefills = true;
 };
 
-void TimeProducts(const Sizes& sizes, const Report& report, const char* title, bool exact,
-                  bool int8) {
+void TimeMatmuls(const Setup& setup, Report& report, const char* title, bool exact, bool int8) {
   report.Heading(title);
-  for (Product product : {Product{"qkv", {sizes.qkv_width(), sizes.width}},
-                          {"attention output", {sizes.width, sizes.attended_width()}},
-                          {"gate and up", {sizes.mlp_width, sizes.width, 1, Gating()}},
-                          {"down", {sizes.width, sizes.mlp_width}},
-                          {"logits", {sizes.vocabulary, sizes.width}, false}}) {
-    MatrixShape& shape = product.shape;
+  for (Matmul matmul :
+       {Matmul{"qkv", {setup.qkv_width(), setup.width}, Consumer::kPageWrite},
+        {"attention output and norm", {setup.width, setup.attended_width()}, Consumer::kNorm},
+        {"gate and up", {setup.mlp_width, setup.width, 1, Gating()}},
+        {"down and norm", {setup.width, setup.mlp_width}, Consumer::kNorm},
+        {"logits", {setup.vocabulary, setup.width}, Consumer::kNone, /*prefills=*/false}}) {
+    MatrixShape& shape = matmul.shape;
     shape.int8 = int8;
-    Rig rig(sizes, exact, LimitsFor(sizes));
-    std::vector<Matrix> copies(sizes.Copies(WeightBytes(shape)));
+    Rig rig(setup, exact, LimitsFor(setup));
+    Backend& backend = rig.backend();
+    std::vector<Matrix> copies(setup.Copies(WeightBytes(shape)));
     for (Matrix& copy : copies) copy = rig.NewMatrix(shape);
-    std::vector<int> row_counts = {1, sizes.batch};
-    if (product.prefills) row_counts.push_back(sizes.step_rows);
+    const float* norm_weight = rig.NewArray(std::vector(setup.width, 1.0F));
+    std::vector<int> row_counts = {1, setup.batch, setup.large_batch};
+    if (matmul.prefills) row_counts.push_back(setup.step_rows);
 
     for (const int rows : row_counts) {
       const Tensor x = rig.NewTensor(DType::kBF16, rows, shape.inputs);
       const Tensor out = NewOutput(rig, shape, rows);
+      const Tensor residual = rig.NewTensor(DType::kF32, rows, setup.width);
+      const Tensor normed = rig.NewTensor(DType::kBF16, rows, setup.width);
       const double seconds = rig.Time(static_cast<int>(copies.size()), [&](int copy) {
-        rig.backend().Multiply(x, copies[copy], out);
+        if (matmul.consumer == Consumer::kNone) return backend.Multiply(x, copies[copy], out);
+        const PartialSums parts = backend.MultiplyInParts(x, copies[copy], out);
+        if (matmul.consumer == Consumer::kNorm) {
+          backend.AddAndNorm(residual, parts, norm_weight, 1e-5F, normed);
+        }
       });
-      report.Add(Cat(product.name, ", rows: ", rows), seconds, WorkOf(shape, rows));
+      report.Add(Cat(matmul.name, ", rows: ", rows), seconds, WorkOf(shape, rows));
     }
   }
 }
 
 // Copies differ in their routes. The experts that few rows choose may still fit in the card's
 // cache.
-void TimeExperts(const Sizes& sizes, const Report& report, int ranks, bool int8) {
+void TimeExperts(const Setup& setup, Report& report, int ranks, bool int8) {
   report.Heading(Cat(int8 ? "Int8 experts" : "Experts", ", one rank's share of ", ranks));
-  Rig rig(sizes, /*exact=*/true, LimitsFor(sizes));
+  Rig rig(setup, /*exact=*/true, LimitsFor(setup));
   Backend& backend = rig.backend();
-  const Routing& routing = sizes.routing;
-  const int width = sizes.routed_width;
-  const int share = sizes.expert_width / ranks;
+  const Routing& routing = setup.routing;
+  const int width = setup.routed_width;
+  const int share = setup.expert_width / ranks;
   const Matrix gate_and_up = rig.NewMatrix({share, width, routing.experts(), Gating(), int8});
   const Matrix down = rig.NewMatrix({width, share, routing.experts(), std::nullopt, int8});
-  for (const int rows : {1, sizes.batch, sizes.step_rows}) {
+  for (const int rows : {1, setup.batch, setup.large_batch, setup.step_rows}) {
     const int choices = rows * routing.choices();
-    const int copies = sizes.Copies(choices * WeightBytes(down));
+    const int copies = setup.Copies(choices * WeightBytes(down));
     const Row* step = rig.NewArray(std::vector<Row>(rows, {.segment = 0}));
     const Tensor logits = rig.NewTensor(DType::kF32, copies * rows, routing.routed);
     const std::vector<int32_t> zeros(std::max(choices, routing.experts() + 1));
@@ -133,25 +152,25 @@ void TimeExperts(const Sizes& sizes, const Report& report, int ranks, bool int8)
   }
 }
 
-void TimeRowOps(const Sizes& sizes, const Report& report) {
+void TimeRowOps(const Setup& setup, Report& report) {
   report.Heading("Row ops");
-  Rig rig(sizes, /*exact=*/true, LimitsFor(sizes));
+  Rig rig(setup, /*exact=*/true, LimitsFor(setup));
   Backend& backend = rig.backend();
-  const Matrix table = rig.NewMatrix({sizes.step_rows, sizes.width});
-  const float* gain = rig.NewArray(std::vector(sizes.width, 1.0F));
-  for (const int rows : {1, sizes.step_rows}) {
+  const Matrix table = rig.NewMatrix({setup.step_rows, setup.width});
+  const float* gain = rig.NewArray(std::vector(setup.width, 1.0F));
+  for (const int rows : {1, setup.step_rows}) {
     std::vector<Row> tokens(rows);
     std::vector<int32_t> order(rows);
     for (int i = 0; i < rows; ++i) tokens[i].token = order[i] = rows - 1 - i;
     const Row* embedded = rig.NewArray(tokens);
     const int32_t* picks = rig.NewArray(order);
-    const Tensor residual = rig.NewTensor(DType::kF32, rows, sizes.width);
-    const Tensor delta = rig.NewTensor(DType::kF32, rows, sizes.width);
-    const Tensor x = rig.NewTensor(DType::kBF16, rows, sizes.width);
-    const Tensor picked = rig.NewTensor(DType::kBF16, rows, sizes.width);
+    const Tensor residual = rig.NewTensor(DType::kF32, rows, setup.width);
+    const Tensor delta = rig.NewTensor(DType::kF32, rows, setup.width);
+    const Tensor x = rig.NewTensor(DType::kBF16, rows, setup.width);
+    const Tensor picked = rig.NewTensor(DType::kBF16, rows, setup.width);
     const auto time = [&](const char* name, double bytes_each, absl::FunctionRef<void()> op) {
       report.Add(Cat(name, ", rows: ", rows), rig.Time(1, [&](int /*copy*/) { op(); }),
-                 {bytes_each * rows * sizes.width});
+                 {bytes_each * rows * setup.width});
     };
     time("embed", 6, [&] { backend.Embed(embedded, table, 0, residual); });
     time("add and normalise", 14, [&] { backend.AddAndNorm(residual, delta, gain, 1e-5F, x); });
@@ -159,36 +178,47 @@ void TimeRowOps(const Sizes& sizes, const Report& report) {
   }
 }
 
-void TimeSampling(const Sizes& sizes, const Report& report) {
+void TimeSampling(const Setup& setup, Report& report) {
   report.Heading("Sampling, from flat logits");
-  Rig rig(sizes, /*exact=*/true, LimitsFor(sizes));
+  Rig rig(setup, /*exact=*/true, LimitsFor(setup));
   const std::pair<const char*, SampleRow> requests[] = {
       {"greedy", {.draws = 1}},
       {"greedy with 5 log-probabilities", {.draws = 1, .top_logprobs = 5}},
       {"top-k 40", {.temperature = 0.7F, .top_k = 40, .draws = 1}},
       {"top-p 0.9", {.temperature = 0.7F, .top_p = 0.9F, .draws = 1}}};
-  for (const int rows : {1, sizes.batch}) {
-    const Tensor logits = rig.NewTensor(DType::kF32, rows, sizes.vocabulary);
+  for (const int rows : {1, setup.batch, setup.large_batch}) {
+    const Tensor logits = rig.NewTensor(DType::kF32, rows, setup.vocabulary);
     for (const auto& [name, request] : requests) {
       const SampleBatch batch{.rows = rig.NewArray(std::vector(rows, request)),
                               .results = rig.NewArray(std::vector<Sampled>(rows))};
       report.Add(Cat(name, ", rows: ", rows),
                  rig.Time(1, [&](int /*copy*/) { rig.backend().Sample(logits, batch); }),
-                 {4.0 * rows * sizes.vocabulary});
+                 {4.0 * rows * setup.vocabulary});
     }
   }
 }
 
+void TimeExactKernels(const Setup& setup, Report& report, std::ostream& cases) {
+  TimeAttention(setup, report, cases);
+  TimeMatmuls(setup, report, "Matmuls", /*exact=*/true, /*int8=*/false);
+  TimeMatmuls(setup, report, "Matmuls with int8 weights", /*exact=*/true, /*int8=*/true);
+  for (const bool int8 : {false, true}) {
+    for (const int ranks : {1, 8}) TimeExperts(setup, report, ranks, int8);
+  }
+  TimeRowOps(setup, report);
+  TimeSampling(setup, report);
+}
+
 int Main(const std::vector<std::string>& arguments) {
   constexpr int kSkipped = 77;
-  Sizes sizes;
-  bool only_count = false;
+  Setup setup;
+  bool only_describe = false;
   std::ofstream cases;
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i] == "--miniature") {
-      sizes = kMiniature;
-    } else if (arguments[i] == "--count-gpus") {
-      only_count = true;
+      setup = kMiniature;
+    } else if (arguments[i] == "--describe") {
+      only_describe = true;
     } else if (arguments[i] == "--cases" && i + 1 < arguments.size()) {
       cases.open(arguments[++i]);
       if (!cases) Must(InvalidArgument("cannot write ", arguments[i]));
@@ -202,20 +232,21 @@ int Main(const std::vector<std::string>& arguments) {
     std::cout << "DID NOT RUN: " << gpus.status().message() << '\n';
     return kSkipped;
   }
-  if (only_count) {
-    std::cout << *gpus << '\n';
+  const std::unique_ptr<CudaDevice> device = Must(CudaDevice::Open(0));
+  if (only_describe) {
+    std::cout << *gpus << ' ' << device->capability() << '\n';
     return 0;
   }
-  const Report report(sizes);
-  TimeAttention(sizes, report, cases);
-  TimeProducts(sizes, report, "Products without --exact", /*exact=*/false, /*int8=*/false);
-  TimeProducts(sizes, report, "Products with --exact", /*exact=*/true, /*int8=*/false);
-  TimeProducts(sizes, report, "Products with int8 weights", /*exact=*/true, /*int8=*/true);
-  for (const bool int8 : {false, true}) {
-    for (const int ranks : {1, 8}) TimeExperts(sizes, report, ranks, int8);
+  Report report(setup);
+  if (device->is_hopper()) {
+    std::cout << "Times are those of Hopper's kernels, then those of the portable ones.\n";
+    std::ofstream no_cases;
+    setup.kernels = CudaKernels::kPortable;
+    report.RecordPortable([&] { TimeExactKernels(setup, report, no_cases); });
+    setup.kernels = CudaKernels::kHopper;
   }
-  TimeRowOps(sizes, report);
-  TimeSampling(sizes, report);
+  TimeExactKernels(setup, report, cases);
+  TimeMatmuls(setup, report, "Matmuls with --no-exact", /*exact=*/false, /*int8=*/false);
   return 0;
 }
 

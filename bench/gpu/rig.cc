@@ -44,34 +44,34 @@ double SecondsEach(double least, absl::FunctionRef<void()> call,
   }
 }
 
-Work MeasureBandwidths(const Sizes& sizes) {
+Work MeasureBandwidths(const Setup& setup) {
   const std::unique_ptr<CudaDevice> device = Must(CudaDevice::Open(0));
   std::cout << device->name() << ", sm_" << device->capability() << ", "
             << device->multiprocessors() << " multiprocessors\n";
   const auto rate = [&](int64_t bytes, absl::FunctionRef<cudaError_t()> queue) {
     return static_cast<double>(bytes) / SecondsEach(
-                                            sizes.seconds,
+                                            setup.seconds,
                                             [&] { device->Check(queue(), "measuring bandwidth"); },
                                             [&] { return device->Wait(); });
   };
-  const int64_t bytes = 8 * sizes.cold_bytes;
+  const int64_t bytes = 8 * setup.cold_bytes;
   const Buffer memory = Must(device->Allocate(bytes, "the probe"));
-  const Buffer pinned = Must(device->AllocatePinned(sizes.cold_bytes, "the probe"));
+  const Buffer pinned = Must(device->AllocatePinned(setup.cold_bytes, "the probe"));
   cudaStream_t stream = device->stream();
   device->Check(cudaMemsetAsync(memory.get(), 1, bytes, stream), "filling the probe");
   const auto read = [&] {
     return ReadEverything(memory.get(), bytes, device->multiprocessors(), stream);
   };
   const auto upload = [&] {
-    return cudaMemcpyAsync(memory.get(), pinned.get(), sizes.cold_bytes, cudaMemcpyHostToDevice,
+    return cudaMemcpyAsync(memory.get(), pinned.get(), setup.cold_bytes, cudaMemcpyHostToDevice,
                            stream);
   };
-  return {.bytes = rate(bytes, read), .link_bytes = rate(sizes.cold_bytes, upload)};
+  return {.bytes = rate(bytes, read), .link_bytes = rate(setup.cold_bytes, upload)};
 }
 
-double MeasurePeak(const Sizes& sizes) {
-  const int side = sizes.peak_side;
-  Rig rig(sizes, /*exact=*/false, {side, 1, side, 1});
+double MeasurePeak(const Setup& setup) {
+  const int side = setup.peak_side;
+  Rig rig(setup, /*exact=*/false, {side, 1, side, 1});
   const Tensor x = rig.NewTensor(DType::kBF16, side, side);
   const Tensor out = rig.NewTensor(DType::kF32, side, side);
   const Matrix weights = rig.NewMatrix({side, side});
@@ -87,7 +87,7 @@ std::string Rate(double amount, double seconds, double limit, double unit) {
 
 }  // namespace
 
-int Sizes::Copies(int64_t bytes) const {
+int Setup::Copies(int64_t bytes) const {
   return static_cast<int>(std::min<int64_t>(CeilDiv(cold_bytes, bytes), kMaxCopies));
 }
 
@@ -97,8 +97,9 @@ void Must(const absl::Status& status) {
   std::_Exit(EXIT_FAILURE);
 }
 
-Rig::Rig(const Sizes& sizes, bool exact, const WorkLimits& limits)
-    : sizes_(sizes), backend_(Must(CreateCudaBackend({.exact = exact}))) {
+Rig::Rig(const Setup& setup, bool exact, const WorkLimits& limits)
+    : setup_(setup),
+      backend_(Must(CreateCudaBackend({.exact = exact, .cuda_kernels = setup.kernels}))) {
   Must(backend_->Reserve(limits));
   group_ = Must(backend_->Connect({}));
 }
@@ -127,7 +128,7 @@ Matrix Rig::NewMatrix(const MatrixShape& shape) {
 
 double Rig::Time(int copies, absl::FunctionRef<void(int copy)> op) {
   // A graph of one short kernel would time its own launch.
-  const int calls = sizes_.seconds > 0 ? RoundUp(kMaxCopies, copies) : copies;
+  const int calls = setup_.seconds > 0 ? RoundUp(kMaxCopies, copies) : copies;
   const uint64_t key = ++replays_;
   const auto all = [&] {
     for (int call = 0; call < calls; ++call) op(call % copies);
@@ -136,28 +137,41 @@ double Rig::Time(int copies, absl::FunctionRef<void(int copy)> op) {
 }
 
 double Rig::TimeLaunches(absl::FunctionRef<void()> op) {
-  return SecondsEach(sizes_.seconds, op, [&] { return backend_->Finish(*group_); });
+  return SecondsEach(setup_.seconds, op, [&] { return backend_->Finish(*group_); });
 }
 
-Report::Report(const Sizes& sizes) : limits_(MeasureBandwidths(sizes)) {
-  limits_.flops = MeasurePeak(sizes);
+Report::Report(const Setup& setup) : limits_(MeasureBandwidths(setup)) {
+  limits_.flops = MeasurePeak(setup);
   std::cout << absl::StreamFormat(
       "Measured limits, of which the percentages below are: reading memory %.0f GB/s, cuBLASLt "
       "%.0f TFLOP/s, from the host %.1f GB/s\n",
       limits_.bytes / 1e9, limits_.flops / 1e12, limits_.link_bytes / 1e9);
 }
 
-void Report::Heading(const std::string& title) const {
-  std::cout << absl::StreamFormat("\n%-52s%10s%14s%14s%14s\n", title, "us", "GB/s", "TFLOP/s",
-                                  "host GB/s");
+void Report::RecordPortable(absl::FunctionRef<void()> pass) {
+  recording_ = true;
+  pass();
+  recording_ = false;
 }
 
-void Report::Add(const std::string& name, double seconds, const Work& work,
-                 const std::string& note) const {
-  std::string line = absl::StrFormat("  %-50s%10.1f%s%s%s  %s", name, seconds * 1e6,
-                                     Rate(work.bytes, seconds, limits_.bytes, 1e9),
-                                     Rate(work.flops, seconds, limits_.flops, 1e12),
-                                     Rate(work.link_bytes, seconds, limits_.link_bytes, 1e9), note);
+void Report::Heading(const std::string& title) {
+  heading_ = title;
+  if (recording_) return;
+  std::cout << absl::StreamFormat("\n%-58s%10s%13s%14s%14s%14s\n", title, "us", "portable us",
+                                  "GB/s", "TFLOP/s", "host GB/s");
+}
+
+void Report::Add(const std::string& name, double seconds, const Work& work) {
+  if (recording_) {
+    portable_seconds_[{heading_, name}] = seconds;
+    return;
+  }
+  const auto portable = portable_seconds_.find({heading_, name});
+  std::string line = absl::StrFormat(
+      "  %-56s%10.1f%13s%s%s%s", name, seconds * 1e6,
+      portable == portable_seconds_.end() ? "" : absl::StrFormat("%.1f", portable->second * 1e6),
+      Rate(work.bytes, seconds, limits_.bytes, 1e9), Rate(work.flops, seconds, limits_.flops, 1e12),
+      Rate(work.link_bytes, seconds, limits_.link_bytes, 1e9));
   line.erase(line.find_last_not_of(' ') + 1);
   std::cout << line << '\n' << std::flush;
 }

@@ -2,16 +2,20 @@
 // Any failure ends the process with its message.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "kernels/backend.h"
 
 namespace longleaf {
 
-// Llama 3.1 8B, and retrieval's defaults for it.
-struct Sizes {
+struct Setup {
+  CudaKernels kernels = CudaKernels::kAuto;
+
+  // Llama 3.1 8B, and retrieval's defaults for it.
   int width = 4096;
   int mlp_width = 14336;
   int kv_heads = 8;
@@ -26,6 +30,7 @@ struct Sizes {
   int expert_width = 768;
 
   int batch = 64;
+  int large_batch = 256;
   int step_rows = 4096;
   int context = 8192;
   int long_context = 131072;
@@ -50,7 +55,7 @@ T Must(absl::StatusOr<T> result) {
 // A back end on GPU 0, and the memory taken from it.
 class Rig {
  public:
-  Rig(const Sizes& sizes, bool exact, const WorkLimits& limits);
+  Rig(const Setup& setup, bool exact, const WorkLimits& limits);
 
   Backend& backend() { return *backend_; }
 
@@ -80,7 +85,7 @@ class Rig {
  private:
   std::byte* NewBytes(size_t bytes);
 
-  const Sizes sizes_;
+  const Setup setup_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Collective> group_;
   std::vector<Buffer> buffers_;
@@ -97,14 +102,20 @@ struct Work {
 // Prints each result beside the card's limits, which it measures first.
 class Report {
  public:
-  explicit Report(const Sizes& sizes);
+  explicit Report(const Setup& setup);
 
-  void Heading(const std::string& title) const;
-  void Add(const std::string& name, double seconds, const Work& work,
-           const std::string& note = "") const;
+  // Results added in `pass` are not printed. They fill the column of portable kernels' times, in
+  // later rows of the same heading and name.
+  void RecordPortable(absl::FunctionRef<void()> pass);
+
+  void Heading(const std::string& title);
+  void Add(const std::string& name, double seconds, const Work& work);
 
  private:
   Work limits_;  // In a second.
+  std::string heading_;
+  bool recording_ = false;
+  std::map<std::pair<std::string, std::string>, double> portable_seconds_;
 };
 
 }  // namespace longleaf

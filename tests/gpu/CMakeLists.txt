@@ -18,6 +18,16 @@ longleaf_engine_test(gpu_engine_test longleaf_cuda)
 add_test(NAME EquivalenceOnAGpu COMMAND gpu_engine_test --gtest_filter=Equivalence.*)
 set_tests_properties(EquivalenceOnAGpu PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900)
 
+# What `./dev gpu-bundle` builds.
+add_custom_target(bundle_programs)
+add_dependencies(bundle_programs longleaf gpu_ops_test gpu_engine_test gpu_kernel_bench)
+if(TARGET gpu_timeline)
+  add_dependencies(bundle_programs gpu_timeline)
+  longleaf_test(timeline_test SOURCES timeline_test.cc ${PROJECT_SOURCE_DIR}/bench/gpu/timeline.cc
+    DEPS cuda_headers)
+  target_include_directories(timeline_test SYSTEM PRIVATE ${CUDAToolkit_CUPTI_INCLUDE_DIR})
+endif()
+
 if(NOT TARGET cuda_emulator)
   return()
 endif()
@@ -42,3 +52,6 @@ add_test(NAME TheKernelBenchmarkRunsOnTheEmulator COMMAND emulated_kernel_bench 
 # For `./dev gpu-bundle --emulated`.
 add_executable(emulated_ops_test EXCLUDE_FROM_ALL ../kernels/gpu_main.cc)
 target_link_libraries(emulated_ops_test PRIVATE op_suite longleaf_cuda_emulated)
+add_custom_target(emulated_bundle_programs)
+add_dependencies(emulated_bundle_programs
+  longleaf_emulated emulated_ops_test emulated_engine_test emulated_kernel_bench)

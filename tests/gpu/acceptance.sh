@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154
+# shellcheck shell=bash disable=SC2034,SC2154
 # run.sh's stages for a whole node: Llama 3.1 70B's shape, with random weights, under retrieval.
 # The device tier is too small for the long prompt on purpose, so that decoding reads from the host.
 
@@ -14,49 +14,11 @@ else
   failover_flags=(--max-context 65536 --device-kv 1GiB --host-kv 4GiB)
 fi
 
-random_ids() {
-  awk -v count="$1" 'BEGIN { srand(1); while (count--) print int(256 * rand()) }' | paste -sd,
-}
-
-# start_rank NAME RANK: of the group that start_node made.
-start_rank() { start "$1" worker "${worker_flags[@]}" --rank "$2" --leader "$leader"; }
-
-# start_node NAME DEVICE FLAGS...: a process for each rank, behind a coordinator. Sets the HTTP ports
-# `leader_port` and `front_port`, and `last_rank` to the process id of that rank.
+# start_node NAME DEVICE FLAGS...
 start_node() {
-  local rank shape=(--model "$here/llama-70b" --random-weights)
-  worker_flags=("${shape[@]}" --device "$2" --tp "$node_ranks" --attention retrieval --draft none
-    "${node_flags[@]}" "${@:3}")
   ((gpus >= node_ranks)) || fail "it needs $node_ranks GPUs, and this host has $gpus" || return
-  if [[ $2 == "$process_device" ]]; then
-    start "$1-rank-0" worker "${worker_flags[@]}" --rank 0 || return
-    leader=$address leader_port=$http_port
-    for ((rank = 1; rank < node_ranks; ++rank)); do start_rank "$1-rank-$rank" $rank || return; done
-    last_rank=$server
-  else
-    echo "DID NOT RUN: ranks as processes; on the emulator they are threads"
-    start "$1-ranks" worker "${worker_flags[@]}" || return
-    leader=$address leader_port=$http_port
-  fi
-  start "$1-coordinator" coordinator "${shape[@]}" --workers "$leader" --failover-wait 20m || return
-  front_port=$http_port
-  within 900 "the group to form" healthy "$front_port"
-}
-
-healthy() { http "$1" /health &>/dev/null; }
-unhealthy() { ! healthy "$1" && http "$1" /live &>/dev/null; }
-
-# within SECONDS WHAT COMMAND...: until the command succeeds. It gives up at once if a server ends.
-within() {
-  local deadline=$((SECONDS + $1)) pid
-  until "${@:3}"; do
-    for pid in "${!log_of[@]}"; do
-      kill -0 "$pid" 2>/dev/null ||
-        fail "while waiting for $2, a server ended: $(tail -n 3 "${log_of[$pid]}")" || return
-    done
-    ((SECONDS < deadline)) || fail "waited $1 s in vain for $2" || return
-    sleep 0.02
-  done
+  model=(--model "$here/llama-70b" --random-weights)
+  start_group "$1" "$node_ranks" "$2" --attention retrieval --draft none "${node_flags[@]}" "${@:3}"
 }
 
 # Prints the counters that a row of stage_long's table is made of.
@@ -81,16 +43,10 @@ measure() {
       $fetched / 2^20, $fetched / $2 / 2^10, 100 * $hits / ($hits + $misses + 1e-9) }"
 }
 
-# ask_together STREAMS: each asks its own question of the document.
-ask_together() {
-  local stream pid pids=() status=0
-  for ((stream = 0; stream < $1; ++stream)); do
-    completion "$front_port" "$document,$(($1 + stream))" \
-      "\"seed\": $stream, \"max_tokens\": $long_answer" &
-    pids+=($!)
-  done
-  for pid in "${pids[@]}"; do wait "$pid" || status=1; done
-  return $status
+# ask_of_document STREAMS INDEX: each stream has a question of its own.
+ask_of_document() {
+  completion "$front_port" "$document,$(($1 + $2))" \
+    "\"seed\": $2, \"temperature\": 1, \"max_tokens\": $long_answer"
 }
 
 stage_long() {
@@ -103,7 +59,8 @@ stage_long() {
   measure "a prompt of $long_context" "$long_context" \
     completion "$front_port" "$document" '"max_tokens": 1' || return
   for streams in 1 8; do
-    measure "decoding, $streams at once" $((streams * long_answer)) ask_together $streams || return
+    measure "decoding, $streams at once" $((streams * long_answer)) \
+      together $streams ask_of_document $streams || return
     holds "$reused >= $streams * ($long_context - 64)" || fail "the prompt was read again" || return
     holds "$fetched > 0" || fail "nothing was fetched from the host" || return
     holds "$steps < 3 * $long_answer" || fail "the streams did not run together" || return
@@ -111,34 +68,11 @@ stage_long() {
 }
 
 stage_failover() {
-  local ask expected generated interrupted killed_at
-  [[ $process_device == cuda ]] || echo "DID NOT RUN: on CUDA; these ranks are on the CPU"
-  start_node failover "$process_device" --exact "${failover_flags[@]}" || return
-  ask=(completion "$front_port" "$(random_ids "$failover_context")"
-    "\"seed\": 1, \"max_tokens\": $failover_answer")
-  expected=$("${ask[@]}") && generated=$(metric "$front_port" generation_tokens_total) || return
-
-  "${ask[@]}" >"$results/failover.interrupted.txt" &
-  interrupted=$!
-  within 300 "the answer to begin" \
-    counts_more "$front_port" generation_tokens_total "$generated" || return
-  disown "$last_rank" # Or bash reports its death, which reads like a failure.
-  kill -KILL "$last_rank"
-  unset "log_of[$last_rank]"
-  killed_at=$SECONDS
-  within 60 "the leader to turn unhealthy" unhealthy "$leader_port" &&
-    within 60 "the coordinator to turn unhealthy" unhealthy "$front_port" || return
-  echo "Rank $((node_ranks - 1)) was killed. Unhealthy after $((SECONDS - killed_at)) s."
-
-  start_rank failover-replacement $((node_ranks - 1)) &&
-    within 900 "the group to form again" healthy "$front_port" || return
-  echo "Healthy again after $((SECONDS - killed_at)) s."
-  wait $interrupted || return
-  counts_more "$leader_port" group_formations_total 1 || fail "the group never broke up" || return
-  counts_more "$front_port" request_migrations_total 0 ||
-    fail "the answer ended before the rank was killed" || return
-  [[ $(<"$results/failover.interrupted.txt") == "$expected" ]] ||
-    fail "the interrupted answer changed" || return
-  [[ $("${ask[@]}") == "$expected" ]] || fail "the new group answers differently" || return
-  echo "The interrupted answer and a new one have the first one's tokens and log-probabilities."
+  local prompt expected fields="\"seed\": 1, \"temperature\": 1, \"max_tokens\": $failover_answer"
+  prompt=$(random_ids "$failover_context")
+  start_node failover "$process_device" "${failover_flags[@]}" &&
+    expected=$(completion "$front_port" "$prompt" "$fields") &&
+    check_failover "$expected" "$prompt" "$fields" || return
+  [[ $(completion "$front_port" "$prompt" "$fields") == "$expected" ]] ||
+    fail "the new group answers differently"
 }

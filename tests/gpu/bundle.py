@@ -9,10 +9,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from support.checkpoints import CHOOSING_FAMILIES, FAMILIES, random_ids, random_model, save
+from support.checkpoints import FAMILIES, random_ids, random_model, save
 from support.paths import BUILD, ROOT
 from support.processes import arguments
-from support.reference import BF16_MEAN, BF16_WORST, INT8_MEDIAN, Reference, RetrievalReference
+from support.reference import Reference, RetrievalReference
 from support.workload import BLOCK, INT8, INT8_KV, INT8_WEIGHTS, RETRIEVAL
 from transformers.utils import logging
 
@@ -25,6 +25,7 @@ PROGRAMS = {
     "gpu_engine_test": ("tests/gpu/gpu_engine_test", "tests/gpu/emulated_engine_test"),
     "gpu_kernel_bench": ("bench/gpu/gpu_kernel_bench", "tests/gpu/emulated_kernel_bench"),
 }
+TIMELINE = BUILD / "bench/gpu/timeline.so"
 # These go into a folder of their own, which run.sh uses only if the host's are too old.
 RUNTIME = re.compile(r"ld-linux|lib(c|m|dl|rt|pthread|resolv|stdc\+\+|gcc_s)\.so")
 # The driver asks for these, and must get them from the same glibc as the rest.
@@ -67,6 +68,7 @@ LLAMA_70B = LLAMA_8B | {
 # By folder: the real shape, and its miniature.
 SHAPES = {
     "llama": (LLAMA_8B, MINIATURE_LLAMA),
+    "llama-2-layers": (LLAMA_8B | {"num_hidden_layers": 2}, MINIATURE_LLAMA | {"head_dim": 128}),
     "llama-70b": (
         LLAMA_70B,
         MINIATURE_LLAMA | {"num_key_value_heads": 2, "max_position_embeddings": 512},
@@ -74,16 +76,29 @@ SHAPES = {
 }
 
 BOUNDS = RETRIEVAL | {"selector": "bounds", "far_positions": "fixed"}
-# The family, the flags and, where blocks are fetched, a --device-kv too small for the prompt.
+# The family, the flags, a limit on the median error in log-probability and, where blocks are
+# fetched, a --device-kv too small for the prompt.
 FEATURES = {
-    "retrieval": ("llama", BOUNDS, "320KiB"),
-    "index": ("minimax-m3", {}, "480KiB"),
-    "int8-experts": ("qwen3-moe", {"block": BLOCK} | INT8_WEIGHTS, ""),
-    "int8-retrieval": ("qwen2", BOUNDS | INT8_KV, "160KiB"),
-    "int8-index": ("minimax-m3", INT8, "260KiB"),
+    "retrieval": ("llama", BOUNDS, 0.05, "320KiB"),
+    "index": ("minimax-m3", {}, 0.05, "480KiB"),
+    "int8-experts": ("qwen3-moe", {"block": BLOCK} | INT8_WEIGHTS, 0.1, ""),
+    "int8-retrieval": ("qwen2", BOUNDS | INT8_KV, 0.07, "160KiB"),
+    "int8-index": ("minimax-m3", INT8, 0.16, "260KiB"),
 }
-# Where a tipped choice spoils a few rows outright. The stage `features` judges the other rows.
-CHOOSING_WORST, CHOOSING_MEAN = 10.0, 0.15
+# Limits on the error in log-probability, by quantile. They are about twice what the emulator
+# measures, and under the error of transformers' own bf16. Where a model chooses experts or blocks,
+# a tipped choice spoils a few rows outright, so the worst rows are not judged.
+LLAMA_LIMITS = {0.5: 0.02, 0.9: 0.06, 1: 0.2}
+QWEN_LIMITS = {0.5: 0.014, 0.9: 0.04, 1: 0.12}
+LIMITS = {
+    "llama": LLAMA_LIMITS,
+    "mistral": LLAMA_LIMITS,
+    "qwen2": QWEN_LIMITS,
+    "qwen2-sliding": QWEN_LIMITS,
+    "qwen3": QWEN_LIMITS,
+    "qwen3-moe": {0.5: 0.02, 0.75: 0.06},
+    "minimax-m3": {0.5: 0.03, 0.75: 0.15},
+}
 
 
 def output_of(*command):
@@ -102,38 +117,46 @@ def gather_programs(folder, emulated):
     for library in {*map(Path, libraries), *(glibc / name for name in GLIBC_STUBS)}:
         part = "runtime" if RUNTIME.match(library.name) else "lib"
         shutil.copy(library, folder / part / library.name)
+    # It uses the host's CUPTI, which the emulator has no twin of.
+    if TIMELINE.exists() and not emulated:
+        shutil.copy(TIMELINE, folder / "lib")
 
 
-def record(folder, family, head_size, length):
+def continue_greedily(judge, prompt_length, answer_length):
+    """Returns a random prompt with its answer, and the log-probabilities after each token."""
+    tokens = random_ids(prompt_length)
+    for _ in range(answer_length):
+        logprobs = judge.logits(tokens).log_softmax(-1)
+        tokens.append(int(logprobs[-1].argmax()))
+    return tokens, logprobs
+
+
+def record(folder, family, head_size, prompt_length, answer_length):
     """Writes a checkpoint, and what transformers makes of random tokens with it in float32."""
     save(random_model(family, head_dim=head_size), folder)
-    tokens = random_ids(length)
-    logprobs = Reference(folder).logits(tokens[:-1]).log_softmax(-1)
-    chooses = family in CHOOSING_FAMILIES
+    tokens, logprobs = continue_greedily(Reference(folder), prompt_length, answer_length)
     recording = {
         "tokens": tokens,
-        "own": logprobs[range(length - 1), tokens[1:]].tolist(),
+        "prompt_length": prompt_length,
+        "own": logprobs[range(len(logprobs)), tokens[1:]].tolist(),
         "best": logprobs.max(-1).values.tolist(),
-        "worst_error": CHOOSING_WORST if chooses else BF16_WORST,
-        "mean_error": CHOOSING_MEAN if chooses else BF16_MEAN,
+        "limits": list(LIMITS[family].items()),
     }
     (folder / "recording.json").write_text(json.dumps(recording))
 
 
-def record_feature(path, checkpoint, flags, small_tier, length=240):
-    """Writes a case for run.sh's check_feature, which reads words more easily than JSON."""
+def record_feature(path, checkpoint, flags, limit, small_tier, length=240):
+    """Writes a case for check_feature in checks.sh, which reads words more easily than JSON."""
     if "selector" in flags:
         rule = {name: flags[name] for name in BOUNDS if name != "attention"}
         judge = RetrievalReference(checkpoint, **rule)
     else:
         judge = Reference(checkpoint)
-    tokens = random_ids(length)
-    logprobs = judge.logits(tokens[:-1]).log_softmax(-1)[range(length - 1), tokens[1:]].tolist()
-    # Twice the usual limits, since only the late rows count, and all of those choose blocks. With
-    # int8 weights M3 measures 0.07 to 0.11 there, and dense attention in its place 0.45 or more.
-    usual = INT8_MEDIAN if "quantize" in flags else BF16_MEAN * (2 if "kv_dtype" in flags else 1)
-    lists = [",".join(map(str, numbers)) for numbers in (tokens, logprobs)]
-    lines = [[checkpoint.name], arguments(**flags), [*lists, str(2 * usual), small_tier]]
+    tokens, logprobs = continue_greedily(judge, length, 40)
+    own = logprobs[range(len(logprobs)), tokens[1:]].tolist()
+    lines = [[checkpoint.name, str(limit), small_tier], arguments(**flags)]
+    for lists in ((tokens[:length], own[: length - 1]), (tokens[length:], own[length - 1 :])):
+        lines.append([",".join(map(str, numbers)) for numbers in lists])
     path.write_text("".join(" ".join(words) + "\n" for words in lines))
 
 
@@ -157,7 +180,8 @@ def main():
     with tempfile.TemporaryDirectory() as programs:
         gather_programs(Path(programs), emulated)
         output_of("tar", "-czf", folder / "programs.tar.gz", "-C", programs, ".")
-    for name in [*ROOT.glob("tests/gpu/*.sh"), "bench/gpu/torch_attention.py", "LICENSE"]:
+    scripts = ["bench/gpu/timeline.awk", "bench/gpu/torch_attention.py"]
+    for name in [*ROOT.glob("tests/gpu/*.sh"), *scripts, "LICENSE"]:
         shutil.copy(ROOT / name, folder)
     (folder / "VERSION").write_text(f"Longleaf's GPU bundle, from {describe_source()}\n")
     for name, shapes in SHAPES.items():
@@ -165,8 +189,9 @@ def main():
         (folder / name / "config.json").write_text(json.dumps(shapes[emulated]))
     for family in FAMILIES:
         head_size = 128 if family == "qwen3" else 64
-        # 300 tokens pass the end of attention's first split.
-        record(folder / "checkpoints" / family, family, head_size, 30 if emulated else 300)
+        # 600 tokens pass the end of attention's first split.
+        lengths = (30, 24) if emulated else (600, 64)
+        record(folder / "checkpoints" / family, family, head_size, *lengths)
     for name, (family, *settings) in FEATURES.items():
         record_feature(folder / "features" / name, folder / "checkpoints" / family, *settings)
     if emulated:

@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034,SC2154
 # An HTTP client for run.sh's servers, in bash alone: a GPU host may have neither curl nor Python.
 
 # http PORT PATH [BODY]: prints the reply's body, and fails unless its status is 200.
@@ -19,16 +19,41 @@ metric() {
     END { exit NR != 1 }' || fail "there is not exactly one metric $2"
 }
 
+healthy() { http "$1" /health &>/dev/null; }
+unhealthy() { ! healthy "$1" && http "$1" /live &>/dev/null; }
+
+# random_ids COUNT [SEED]
+random_ids() {
+  awk -v count="$1" -v seed="${2:-1}" 'BEGIN { srand(seed); while (count--) print int(256 * rand()) }' |
+    paste -sd,
+}
+
+# Two likely tokens make an answer repeat itself, so that drafts are accepted.
+repetitive='"seed": 1, "temperature": 1, "logit_bias": {"97": 30, "98": 30}'
+
 # completion PORT IDS FIELDS: continues the comma-separated token ids, and prints the answer's ids
 # and then its log-probabilities, a line each. These print so that every bit counts.
 completion() {
   local reply name
   reply=$(http "$1" /v1/completions "{\"prompt\": [$2], \"ignore_eos\": true, \"logprobs\": 0,
-    \"return_token_ids\": true, \"temperature\": 1, $3}") || fail "a request failed: $reply" || return
+    \"return_token_ids\": true, $3}") || fail "a request failed: $reply" || return
   for name in token_ids token_logprobs; do
     grep -o "\"$name\":\[[^]]*" <<<"$reply" | sed 's/.*\[//; s/^null,//' |
       grep -Ex '[-+.,e0-9]+' || fail "an answer's $name are not numbers" || return
   done
+}
+
+# together COUNT COMMAND...: runs `COMMAND INDEX` for each index at once. Prints their outputs in order.
+together() {
+  local index pid pids=() status=0 folder
+  folder=$(mktemp -d -p "$programs") || return
+  for ((index = 0; index < $1; ++index)); do
+    "${@:2}" $index >"$folder/$((1000 + index))" &
+    pids+=($!)
+  done
+  for pid in "${pids[@]}"; do wait "$pid" || status=1; done
+  cat "$folder"/*
+  return $status
 }
 
 # holds CONDITION: of awk's, since the metrics are not whole numbers.

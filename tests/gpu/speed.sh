@@ -1,0 +1,141 @@
+# shellcheck shell=bash disable=SC2154
+# run.sh's stages that time things, and the table of their figures.
+
+llama_flags=(--model "$here/llama" --random-weights --draft none --host-kv 0)
+if [[ -e $here/EMULATED ]]; then
+  size_flags=(--miniature)
+  llama_flags+=(--max-context 256 --step-tokens 64 --device-kv 8MiB)
+  question=16 batch=2 batch_answer=4 large_batch=4 large_batch_answer=3
+  one_step=64 long_prompts=(100 200)
+else
+  size_flags=()
+  question=128 batch=64 batch_answer=256 large_batch=256 large_batch_answer=128
+  one_step=4096 long_prompts=(32768 122880)
+fi
+
+stage_kernels() { program gpu_kernel_bench "${size_flags[@]}" --cases "$results/attention.txt"; }
+
+stage_pytorch() {
+  command -v "$python" >/dev/null || skip "there is no $python"
+  [[ -s $results/attention.txt ]] || skip "the stage 'kernels' has left no results"
+  "$python" "$here/torch_attention.py" "${size_flags[@]}" "$results/attention.txt"
+}
+
+# ---- Loads on a server ----
+
+# load STREAMS PROMPT_TOKENS ANSWER_TOKENS: sets `report` to what `longleaf bench` prints.
+load() {
+  report=$(program longleaf bench --server "$address" --requests "$1" --concurrency "$1" \
+    --prompt-tokens "$2" --output-tokens "$3") || return
+  printf '== %s x (%s + %s)\n%s\n' "$1" "$2" "$3" "$report" >>"${log%.server.log}.bench.log"
+  grep -Eq '^failed +0$' <<<"$report" || fail "requests failed: $report"
+}
+
+# The first run loads the kernels and captures the graphs.
+load_twice() { load "$@" && load "$@"; }
+
+# keep_figure COLUMN ROW NAME FORMULA: for the table. In awk's FORMULA, x is `report`'s NAME.
+keep_figure() {
+  local value
+  value=$(sed -n "s/^$3  *\([0-9.]\+\).*/\1/p" <<<"$report")
+  [[ -n $value ]] || fail "the report has no '$3': $report" || return
+  awk -v x="$value" "BEGIN { print \"$1\", \"$2\", $4 }" >>"$results/figures.txt"
+}
+
+# time_short_loads COLUMN
+time_short_loads() {
+  load_twice 1 "$question" "$batch_answer" &&
+    keep_figure "$1" one-stream 'per output token' '1000 / x' &&
+    load_twice "$batch" "$question" "$batch_answer" &&
+    keep_figure "$1" batch 'output tokens per second' x &&
+    load_twice "$large_batch" "$question" "$large_batch_answer" &&
+    keep_figure "$1" large-batch 'output tokens per second' x &&
+    load_twice 1 "$one_step" 1 &&
+    keep_figure "$1" prompt 'first token' "1000 * $one_step / x"
+}
+
+# time_long_prompts COLUMN
+time_long_prompts() {
+  local index longest
+  longest=$(http "$http_port" /v1/models | grep -o '"max_model_len":[0-9]*' | tr -dc 0-9) || return
+  for index in 0 1; do
+    if ((long_prompts[index] + large_batch_answer > longest)); then
+      echo "DID NOT RUN: a prompt of ${long_prompts[index]} tokens, since this card holds $longest"
+      continue
+    fi
+    load 1 "${long_prompts[index]}" "$large_batch_answer" &&
+      keep_figure "$1" "reading-$index" 'first token' 'x / 1000' &&
+      keep_figure "$1" "decoding-$index" 'per output token' '1000 / x' || return
+  done
+}
+
+stage_llama() {
+  serve llama "${llama_flags[@]}" && time_short_loads exact && time_long_prompts exact &&
+    check_no_fallback
+}
+
+# time_variant COLUMN FLAGS...
+time_variant() {
+  serve "llama-$1" "${llama_flags[@]}" "${@:2}" && time_short_loads "$1" &&
+    { [[ -z $in_full ]] || time_long_prompts "$1"; } && stop_children
+}
+
+stage_variants() {
+  { ((capability != 90)) || time_variant portable --cuda-kernels portable; } &&
+    time_variant inexact --no-exact
+}
+
+# trace ROW TITLE STREAMS PROMPT_TOKENS ANSWER_TOKENS
+trace() {
+  local file=$results/timeline
+  load "${@:3}" && touch "$file.on" && within 20 "tracing to start" test -e "$file.partial" &&
+    load "${@:3}" && rm "$file.on" && within 20 "tracing to stop" test -e "$file" &&
+    mv "$file" "$file-$1.tsv" || return
+  printf '\n%s. ' "$2"
+  sort -n "$file-$1.tsv" | awk -f "$here/timeline.awk" | tee "$file-$1.txt" || return
+  awk -v row="$1" '$NF == "idle" { print "exact", row, $1 + 0 }' "$file-$1.txt" \
+    >>"$results/figures.txt"
+}
+
+# This has a server of its own, since tracing slows the launches.
+stage_timeline() {
+  local library=$programs/lib/timeline.so
+  [[ -e $library ]] || skip "the bundle was made without CUPTI, which comes with the CUDA toolkit"
+  need_library "$library" "the CUDA toolkit's CUPTI"
+  rm -f "$results"/timeline{,.on,.partial}
+  CUDA_INJECTION64_PATH=$library TIMELINE=$results/timeline serve timeline "${llama_flags[@]}" &&
+    trace idle-one "Decoding one stream" 1 "$question" "$batch_answer" &&
+    trace idle-large "Decoding $large_batch streams" "$large_batch" "$question" "$large_batch_answer" &&
+    trace idle-prompt "Reading $one_step tokens" 8 "$one_step" 1
+}
+
+# ---- The table ----
+
+print_figures() {
+  [[ -s $results/figures.txt ]] || return 0
+  # Each line has a row's key, its decimals, its target and its title.
+  awk -F '|' '
+    function cell(column) {
+      return (column, $1) in figure ? sprintf("%." $2 "f", figure[column, $1]) : "-"
+    }
+    BEGIN {
+      format = "%-42s%10s%10s%12s  %s\n"
+      printf "\n" format, "The shape of Llama 3.1 8B, served", "Exact", "Portable", "--no-exact",
+        "Target on an H100, exact"
+    }
+    NR == FNR { split($0, words, " "); figure[words[1], words[2]] = words[3]; next }
+    { printf format, $4, cell("exact"), cell("portable"), cell("inexact"), $3 }
+  ' "$results/figures.txt" - <<END
+one-stream|1|190 or more|One stream, tokens/s
+batch|0|8300 or more|$batch streams of $question + $batch_answer, tokens/s
+large-batch|0|16500 or more|$large_batch streams of $question + $large_batch_answer, tokens/s
+prompt|0|40000 or more|A prompt of $one_step, tokens/s
+reading-0|2||Reading ${long_prompts[0]} tokens, seconds
+decoding-0|1||Decoding after them, tokens/s
+reading-1|2|9.5 or less|Reading ${long_prompts[1]} tokens, seconds
+decoding-1|1||Decoding after them, tokens/s
+idle-one|1|under 2|GPU idle while decoding one stream, %
+idle-large|1|under 2|GPU idle while decoding $large_batch streams, %
+idle-prompt|1||GPU idle while reading, %
+END
+}
