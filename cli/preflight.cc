@@ -40,7 +40,10 @@ absl::Status Preflight(const NodeOptions& options) {
   RETURN_IF_ERROR(CheckTls(options.member.tls, Plane::kInternal));
   if (!options.has_coordinator()) return absl::OkStatus();
   const CoordinatorOptions& front = options.coordinator;
-  RETURN_IF_ERROR(ApiKeys::Load(front.api_keys, front.api_key_file).status());
+  // A pipe can be read only once.
+  std::error_code ignored;
+  const bool piped = front.api_key_file == "-" || is_fifo(front.api_key_file, ignored);
+  RETURN_IF_ERROR(ApiKeys::Load(front.api_keys, piped ? "" : front.api_key_file).status());
   return Prompter::Load(front.model, front.tokenizer_optional, front.chat).status();
 }
 

@@ -298,6 +298,14 @@ def test_refuses_before_any_weights_move(hub, tiny, files, flags, cause):
     assert bool(hub.storage.requests) == (not files and not flags)
 
 
+def test_the_checks_leave_piped_keys_for_the_server(hub, tiny):
+    hub.files |= {name: (tiny() / name).read_bytes() for name in TEXT_FILES}
+    env = {"HF_HOME": hub.home, "HF_HUB_CACHE": hub.cache, "HF_ENDPOINT": hub.api.url}
+    flags = {"device": "cpu", "grpc_port": 0, "http_port": 0, "api_key_file": "/dev/stdin"}
+    result = run("serve", model=MODEL, env=env, stdin="made-up\n", **flags)
+    assert "msg=listening" in result.stderr and "not a safetensors file" in result.stderr
+
+
 def test_resumes_in_a_later_run(hub):
     hub.cuts = [100_000, 0, 0, 0]
     assert "check the network" in hub.error()
