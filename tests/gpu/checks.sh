@@ -127,7 +127,8 @@ stage_hopper() {
   local family status=0 wide=(--model "$here/llama-2-layers" --random-weights)
   compare_kernels wide "${wide[@]}" || status=1
   compare_kernels wide-int8 "${wide[@]}" --quantize int8 --kv-dtype int8 || status=1
-  compare_kernels wide-retrieval "${wide[@]}" --attention retrieval "${wide_retrieval[@]}" || status=1
+  compare_kernels wide-retrieval "${wide[@]}" --attention retrieval "${wide_retrieval[@]}" ||
+    status=1
   for family in qwen2-sliding qwen3-moe minimax-m3; do
     compare_kernels "tiny-$family" --model "$here/checkpoints/$family" || status=1
   done
@@ -138,8 +139,9 @@ stage_hopper() {
 
 racecheck_tests='*.GatedMatchesFloat64/gpu_exact:*RowOps*/gpu_exact:*.EditsChange*/gpu_exact'
 racecheck_tests+=':*.AStepFetchesABlockOnce/gpu_exact:*.AcceptedNodes*/gpu_exact'
+racecheck_tests+=':*.TreesAndChains*/gpu_exact'
 memcheck_tests="$racecheck_tests:*.MatchesFloat64/gpu_exact:*.FiltersAndDraws*/gpu_exact"
-memcheck_tests+=':*.MatchesTheDefinition/gpu_exact:*.TreesAndChains*/gpu_exact'
+memcheck_tests+=':*.MatchesTheDefinition/gpu_exact:*.ANormOfParts*/gpu_exact'
 memcheck_tests+=':*ExpertsTest.Products*/gpu_exact:*ExpertsTest.Routes*/gpu_exact'
 memcheck_tests+=':*.Int8Matches*/gpu_exact'
 

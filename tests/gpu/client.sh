@@ -24,8 +24,8 @@ unhealthy() { ! healthy "$1" && http "$1" /live &>/dev/null; }
 
 # random_ids COUNT [SEED]
 random_ids() {
-  awk -v count="$1" -v seed="${2:-1}" 'BEGIN { srand(seed); while (count--) print int(256 * rand()) }' |
-    paste -sd,
+  awk -v count="$1" -v seed="${2:-1}" '
+    BEGIN { srand(seed); while (count--) print int(256 * rand()) }' | paste -sd,
 }
 
 # Two likely tokens make an answer repeat itself, so that drafts are accepted.
@@ -43,7 +43,7 @@ completion() {
   done
 }
 
-# together COUNT COMMAND...: runs `COMMAND INDEX` for each index at once. Prints their outputs in order.
+# together COUNT COMMAND...: runs `COMMAND INDEX` for each index at once. Outputs keep their order.
 together() {
   local index pid pids=() status=0 folder
   folder=$(mktemp -d -p "$programs") || return
