@@ -5,22 +5,23 @@ if(NOT LONGLEAF_CUDA)
   return()
 endif()
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cc *.cu)
-list(REMOVE_ITEM sources absent.cc)
-set(hopper_sources ${sources})
-list(FILTER hopper_sources INCLUDE REGEX "_sm90\\.cu$")
-list(FILTER sources EXCLUDE REGEX "_sm90\\.cu$")
+set(sources
+  collective_kernels.cu communicator.cc cuda_backend.cc cuda_collective.cc device.cc graphs.cc
+  lockstep.cc nccl_defaults.cc paged_kv.cc roll_call.cc router.cu row_ops.cu sampler.cu
+  self_check.cc split_sampler.cu step_inputs.cu tensor_map.cc weights.cc
+  kv/attention.cu kv/index.cu kv/memory.cc kv/merge.cu kv/pinned_pool.cc kv/plan.cu
+  kv/retrieved.cu kv/selection.cu kv/upkeep.cu kv/visits.cu kv/write.cu
+  matmul/cublas.cc matmul/matmul.cc matmul/mma.cu matmul/persistent_plan.cc matmul/ring_plan.cc)
+set(hopper_sources kv/prefill_sm90.cu matmul/persistent_sm90.cu matmul/ring_sm90.cu)
 
 longleaf_cuda_objects(longleaf_cuda ${sources})
 target_link_libraries(longleaf_cuda PUBLIC longleaf_kernels)
 # tests/kernels builds the same sources for the emulator.
 set_target_properties(longleaf_cuda PROPERTIES ALL_SOURCES "${sources};${hopper_sources}")
 
-# These kernels use instructions that only sm_90a has.
-if(hopper_sources)
-  longleaf_cuda_objects(longleaf_cuda_sm90 ${hopper_sources})
-  target_link_libraries(longleaf_cuda_sm90 PUBLIC longleaf_kernels)
-  set_target_properties(longleaf_cuda_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
-  target_link_libraries(longleaf_cuda INTERFACE $<TARGET_OBJECTS:longleaf_cuda_sm90>)
-  add_dependencies(longleaf_cuda longleaf_cuda_sm90)
-endif()
+longleaf_cuda_objects(longleaf_cuda_sm90 ${hopper_sources})
+target_link_libraries(longleaf_cuda_sm90 PUBLIC longleaf_kernels)
+set_target_properties(longleaf_cuda_sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
+# An object library's objects do not pass through another.
+target_link_libraries(longleaf_cuda INTERFACE $<TARGET_OBJECTS:longleaf_cuda_sm90>)
+add_dependencies(longleaf_cuda longleaf_cuda_sm90)

@@ -4,7 +4,6 @@
 #include <cfloat>
 
 #include "kernels/cuda/ptx.cuh"
-#include "kernels/matrix.h"
 
 namespace longleaf {
 
@@ -115,14 +114,6 @@ __device__ inline void StoreOctet(__nv_bfloat16* to, const Octet& v) {
   };
   // The compiler may cut a plain store in two.
   __stcg(reinterpret_cast<uint4*>(to), uint4{pair(0), pair(2), pair(4), pair(6)});
-}
-
-// The explicit roundings keep the compiler from fusing differently in each caller.
-__device__ inline float Gate(float gate, float up, const Gating& gating) {
-  const float g = gate > gating.limit ? gating.limit : gate;
-  const float u = fabsf(up) > gating.limit ? copysignf(gating.limit, up) : up;
-  const float opened = __fdividef(g, __fadd_rn(1, __expf(-__fmul_rn(gating.slope, g))));
-  return __fmul_rn(opened, __fadd_rn(u, gating.offset));
 }
 
 }  // namespace longleaf

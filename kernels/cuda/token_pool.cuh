@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/block.cuh"
+#include "kernels/tensor.h"
 
 namespace longleaf {
 

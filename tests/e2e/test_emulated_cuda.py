@@ -52,15 +52,13 @@ def serve(launch, folder, schedule=0, **flags):
 @pytest.mark.parametrize("family", SMOOTH_FAMILIES)
 def test_family(launch, tiny, family, ranks, graphs, exact):
     folder = tiny(family, head_dim=128 if family == "qwen3" else 64)
-    server = serve(
-        launch, folder, schedule=ranks // 2, tp=ranks, graphs=graphs, exact=exact or None
-    )
+    server = serve(launch, folder, schedule=ranks // 2, tp=ranks, graphs=graphs, exact=exact)
     (group,) = server.stub.GetCluster(pb.GetClusterRequest()).groups
     assert (group.kernel_path[:4], group.ranks, group.exact) == ("cuda", ranks, exact)
     check_bf16(Reference(folder).errors(scored_answer(server, length=40, max_tokens=6)), family)
 
 
-@pytest.mark.parametrize("flags", [{"tp": 2}, {"tp": 4, "exact": True, "graphs": False}], ids=str)
+@pytest.mark.parametrize("flags", [{"tp": 2, "exact": False}, {"tp": 4, "graphs": False}], ids=str)
 @pytest.mark.parametrize("family", CHOOSING_FAMILIES)
 def test_experts_and_the_index(launch, tiny, family, flags):
     server = serve(launch, tiny(family), schedule=flags["tp"] // 2, **flags)
@@ -104,14 +102,14 @@ def test_retrieval(launch, tiny, selector, far_positions):
         "int8-index",
     ],
 )
-def test_exact_gives_the_same_bits(launch, tiny, attention):
+def test_the_defaults_give_the_same_bits(launch, tiny, attention):
     family, flags = CASES[attention]
     model, requests = tiny(family), workload(max_tokens=10)[2:5]
 
     def start(**more):
-        return serve(launch, model, exact=True, **(PLAIN | flags | more))
+        return serve(launch, model, **(PLAIN | flags | more))
 
-    expected = one_by_one(start(graphs=False), requests)
+    expected = one_by_one(start(graphs=False, overlap="off", cuda_kernels="portable"), requests)
     pool = (20 if family == "minimax-m3" else 14) * page_bytes(flags) * 2 // 3
     draft = model if attention == "bounds" else "suffix"
     busy = start(tp=2, schedule=2, prefix_cache=True, draft=draft, draft_nodes=4, device_kv=pool)
@@ -129,6 +127,7 @@ def test_exact_gives_the_same_bits(launch, tiny, attention):
         ({"CAPABILITY": 75}, {}, ["7.5", "8.0"]),
         ({"MEMORY_MIB": 1}, {}, ["MiB", "--tp"]),
         ({}, {"device_kv": "40GiB"}, ["--device-kv"]),
+        ({"CAPABILITY": 89}, {"cuda_kernels": "hopper"}, ["--cuda-kernels", "8.9"]),
         ({}, {"dtype": "f32"}, ["f32"]),
     ],
     ids=str,
@@ -148,5 +147,7 @@ def test_auto_takes_a_gpu_if_there_is_one(launch, tiny, driver, on_gpu):
     server = launch.serve(tiny(), binary=EMULATED_BINARY, device="auto", env=env, **SMALL)
     (group,) = server.stub.GetCluster(pb.GetClusterRequest()).groups
     assert group.kernel_path.startswith("cuda") == on_gpu
-    assert ("GPU" if on_gpu else "driver") in server.log
+    assert ("Hopper kernels" if on_gpu else "driver") in server.log
+    assert group.exact
     assert server.generate([1], max_tokens=2, ignore_eos=True).usage.completion_tokens == 2
+    assert (server.metric("overlapped_steps_total") > 0) == on_gpu

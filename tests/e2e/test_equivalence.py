@@ -60,6 +60,7 @@ def test_batch_mates(case):
         {"step_tokens": 1},
         {"step_tokens": 37, "max_running": 3},
         {"replicas": 2},
+        {"overlap": "on", "tp": 2, "step_tokens": 37},
     ],
     ids=str,
 )
@@ -74,7 +75,13 @@ def test_more_ranks_than_kv_heads(launch, case):
 
 @pytest.mark.parametrize("shared_memory", [True, False], ids=["shared-memory", "gloo"])
 def test_a_process_for_each_rank(launch, case, shared_memory):
-    leader, *_ = launch.group(case.model, tp=2, shared_memory=shared_memory, **case.flags)
+    leader, *_ = launch.group(
+        case.model,
+        tp=2,
+        shared_memory=shared_memory,
+        overlap="on" if shared_memory else "off",
+        **case.flags,
+    )
     coordinator = launch.coordinator(case.model, [leader])
     assert all_at_once(coordinator, REQUESTS) == case.expected
 

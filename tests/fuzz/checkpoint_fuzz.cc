@@ -43,7 +43,10 @@ void CheckStep(std::string_view bytes) {
   LONGLEAF_CHECK(plan->RowCount() >= 0 && plan->RowCount() <= setup.step_tokens);
   for (const Segment& segment : plan->segments) {
     const int last_page = (segment.committed + segment.rows - 1) / rule.block;
-    LONGLEAF_CHECK(plan->pools[0].table.at(segment.first_entry + last_page).id < memory.page_ids);
+    LONGLEAF_CHECK(segment.first_entry + last_page < plan->table_entries);
+  }
+  for (const PageTableEdit& edit : plan->pools[0].table_edits) {
+    LONGLEAF_CHECK(edit.entry < plan->table_entries && edit.page.id < memory.page_ids);
   }
 }
 

@@ -1,6 +1,5 @@
 if(TARGET cuda_emulator)
   get_target_property(cuda_sources longleaf_cuda ALL_SOURCES)
-  list(REMOVE_ITEM cuda_sources "")
   list(TRANSFORM cuda_sources PREPEND ${PROJECT_SOURCE_DIR}/kernels/cuda/)
   add_library(longleaf_cuda_emulated OBJECT ${cuda_sources})
   target_link_libraries(longleaf_cuda_emulated PUBLIC longleaf_kernels)
@@ -9,11 +8,11 @@ endif()
 longleaf_test(cpu_collective_test SOURCES cpu_collective_test.cc DEPS longleaf_cpu_collective)
 
 # One suite for all back ends, compiled once. The binary that links it says which there are.
-file(GLOB op_tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cc *_reference.cc *_rig.cc)
-set(emulator_tests ${op_tests})
-list(FILTER emulator_tests INCLUDE REGEX "emulated_test|self_check_test")
-list(FILTER op_tests EXCLUDE REGEX "emulated_test|self_check_test|_collective_test|cuda_step_test")
-add_library(op_suite OBJECT backends.cc ${op_tests})
+add_library(op_suite OBJECT
+  backends.cc attention_cuda_test.cc attention_edge_rig.cc attention_reference.cc
+  attention_sets_test.cc attention_test.cc experts_test.cc hopper_matmul_test.cc index_test.cc
+  kv_rig.cc product_reference.cc product_test.cc retrieval_test.cc row_ops_test.cc sampler_test.cc
+  step_inputs_test.cc tiers_test.cc tree_attention_test.cc)
 target_link_libraries(op_suite PUBLIC longleaf_kernels GTest::gmock)
 target_compile_options(op_suite PRIVATE -O0)
 set_source_files_properties(attention_reference.cc backends.cc kv_rig.cc product_reference.cc
@@ -25,14 +24,15 @@ set_source_files_properties(retrieval_test.cc PROPERTIES
 longleaf_test(ops_test SOURCES host_cases.cc DEPS op_suite longleaf_cpu)
 if(TARGET cuda_emulator)
   target_sources(op_suite PRIVATE cuda_collective_test.cc)
-  target_sources(ops_test PRIVATE ${emulator_tests})
+  target_sources(ops_test PRIVATE attention_emulated_test.cc cuda_emulated_test.cc nccl_emulated_test.cc
+    self_check_test.cc matmul_tiles_test.cc)
   target_link_libraries(ops_test PRIVATE longleaf_cuda_emulated)
   target_compile_definitions(ops_test PRIVATE LONGLEAF_EMULATED)
   longleaf_test(cuda_step_test SOURCES cuda_step_test.cc DEPS test_group longleaf_cuda_emulated)
 endif()
 
 if(LONGLEAF_CUDA)
-  add_executable(gpu_ops_test gpu_main.cc)
+  add_executable(gpu_ops_test gpu_main.cc matmul_tiles_test.cc)
   target_link_libraries(gpu_ops_test PRIVATE op_suite longleaf_cuda GTest::gtest)
   add_test(NAME EveryOpOnAGpu COMMAND gpu_ops_test)
   set_tests_properties(EveryOpOnAGpu PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)

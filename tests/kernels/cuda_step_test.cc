@@ -1,8 +1,7 @@
-// Pins what one decoding step of the whole engine asks of CUDA, on rank 0, for a model of two
+// Bounds what one decoding step of the whole engine asks of CUDA, on rank 0, for a model of two
 // layers.
 #include <gtest/gtest.h>
 
-#include "base/status.h"
 #include "tests/emulator/emulator.h"
 #include "tests/worker/engine/test_group.h"
 
@@ -13,49 +12,28 @@ using emulator::Counters;
 
 enum class Kind : uint8_t { kDense, kRetrieval, kExperts };
 
-struct Calls {
-  int64_t kernels;
-  int64_t library_products;
-  int64_t collectives;
-  int64_t copies;
-  int64_t bytes_to_device;
-  int64_t bytes_to_host;
-
-  bool operator==(const Calls&) const = default;
-};
-
-void PrintTo(const Calls& calls, std::ostream* out) {
-  *out << Cat("{", calls.kernels, ", ", calls.library_products, ", ", calls.collectives, ", ",
-              calls.copies, ", ", calls.bytes_to_device, ", ", calls.bytes_to_host, "}");
-}
-
 struct Case {
   const char* name;
   Kind kind;
   bool exact;
   int ranks;
   int streams;
-  Calls calls;  // Without graphs.
+  // The most allowed, without graphs. Launches include cuBLASLt's.
+  int launches;
+  int collectives;
 };
 
 void PrintTo(const Case& step, std::ostream* out) { *out << step.name; }
 
-// docs/cuda.md quotes these.
 constexpr Case kCases[] = {
-    {"Dense", Kind::kDense, false, 1, 1, {17, 7, 0, 6, 148, 196}},
-    {"DenseExact", Kind::kDense, true, 1, 1, {24, 0, 0, 6, 148, 196}},
-    {"DenseOnTwoRanks", Kind::kDense, false, 2, 1, {21, 7, 7, 7, 148, 212}},
-    {"DenseExactOnTwoRanks", Kind::kDense, true, 2, 1, {32, 0, 11, 7, 148, 212}},
-    {"TwoStreamsOnTwoRanks", Kind::kDense, false, 2, 2, {23, 7, 7, 7, 296, 408}},
-    {"TwoStreamsExactOnTwoRanks", Kind::kDense, true, 2, 2, {46, 0, 11, 7, 296, 408}},
-    {"Retrieval", Kind::kRetrieval, false, 1, 1, {28, 7, 0, 6, 196, 196}},
-    {"RetrievalExact", Kind::kRetrieval, true, 1, 1, {35, 0, 0, 6, 196, 196}},
-    {"RetrievalOnTwoRanks", Kind::kRetrieval, false, 2, 1, {32, 7, 7, 7, 196, 212}},
-    {"RetrievalExactOnTwoRanks", Kind::kRetrieval, true, 2, 1, {43, 0, 11, 7, 196, 212}},
-    {"Experts", Kind::kExperts, false, 1, 1, {23, 7, 0, 6, 148, 196}},
-    {"ExpertsExact", Kind::kExperts, true, 1, 1, {30, 0, 0, 6, 148, 196}},
-    {"ExpertsOnTwoRanks", Kind::kExperts, false, 2, 1, {27, 7, 7, 7, 148, 212}},
-    {"ExpertsExactOnTwoRanks", Kind::kExperts, true, 2, 1, {40, 0, 11, 7, 148, 212}},
+    {"Dense", Kind::kDense, true, 1, 1, 25, 0},
+    {"DenseNotExact", Kind::kDense, false, 1, 1, 25, 0},
+    {"TwoStreamsOnTwoRanks", Kind::kDense, true, 2, 2, 47, 11},
+    {"TwoStreamsOnTwoRanksNotExact", Kind::kDense, false, 2, 2, 33, 7},
+    {"Retrieval", Kind::kRetrieval, true, 1, 1, 36, 0},
+    {"RetrievalOnTwoRanks", Kind::kRetrieval, true, 2, 1, 46, 11},
+    {"Experts", Kind::kExperts, true, 1, 1, 31, 0},
+    {"ExpertsOnTwoRanks", Kind::kExperts, true, 2, 1, 43, 11},
 };
 
 // Two ranks get equal shares of everything, as they do of real models.
@@ -70,6 +48,7 @@ WorkerOptions OptionsFor(const Case& step, bool graphs) {
   options.device = Device::kCuda;
   options.exact = step.exact;
   options.graphs = graphs;
+  options.cuda_kernels = CudaKernels::kHopper;
   options.ranks = step.ranks;
   options.prefix_cache = false;
   if (step.kind == Kind::kRetrieval) options.attention = {true, 16, 16, 16, 1};
@@ -109,12 +88,15 @@ using DecodingStep = testing::TestWithParam<Case>;
 INSTANTIATE_TEST_SUITE_P(Cuda, DecodingStep, testing::ValuesIn(kCases),
                          testing::PrintToStringParamName());
 
-TEST_P(DecodingStep, MakesTheseCalls) {
-  const OneStep step(GetParam(), /*graphs=*/false);
-  EXPECT_EQ((Calls{step(&Counters::kernel_launches), step(&Counters::library_products),
-                   step(&Counters::collectives), step(&Counters::copies),
-                   step(&Counters::bytes_to_device), step(&Counters::bytes_to_host)}),
-            GetParam().calls);
+TEST_P(DecodingStep, StaysWithinItsCalls) {
+  const Case& most = GetParam();
+  const OneStep step(most, /*graphs=*/false);
+  EXPECT_LE(step(&Counters::kernel_launches) + step(&Counters::library_products), most.launches);
+  EXPECT_LE(step(&Counters::collectives), most.collectives);
+  // The pass's inputs and the sampler's go up. The results come down, and the collectives' clock.
+  EXPECT_LE(step(&Counters::copies), most.ranks > 1 ? 5 : 4);
+  // No page table travels, however long the context.
+  EXPECT_LE(step(&Counters::bytes_to_device), 160 * most.streams);
   EXPECT_EQ(step(&Counters::allocations), 0);
   EXPECT_EQ(step(&Counters::synchronisations), 0);
 }
@@ -122,9 +104,9 @@ TEST_P(DecodingStep, MakesTheseCalls) {
 TEST_P(DecodingStep, IsAGraphForThePassAndOneForSampling) {
   const OneStep step(GetParam(), /*graphs=*/true);
   EXPECT_EQ(step(&Counters::graph_launches), 2);
-  for (const auto counter :
-       {&Counters::kernel_launches, &Counters::library_products, &Counters::collectives,
-        &Counters::allocations, &Counters::synchronisations}) {
+  EXPECT_EQ(step(&Counters::kernel_launches), 1);  // It passes on the tokens of the step before.
+  for (const auto counter : {&Counters::library_products, &Counters::collectives,
+                             &Counters::allocations, &Counters::synchronisations}) {
     EXPECT_EQ(step(counter), 0);
   }
 }

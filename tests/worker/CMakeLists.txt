@@ -15,3 +15,4 @@ if(LONGLEAF_SANITIZE MATCHES "thread")
 endif()
 longleaf_test(worker_server_test SOURCES server/group_test.cc server/service_test.cc
   DEPS longleaf_worker_server longleaf_cuda)
+longleaf_test(traffic_test SOURCES model/traffic_test.cc DEPS longleaf_model)

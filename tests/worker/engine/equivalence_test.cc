@@ -56,7 +56,8 @@ const std::string kMiniMax = R"("model_type": "minimax_m3_vl_text", "intermediat
     "index_block_size": 16, "index_topk_blocks": 3,)";
 
 const std::vector<Setting> kSettings = {
-    {"Dense", ""},
+    // Wide enough for a matmul on CUDA to leave its result in parts.
+    {"Dense", R"("hidden_size": 128, "intermediate_size": 128)"},
     {"Sliding", kSliding + R"("max_window_layers": 0, "head_dim": 128)"},
     {"PartlySliding", kSliding + R"("max_window_layers": 1)"},
     {"Bounds", "", Retrieval(Selector::kBounds, FarPositions::kTrue)},
@@ -346,7 +347,7 @@ TEST_P(Equivalence, SavedOnTwoRanksAndRestoredOnOne) {
   TestGroup one(options);
   ASSERT_EQ(one.engine().Import(prefix, 0, std::span(pages).first(3)), absl::OkStatus());
   ASSERT_EQ(one.engine().Import(prefix, 3, std::span(pages).subspan(3)), absl::OkStatus());
-  EXPECT_EQ(one.engine().Find(prefix)->tokens, pages.size() * 16);
+  EXPECT_EQ(one.engine().Find(prefix).tokens, pages.size() * 16);
   const Answer answer = one.Generate(request);
   EXPECT_EQ(answer, reference_[0]);
   EXPECT_GE(answer.usage.cached_tokens, pages.size() * 16 - 32);
