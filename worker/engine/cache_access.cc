@@ -104,18 +104,11 @@ absl::Status CacheAccess::Import(const HashedTokens& prefix, int first,
   if (first > 0 && !store_.FindPage(hashes, tokens, first - 1)) {
     return absl::ResourceExhaustedError("the KV pools no longer hold the earlier pages");
   }
-  for (int index = first; const std::string& bytes : pages) {
-    RETURN_IF_ERROR(transfer_.Check(bytes));
-    if (const std::optional<int> page = store_.FindPage(hashes, tokens, index)) {
-      store_.SetKept(*page, true);
-    } else {
-      const absl::StatusOr<bool> fits = transfer_.Import(hashes, tokens, index, bytes);
-      if (!fits.ok()) return GroupFailure(fits.status());
-      if (!*fits) return absl::ResourceExhaustedError("the prefix cache has no room for the pages");
-    }
-    ++index;
-  }
-  return absl::OkStatus();
+  for (const std::string& bytes : pages) RETURN_IF_ERROR(transfer_.Check(bytes));
+  const absl::StatusOr<bool> fits = transfer_.Import(hashes, tokens, first, pages);
+  if (!fits.ok()) return GroupFailure(fits.status());
+  return *fits ? absl::OkStatus()
+               : absl::ResourceExhaustedError("the prefix cache has no room for the pages");
 }
 
 }  // namespace longleaf

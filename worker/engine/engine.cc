@@ -17,7 +17,8 @@ HashedTokens Hash(const Prefix& prefix, const EngineInfo& info) {
 
 }  // namespace
 
-// Other threads touch only `mailbox`, `info`, `last_id` and the group's Abort.
+// Other threads touch only `info` and what follows it, the group's Abort and, under the group's
+// mutex, the cache's Find and Forget.
 struct Engine::Loop {
   using Predicate = absl::FunctionRef<bool(const Sequence&)>;
 
@@ -36,6 +37,17 @@ struct Engine::Loop {
   const EngineInfo info = cache.Describe();
   Mailbox mailbox{options.max_queue};
   std::atomic<RequestId> last_id = 0;
+  std::atomic<uint64_t> rounds = 0;  // Twice the loop's, and odd while it waits for mail.
+
+  Mailbox::Mail TakeMail(bool idle) {
+    const absl::Time deadline = idle ? scheduler.NextDeadline() : absl::InfinitePast();
+    const Unlock unlock(group->books_mutex());
+    ++rounds;
+    Mailbox::Mail mail = mailbox.Take(deadline);
+    ++rounds;
+    if (idle) steps.EndPhase(std::nullopt);
+    return mail;
+  }
 
   void Deliver(std::vector<Step::Outcome> outcomes, double seconds) {
     if (on_step) on_step(seconds);
@@ -61,10 +73,10 @@ struct Engine::Loop {
   }
 
   void Publish() {
-    scheduler.Report(stats);
+    FairShare waiting = scheduler.Report(stats);
     group->Report(stats);
     cache.Report(stats);
-    mailbox.Publish(stats);
+    mailbox.Publish(stats, std::move(waiting));
   }
 };
 
@@ -79,10 +91,9 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(Rank& leader, std::vector
 absl::Status Engine::Run(const std::function<void(double)>& on_step) {
   Loop& loop = *loop_;
   loop.on_step = on_step;
+  const absl::MutexLock lock(&loop.group->books_mutex());
   for (bool idle = true;;) {
-    Mailbox::Mail mail =
-        loop.mailbox.Take(idle ? loop.scheduler.NextDeadline() : absl::InfinitePast());
-    if (idle) loop.steps.EndPhase(std::nullopt);
+    Mailbox::Mail mail = loop.TakeMail(idle);
     for (auto& sequence : mail.arrivals) loop.scheduler.Add(std::move(sequence));
     for (const Mailbox::Task& task : mail.tasks) task();
     if (!mail.closed.ok()) {
@@ -131,17 +142,16 @@ void Engine::SetPaused(RequestId id, bool paused) {
   loop_->mailbox.Post(pause).IgnoreError();
 }
 
-absl::StatusOr<Residency> Engine::Find(const Prefix& prefix) {
+Residency Engine::Find(const Prefix& prefix) {
   const HashedTokens hashed = Hash(prefix, info());
-  return loop_->mailbox.Ask([&] { return absl::StatusOr<Residency>(loop_->cache.Find(hashed)); });
+  const absl::MutexLock lock(&loop_->group->books_mutex());
+  return loop_->cache.Find(hashed);
 }
 
-absl::Status Engine::Forget(const Prefix& prefix) {
+void Engine::Forget(const Prefix& prefix) {
   const HashedTokens hashed = Hash(prefix, info());
-  return loop_->mailbox.Ask([&] {
-    loop_->cache.Forget(hashed);
-    return absl::OkStatus();
-  });
+  const absl::MutexLock lock(&loop_->group->books_mutex());
+  loop_->cache.Forget(hashed);
 }
 
 absl::StatusOr<std::vector<std::string>> Engine::Export(const Prefix& prefix, int first,
@@ -162,5 +172,11 @@ absl::Status Engine::Import(const Prefix& prefix, int first, std::span<const std
 
 const EngineInfo& Engine::info() const { return loop_->info; }
 EngineStats Engine::stats() const { return loop_->mailbox.stats(); }
+
+std::optional<uint64_t> Engine::heartbeat() const {
+  const uint64_t rounds = loop_->rounds;
+  if (rounds % 2 == 1) return std::nullopt;
+  return rounds + loop_->group->leader().layers_launched();
+}
 
 }  // namespace longleaf

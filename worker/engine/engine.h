@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -45,11 +46,14 @@ class Engine {
   // A paused request takes no steps, and is the first to give up its pages.
   void SetPaused(RequestId id, bool paused);
 
-  // These wait for the current step to end, so a listener must not call them.
+  // A listener must not call the next four. These two do not wait for the device.
 
-  absl::StatusOr<Residency> Find(const Prefix& prefix);
+  Residency Find(const Prefix& prefix);
   // Undoes Request::keep.
-  absl::Status Forget(const Prefix& prefix);
+  void Forget(const Prefix& prefix);
+
+  // These two wait for the current step to end.
+
   // The bytes of up to `count` pages from page `first` on; fewer where the cache holds fewer. They
   // do not depend on the number of ranks, and suit any engine with the same Rank::kv_signature.
   absl::StatusOr<std::vector<std::string>> Export(const Prefix& prefix, int first, int count);
@@ -59,6 +63,8 @@ class Engine {
 
   const EngineInfo& info() const;
   EngineStats stats() const;
+  // Changes at least with each layer that is launched, and is empty while there is nothing to do.
+  std::optional<uint64_t> heartbeat() const;
 
  private:
   struct Loop;

@@ -9,6 +9,18 @@
 
 namespace longleaf {
 
+// Lets go of a mutex for as long as it lives.
+class Unlock {
+ public:
+  explicit Unlock(absl::Mutex& mutex) : mutex_(mutex) { mutex_.Unlock(); }
+  Unlock(const Unlock&) = delete;
+  Unlock& operator=(const Unlock&) = delete;
+  ~Unlock() { mutex_.Lock(); }
+
+ private:
+  absl::Mutex& mutex_;
+};
+
 // The ranks of a group, as their leader drives them.
 class RankGroup {
  public:
@@ -16,6 +28,9 @@ class RankGroup {
                                                          std::vector<Link*> followers);
 
   Rank& leader() const { return leader_; }
+  // The engine's thread holds this, except while it is idle or in Launch or Collect. So other
+  // threads can look at the page store during a long step.
+  absl::Mutex& books_mutex() { return books_mutex_; }
   RankMembership& membership() const { return *membership_; }
   std::span<const Sampled> sampled() const { return membership_->runner->sampled(); }
 
@@ -43,6 +58,7 @@ class RankGroup {
   Rank& leader_;
   std::vector<Link*> followers_;
   KvLayout layout_;
+  absl::Mutex books_mutex_;
   std::unique_ptr<RankMembership> membership_;
   // Of the last plan launched.
   bool overlapped_ = false;

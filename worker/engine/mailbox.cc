@@ -7,11 +7,11 @@ namespace longleaf {
 absl::Status Mailbox::Deliver(std::unique_ptr<Sequence> sequence) {
   const absl::MutexLock lock(&mutex_);
   if (!mail_.closed.ok()) return absl::UnavailableError(mail_.closed.message());
-  // Every request passes through the queue, so even the smallest has one place.
-  if (Waiting() >= std::max(1, max_queue_)) {
-    return absl::ResourceExhaustedError(
-        Cat("the queue is full with ", Waiting(), " waiting; retry later or raise --max-queue"));
+  if (!waiting_.Admits(sequence->request.tenant, max_queue_)) {
+    return absl::ResourceExhaustedError(Cat("the queue is full with ", waiting_.total(),
+                                            " waiting; retry later or raise --max-queue"));
   }
+  waiting_.Add(sequence->request.tenant, +1);
   mail_.arrivals.push_back(std::move(sequence));
   return absl::OkStatus();
 }
@@ -31,7 +31,7 @@ void Mailbox::Close(const absl::Status& reason) {
 EngineStats Mailbox::stats() const {
   const absl::MutexLock lock(&mutex_);
   EngineStats stats = stats_;
-  stats.waiting = Waiting();
+  stats.waiting = waiting_.total();
   return stats;
 }
 
@@ -43,15 +43,14 @@ Mailbox::Mail Mailbox::Take(absl::Time deadline) {
   if (deadline != absl::InfinitePast()) {
     mutex_.AwaitWithDeadline(absl::Condition(+has_mail, &mail_), deadline);
   }
-  stats_.waiting = Waiting();
   return std::exchange(mail_, {.closed = mail_.closed});
 }
 
-void Mailbox::Publish(const EngineStats& stats) {
+void Mailbox::Publish(const EngineStats& stats, FairShare waiting) {
   const absl::MutexLock lock(&mutex_);
   stats_ = stats;
+  waiting_ = std::move(waiting);
+  for (const auto& sequence : mail_.arrivals) waiting_.Add(sequence->request.tenant, +1);
 }
-
-int Mailbox::Waiting() const { return stats_.waiting + static_cast<int>(mail_.arrivals.size()); }
 
 }  // namespace longleaf

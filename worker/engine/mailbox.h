@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
+#include "base/fair_share.h"
 #include "worker/engine/sequence.h"
 
 namespace longleaf {
@@ -41,16 +42,15 @@ class Mailbox {
 
   // If there is no mail, waits for some until `deadline`.
   Mail Take(absl::Time deadline);
-  // `stats` counts every arrival taken so far.
-  void Publish(const EngineStats& stats);
+  // These count every arrival taken so far.
+  void Publish(const EngineStats& stats, FairShare waiting);
 
  private:
-  int Waiting() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-
   const int max_queue_;
   mutable absl::Mutex mutex_;
   Mail mail_ ABSL_GUARDED_BY(mutex_);
   EngineStats stats_ ABSL_GUARDED_BY(mutex_);
+  FairShare waiting_ ABSL_GUARDED_BY(mutex_);  // Arrivals included.
 };
 
 }  // namespace longleaf

@@ -67,31 +67,47 @@ absl::Status PageTransfer::Check(std::string_view bytes) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> PageTransfer::Import(const HashChain& hashes, Tokens tokens, int index,
-                                          std::string_view bytes) {
+absl::StatusOr<bool> PageTransfer::Import(const HashChain& hashes, Tokens tokens, int first,
+                                          std::span<const std::string> pages) {
   const int pools = static_cast<int>(store_.pools().size());
-  std::array<bool, kMaxPools> present{};
-  for (int pool = 0; pool < pools; ++pool) present[pool] = bytes[pool] != 0;
-  const std::optional<int> page = store_.Adopt(hashes, tokens, index, present);
-  if (!page) return false;
+  std::vector<int> adopted;
+  bool fits = true;
+  for (int index = first; fits && index < first + std::ssize(pages); ++index) {
+    if (const std::optional<int> page = store_.FindPage(hashes, tokens, index)) {
+      store_.SetKept(*page, true);
+      continue;
+    }
+    std::array<bool, kMaxPools> present{};
+    for (int pool = 0; pool < pools; ++pool) present[pool] = pages[index - first][pool] != 0;
+    fits = store_.Adopt(hashes, tokens, index, present).has_value();
+    if (fits) adopted.push_back(index);
+  }
 
+  // Only now are their homes known: a later page may have pushed an earlier one off the device.
   StepPlan plan = planner_.Take();
-  plan.import_position = index * store_.page_tokens();
-  for (int pool = 0; pool < pools; ++pool) {
-    if (present[pool]) plan.pools[pool].imports = {store_.Ref(pool, *page)};
+  std::array<std::vector<std::string_view>, kMaxPools> sources;
+  for (const int index : adopted) {
+    const std::optional<int> page = store_.FindPage(hashes, tokens, index);
+    for (int pool = 0; page && pool < pools; ++pool) {
+      if (!store_.pools()[pool].HasHome(*page)) continue;
+      plan.pools[pool].imports.push_back({store_.Ref(pool, *page), index * store_.page_tokens()});
+      sources[pool].push_back(pages[index - first]);
+    }
+    fits &= page.has_value();
   }
   RETURN_IF_ERROR(group_.Run(std::move(plan), [&](int rank, StepPlan& own) {
     for (int pool = 0; pool < pools; ++pool) {
       std::vector<std::byte>& slices = own.pools[pool].import_bytes;
       slices.clear();
-      for (const auto& [offset, size] : pieces_[rank][pool]) {
-        const auto piece =
-            std::as_bytes(std::span(bytes).subspan(offset, present[pool] ? size : 0));
-        slices.insert(slices.end(), piece.begin(), piece.end());
+      for (const std::string_view bytes : sources[pool]) {
+        for (const auto& [offset, size] : pieces_[rank][pool]) {
+          const auto piece = std::as_bytes(std::span(bytes).subspan(offset, size));
+          slices.insert(slices.end(), piece.begin(), piece.end());
+        }
       }
     }
   }));
-  return true;
+  return fits;
 }
 
 }  // namespace longleaf

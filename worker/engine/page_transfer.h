@@ -21,9 +21,10 @@ class PageTransfer {
 
   // These fail only if the group does.
   absl::StatusOr<std::vector<std::string>> Export(std::span<const int> pages);
-  // `bytes` has passed Check. False if there is no room.
-  absl::StatusOr<bool> Import(const HashChain& hashes, Tokens tokens, int index,
-                              std::string_view bytes);
+  // In one step. The pages start at `first` and have passed Check; those that are cached already
+  // are only marked as kept. False if there was no room for all.
+  absl::StatusOr<bool> Import(const HashChain& hashes, Tokens tokens, int first,
+                              std::span<const std::string> pages);
 
   absl::Status Check(std::string_view bytes) const;
 

@@ -40,11 +40,13 @@ struct Request {
   int min_tokens = 0;                // Stop tokens are not drawn before this many.
   std::vector<int32_t> stop_tokens;  // Delivered, as the last token.
   Sampling sampling;
-  std::optional<int> logprobs;  // Asks for log-probabilities, with this many alternatives.
-  bool score_prompt = false;    // Also for the prompt, which then cannot hit the prefix cache.
-  std::string cache_salt;       // Requests share pages only under equal salts.
-  bool keep = false;            // A stored context: its pages are the last to be evicted.
-  int priority = 0;             // Lower goes first.
+  std::optional<int> logprobs;      // Asks for log-probabilities, with this many alternatives.
+  bool score_prompt = false;        // Also for the prompt, which then cannot hit the prefix cache.
+  std::string cache_salt;           // Requests share pages only under equal salts.
+  bool keep = false;                // A stored context: its pages are the last to be evicted.
+  std::string tenant;               // Tenants share places, rows and the queue evenly.
+  int priority = 0;                 // Lower goes first, among the tenant's own requests,
+  bool priority_is_global = false;  // or with this among everyone's.
   absl::Time deadline = absl::InfiniteFuture();
 };
 

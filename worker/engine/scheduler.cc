@@ -1,13 +1,15 @@
 #include "worker/engine/scheduler.h"
 
 #include <algorithm>
+#include <climits>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 
 namespace longleaf {
 namespace {
 
-// More would only share the same rows, and each would finish later.
+// For each tenant. More would only share the same rows, and each would finish later.
 constexpr int kLongPromptsAtOnce = 2;
 
 bool Runs(const Sequence& sequence) { return sequence.state >= 0; }
@@ -24,8 +26,8 @@ bool WillShareNextPage(const Sequence& reader, const Sequence& waiter, int page_
 }  // namespace
 
 void Scheduler::Add(std::unique_ptr<Sequence> sequence) {
-  const auto place = std::ranges::upper_bound(sequences_, sequence->Order(), {}, &Sequence::Order);
-  sequences_.insert(place, std::move(sequence));
+  sequences_.push_back(std::move(sequence));
+  in_order_ = false;
 }
 
 Sequence* Scheduler::Find(RequestId id) const {
@@ -41,7 +43,7 @@ std::vector<std::unique_ptr<Sequence>> Scheduler::Remove(
     Evict(*sequence);
     removed.push_back(std::move(sequence));
   }
-  std::erase(sequences_, nullptr);
+  if (std::erase(sequences_, nullptr) > 0 && tenants_ > 1) in_order_ = false;
   return removed;
 }
 
@@ -51,10 +53,25 @@ Schedule Scheduler::Next() {
   for (const auto& sequence : sequences_) {
     if (sequence->ending) Evict(*sequence);
   }
+  if (!std::exchange(in_order_, true)) Reorder();
   ScheduleDecoding();
   Admit();
   SchedulePrompts();
   return {std::exchange(work_, {}), std::min(rows_left_, logit_rows_left_)};
+}
+
+void Scheduler::Reorder() {
+  std::ranges::sort(sequences_, {},
+                    [](const auto& each) { return std::pair(each->request.priority, each->id); });
+  absl::flat_hash_map<std::string_view, int> numbers;
+  std::vector<int> turns;
+  for (const auto& sequence : sequences_) {
+    sequence->tenant = numbers.try_emplace(sequence->request.tenant, numbers.size()).first->second;
+    turns.resize(numbers.size());
+    sequence->turn = turns[sequence->tenant]++;
+  }
+  tenants_ = static_cast<int>(numbers.size());
+  std::ranges::sort(sequences_, {}, &Sequence::Order);
 }
 
 void Scheduler::ScheduleDecoding() {
@@ -64,15 +81,18 @@ void Scheduler::ScheduleDecoding() {
 }
 
 void Scheduler::Admit() {
-  int long_prompts = 0;
-  int short_rows = 0;
+  struct Reading {
+    int long_prompts = 0;
+    int short_rows = 0;
+  };
+  std::vector<Reading> reading(tenants_);
   std::vector<const Sequence*> readers;  // Those with a whole page of known tokens to compute.
   const auto count = [&](const Sequence& sequence) {
     if (sequence.table.full < sequence.table.hashes.size()) readers.push_back(&sequence);
     if (sequence.gap() > limits_.rows) {
-      ++long_prompts;
+      ++reading[sequence.tenant].long_prompts;
     } else if (sequence.gap() > 1) {
-      short_rows += sequence.gap();
+      reading[sequence.tenant].short_rows += sequence.gap();
     }
   };
   for (const auto& sequence : sequences_) {
@@ -82,6 +102,7 @@ void Scheduler::Admit() {
   for (const auto& entry : sequences_) {
     Sequence& sequence = *entry;
     if (Runs(sequence) || sequence.paused || sequence.ending) continue;
+    const auto [long_prompts, short_rows] = reading[sequence.tenant];
     if (IsLong(sequence) ? long_prompts >= kLongPromptsAtOnce : short_rows >= limits_.rows)
       continue;
     const auto reads_for_it = [&](const Sequence* reader) {
@@ -90,7 +111,7 @@ void Scheduler::Admit() {
     if (store_.caches_prefixes() && std::ranges::any_of(readers, reads_for_it)) continue;
 
     while (!TryAdmit(sequence)) {
-      Sequence* victim = VictimFor(sequence, /*within_priority=*/false);
+      Sequence* victim = VictimForAdmitting(sequence);
       // Those behind must wait too, or they would take every page that comes free.
       if (victim == nullptr) return;
       Preempt(*victim);
@@ -130,25 +151,43 @@ bool Scheduler::TryAdmit(Sequence& sequence) {
   return true;
 }
 
-// The first in line is sure of half the rows, and the rest go to the shortest, so none starves.
+// Tenants get equal shares of the rows, and what one leaves goes to the others.
 void Scheduler::SchedulePrompts() {
+  struct Line {
+    int priority = INT_MAX;
+    int64_t rows = 0;
+    std::vector<Sequence*> prompts;
+  };
   absl::flat_hash_set<const Sequence*> decoding(work_.size());
   for (const Work& work : work_) decoding.insert(work.sequence);
-  std::vector<Sequence*> prompts;
+  std::vector<Line> lines(tenants_);
   for (const auto& sequence : sequences_) {
-    if (IsActive(*sequence) && !decoding.contains(sequence.get())) {
-      prompts.push_back(sequence.get());
-    }
+    if (!IsActive(*sequence) || decoding.contains(sequence.get())) continue;
+    Line& line = lines[sequence->tenant];
+    line.priority = std::min(line.priority, sequence->global_priority());
+    line.rows += sequence->gap();
+    line.prompts.push_back(sequence.get());
   }
-  if (prompts.empty()) return;
+  std::erase_if(lines, [](const Line& line) { return line.prompts.empty(); });
+  std::ranges::sort(lines, {},
+                    [](const Line& line) { return std::pair(line.priority, line.rows); });
+  for (auto line = lines.begin(); line != lines.end(); ++line) {
+    const auto peers = std::ranges::count(line, lines.end(), line->priority, &Line::priority);
+    ScheduleOwnPrompts(line->prompts, CeilDiv(rows_left_, static_cast<int>(peers)));
+  }
+}
+
+// The first in line is sure of half the rows, and the rest go to the shortest, so none starves.
+void Scheduler::ScheduleOwnPrompts(std::span<Sequence*> prompts, int rows) {
+  const int others_rows = rows_left_ - rows;
   const Sequence* first = prompts.front();
-  int promised = Grant(*first, CeilDiv(rows_left_, 2));
+  int promised = Grant(*first, CeilDiv(rows, 2));
   std::ranges::stable_sort(prompts, {}, [](const Sequence* sequence) {
     return std::pair(sequence->request.priority, sequence->gap());
   });
   for (Sequence* sequence : prompts) {
     if (sequence == first) promised = 0;
-    if (Runs(*sequence)) Spend(*sequence, Grant(*sequence, rows_left_ - promised));
+    if (Runs(*sequence)) Spend(*sequence, Grant(*sequence, rows_left_ - others_rows - promised));
   }
 }
 
@@ -168,23 +207,33 @@ void Scheduler::Spend(Sequence& sequence, int rows) {
 bool Scheduler::ReserveOrPreempt(Sequence& sequence, int slots) {
   while (!store_.Reserve(sequence.table, slots)) {
     // With nobody behind it to give way, it waits for those ahead, who will preempt it if need be.
-    Sequence* victim = VictimFor(sequence, /*within_priority=*/true);
+    Sequence* victim = FindVictim([&](auto& other) { return other.Order() > sequence.Order(); });
     if (victim == nullptr) return false;
     Preempt(*victim);
   }
   return true;
 }
 
-Sequence* Scheduler::VictimFor(const Sequence& sequence, bool within_priority) const {
+Sequence* Scheduler::FindVictim(absl::FunctionRef<bool(const Sequence&)> yields) const {
   Sequence* victim = nullptr;
   for (const auto& other : sequences_) {
     if (!Runs(*other)) continue;
-    const bool yields = within_priority ? other->Order() > sequence.Order()
-                                        : other->request.priority > sequence.request.priority;
     if (other->paused) return other.get();
-    if (yields) victim = other.get();
+    if (yields(*other)) victim = other.get();
   }
   return victim;
+}
+
+// A tenant gives up a place only if it then still has as many as the newcomer's, so that two never
+// take one back and forth.
+Sequence* Scheduler::VictimForAdmitting(const Sequence& sequence) const {
+  std::vector<int> places(tenants_);
+  for (const auto& other : sequences_) places[other->tenant] += Runs(*other) ? 1 : 0;
+  return FindVictim([&](const Sequence& other) {
+    if (other.tenant == sequence.tenant) return other.request.priority > sequence.request.priority;
+    return other.global_priority() > sequence.global_priority() ||
+           (other.Order() > sequence.Order() && places[other.tenant] > places[sequence.tenant] + 1);
+  });
 }
 
 void Scheduler::Preempt(Sequence& sequence) {
@@ -206,19 +255,22 @@ absl::Time Scheduler::NextDeadline() const {
   return next;
 }
 
-void Scheduler::Report(EngineStats& stats) const {
+FairShare Scheduler::Report(EngineStats& stats) const {
+  FairShare waiting;
   stats.running = states_.used();
-  stats.waiting = 0;
   stats.pending_tokens = 0;
   for (const auto& sequence : sequences_) {
     if (sequence->ending) continue;
-    stats.waiting += Runs(*sequence) ? 0 : 1;
+    // One that is paused waits for its client, and not for us.
+    if (!Runs(*sequence) && !sequence->paused) waiting.Add(sequence->request.tenant, +1);
     stats.pending_tokens += sequence->gap() - 1;
   }
+  stats.waiting = waiting.total();
   stats.kv_usage = store_.Pressure();
   stats.preemptions = preemptions_;
   stats.prefix_queries = prefix_queries_;
   stats.prefix_hits = prefix_hits_;
+  return waiting;
 }
 
 }  // namespace longleaf

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "base/fair_share.h"
 #include "worker/engine/sequence.h"
 #include "worker/engine/stats.h"
 
@@ -40,23 +42,27 @@ class Scheduler {
   Schedule Next();
 
   absl::Time NextDeadline() const;
-  // Fills in the queues' part.
-  void Report(EngineStats& stats) const;
+  // Fills in the queues' part, and returns who is waiting.
+  FairShare Report(EngineStats& stats) const;
 
  private:
   // Waiting and running ones together, by Sequence::Order. One runs while it has a state.
   using Sequences = std::vector<std::unique_ptr<Sequence>>;
 
+  void Reorder();
   void ScheduleDecoding();
   void Admit();
   // Whether more than a step of it is missing from the prefix cache.
   bool IsLong(const Sequence& sequence) const;
   bool TryAdmit(Sequence& sequence);
   void SchedulePrompts();
+  void ScheduleOwnPrompts(std::span<Sequence*> prompts, int rows);
   int Grant(const Sequence& sequence, int most) const;
   bool ReserveOrPreempt(Sequence& sequence, int slots);
-  // The running sequence that should give way to `sequence`, if any.
-  Sequence* VictimFor(const Sequence& sequence, bool within_priority) const;
+  // The running sequence that should give way, if any: one that is paused, or else the last in line
+  // that `yields`.
+  Sequence* FindVictim(absl::FunctionRef<bool(const Sequence&)> yields) const;
+  Sequence* VictimForAdmitting(const Sequence& sequence) const;
   void Preempt(Sequence& sequence);
   void Evict(Sequence& sequence);
   void Spend(Sequence& sequence, int rows);
@@ -64,6 +70,8 @@ class Scheduler {
   PageStore& store_;
   StepLimits limits_;
   Sequences sequences_;
+  bool in_order_ = true;
+  int tenants_ = 0;
   FreeList states_;
   int64_t preemptions_ = 0;
   int64_t prefix_queries_ = 0;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "absl/time/clock.h"
@@ -35,8 +36,9 @@ struct Sequence {
   }
   // The last token is always computed, for its logits, and so are those still to be scored.
   Tokens Reusable() const { return tokens().first(Scores(scored) ? scored : known() - 1); }
-  // Lower goes first, and is preempted last.
-  std::pair<int, RequestId> Order() const { return {request.priority, id}; }
+  int global_priority() const { return request.priority_is_global ? request.priority : 0; }
+  // Lower goes first, and is preempted last. The tenants' lines are interleaved.
+  auto Order() const { return std::tuple(global_priority(), turn, id); }
 
   const RequestId id;
   // Its tokens grow by the output. While a step is in flight, the last may be a Row::Drawn.
@@ -46,6 +48,9 @@ struct Sequence {
   const int limit;  // Tokens at which it ends for length.
   LogitEdits edits;
   const absl::Time arrival = absl::Now();
+
+  int tenant = 0;  // The scheduler's number for request.tenant.
+  int turn = 0;    // Its place in the tenant's own line.
 
   PageTable table;
   int computed = 0;

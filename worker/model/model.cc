@@ -95,6 +95,7 @@ void Model::Forward(const Pass& pass) {
     delta = Project(pass.group, layer.attention_output, attended);
     backend_.AddAndNorm(residual, delta, Floats(layer.mlp_gain), spec_.epsilon, x);
     delta = FeedForward(pass, layer, x);
+    ++layers_launched_;
   }
 
   const Tensor logits = Logits(pass.pick_count);

@@ -1,6 +1,7 @@
 // The one forward pass.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <span>
 #include <vector>
@@ -38,6 +39,8 @@ class Model {
   // Queues the pass, after which rank 0 has the picked rows' logits.
   void Forward(const Pass& pass);
   Tensor Logits(int rows) const { return logits_.Rows({0, rows}); }
+  // A sign of life during a long pass. Any thread may call.
+  uint64_t layers_launched() const { return layers_launched_; }
 
  private:
   Model(ModelSpec spec, Weights weights, Backend& backend)
@@ -56,6 +59,7 @@ class Model {
   ModelSpec spec_;
   Weights weights_;
   Backend& backend_;
+  std::atomic<uint64_t> layers_launched_ = 0;
   std::vector<Buffer> memory_;
   Tensor residual_;
   Tensor delta_;

@@ -93,10 +93,8 @@ absl::StatusOr<std::unique_ptr<RankMembership>> Rank::Join(const Exchange& excha
   auto membership = std::make_unique<RankMembership>();
   ASSIGN_OR_RETURN(membership->group, backend_->Connect({index_, options_.ranks, exchange,
                                                          options_.address, options_.share_memory}));
-  {
-    const absl::MutexLock lock(&mutex_);
-    group_ = membership->group;
-  }
+  SetGroup(membership->group.get());
+  membership->abortable = {nullptr, [this](void* /*nothing*/) { SetGroup(nullptr); }};
   if (draft_.model != nullptr) RETURN_IF_ERROR(StartDrafting(*membership));
   ASSIGN_OR_RETURN(const KvBudget budget, AgreeOnBudget(exchange));
   ASSIGN_OR_RETURN(membership->memory, PlanMemory(setup(), budget, options_.max_running));
@@ -147,21 +145,23 @@ absl::Status Rank::StartDrafting(RankMembership& membership) {
 }
 
 absl::Status Rank::Follow(Link& leader) {
-  absl::Status reason = RunPlans(leader);
+  const auto membership = Join(FollowerExchange(leader, options_.ranks));
+  const absl::Status reason =
+      membership.ok() ? RunPlans(leader, **membership) : membership.status();
+  // Before the group is left, which may wait for NCCL.
   leader.Close(reason);
+  Abort(reason);
   return reason;
 }
 
-absl::Status Rank::RunPlans(Link& leader) {
-  ASSIGN_OR_RETURN(const std::unique_ptr<RankMembership> membership,
-                   Join(FollowerExchange(leader, options_.ranks)));
-  Runner& runner = *membership->runner;
+absl::Status Rank::RunPlans(Link& leader, RankMembership& membership) const {
+  Runner& runner = *membership.runner;
   StepPlan last_pass;
   Ticket last_ticket = runner.Mark();
   const auto step = [&]() -> absl::Status {
     ASSIGN_OR_RETURN(const std::string message, leader.Receive());
     ASSIGN_OR_RETURN(StepPlan plan, DecodePlan(message));
-    RETURN_IF_ERROR(CheckPlan(plan, last_pass, setup(), membership->memory));
+    RETURN_IF_ERROR(CheckPlan(plan, last_pass, setup(), membership.memory));
     RETURN_IF_ERROR(runner.Launch(plan));
     // Waiting is how a rank notices its own failures, so it waits whenever the leader may.
     const Ticket before = std::exchange(last_ticket, runner.Mark());
@@ -172,13 +172,21 @@ absl::Status Rank::RunPlans(Link& leader) {
   };
   absl::Status status;
   while (status.ok()) status = step();
-  membership->group->Abort(status);
   return status;
 }
 
 void Rank::Abort(const absl::Status& reason) {
   const absl::MutexLock lock(&mutex_);
-  if (const std::shared_ptr<Collective> group = group_.lock()) group->Abort(reason);
+  if (group_ != nullptr) group_->Abort(reason);
+}
+
+void Rank::SetGroup(Collective* group) {
+  const absl::MutexLock lock(&mutex_);
+  group_ = group;
+}
+
+uint64_t Rank::layers_launched() const {
+  return target_.model->layers_launched() + (draft_.model ? draft_.model->layers_launched() : 0);
 }
 
 Settings Rank::model_settings() const {

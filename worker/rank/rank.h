@@ -21,7 +21,8 @@ struct LoadedModel {
 // A rank's part in one group. Destroying it leaves the group.
 struct RankMembership {
   MemoryPlan memory;
-  std::shared_ptr<Collective> group;
+  std::unique_ptr<Collective> group;
+  std::shared_ptr<void> abortable;  // While this lives, Rank::Abort reaches the group.
   std::unique_ptr<Runner> runner;
 
   // Only on a leader with a draft model, which it runs alone.
@@ -57,6 +58,8 @@ class Rank {
   // Such as "avx512-bf16". Exact groups with equal paths give equal bits.
   std::string kernel_path() const { return backend_->info().kernel_path; }
   bool exact() const { return backend_->info().exact; }
+  // By both models, so far. Any thread may call.
+  uint64_t layers_launched() const;
   int doubling_rows() const { return backend_->info().doubling_rows; }
   // Names the model settings, the kernel path and the build.
   std::string kv_signature() const;
@@ -67,7 +70,8 @@ class Rank {
   absl::StatusOr<LoadedModel> LoadModel(const WorkerOptions& options, int rank);
   absl::StatusOr<KvBudget> AgreeOnBudget(const Exchange& exchange);
   absl::Status StartDrafting(RankMembership& membership);
-  absl::Status RunPlans(Link& leader);
+  absl::Status RunPlans(Link& leader, RankMembership& membership) const;
+  void SetGroup(Collective* group);
 
   WorkerOptions options_;
   int index_;
@@ -76,7 +80,7 @@ class Rank {
   LoadedModel draft_;
 
   absl::Mutex mutex_;
-  std::weak_ptr<Collective> group_ ABSL_GUARDED_BY(mutex_);
+  Collective* group_ ABSL_GUARDED_BY(mutex_) = nullptr;
 };
 
 }  // namespace longleaf

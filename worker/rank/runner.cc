@@ -96,10 +96,12 @@ absl::Status Runner::Maintain(const StepPlan& plan, int pool) {
     exported_.resize(exported_.size() + page_bytes);
     kv.Export(page, std::as_writable_bytes(std::span(exported_)).last(page_bytes));
   }
-  for (const PageRef page : pages.imports) {
-    if (pages.import_bytes.size() != page_bytes)
-      return InvalidArgument("a page has the wrong size");
-    kv.Import(page, plan.import_position, pages.import_bytes);
+  if (pages.import_bytes.size() != pages.imports.size() * page_bytes) {
+    return InvalidArgument("a page has the wrong size");
+  }
+  for (size_t i = 0; i < pages.imports.size(); ++i) {
+    kv.Import(pages.imports[i].page, pages.imports[i].first_position,
+              std::span(pages.import_bytes).subspan(i * page_bytes, page_bytes));
   }
   if (!pages.background_copies.empty()) kv.CopyInBackground(pages.background_copies);
   return absl::OkStatus();

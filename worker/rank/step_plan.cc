@@ -16,7 +16,6 @@ void Transfer(Plan& plan, Codec& codec) {
   codec.Array(plan.filled_pages);
   codec.Array(plan.segments);
   codec.Array(plan.picks);
-  codec.Value(plan.import_position);
   codec.Value(plan.table_entries);
   codec.Value(plan.overlapped);
   codec.Size(plan.pools, kMaxPools);
@@ -85,7 +84,7 @@ bool FitsPool(const PoolPlan& plan, const PoolSpec& pool, int page_ids, int tabl
          std::ranges::all_of(plan.background_copies, copy_fits) &&
          std::ranges::all_of(plan.table_edits, edit_fits) &&
          std::ranges::all_of(plan.exports, has_home) &&
-         std::ranges::all_of(plan.imports, has_home) && plan.imports.size() <= 1;
+         std::ranges::all_of(plan.imports, has_home, &ImportedPage::page);
 }
 
 bool SegmentsFit(const StepPlan& plan, const Setup& setup, const MemoryPlan& memory) {

@@ -13,13 +13,18 @@
 
 namespace longleaf {
 
+struct ImportedPage {
+  PageRef page;
+  int32_t first_position = 0;
+};
+
 struct PoolPlan {
   std::vector<PageCopy> copies;
   std::vector<PageCopy> background_copies;
   std::vector<PageTableEdit> table_edits;
   std::vector<PageRef> exports;
-  std::vector<PageRef> imports;         // At most one.
-  std::vector<std::byte> import_bytes;  // This rank's slices of it.
+  std::vector<ImportedPage> imports;
+  std::vector<std::byte> import_bytes;  // This rank's slices of each.
 };
 
 // The parts run in this order. A plan may have no rows.
@@ -29,7 +34,6 @@ struct StepPlan {
   std::vector<FilledPage> filled_pages;
 
   std::vector<PoolPlan> pools;
-  int32_t import_position = 0;
 
   int32_t table_entries = 0;  // See RankTables.
   std::vector<Segment> segments;

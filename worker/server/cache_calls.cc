@@ -9,7 +9,7 @@ namespace longleaf {
 namespace {
 
 // Pages move in batches of about this size. Each batch holds up one step.
-constexpr int64_t kBatchBytes = int64_t{16} << 20;
+constexpr int64_t kBatchBytes = int64_t{64} << 20;
 
 template <class Reactor>
 class CacheCall : public LoopCall<Reactor> {
@@ -19,11 +19,12 @@ class CacheCall : public LoopCall<Reactor> {
   // The first thing that the call does, if the group has an engine.
   virtual void Serve() = 0;
 
-  // Runs `errand` where it may wait. Back on the loop, a failure ends the call, and otherwise
-  // `then` goes on with it.
-  void Ask(std::function<absl::Status(Engine&)> errand, std::function<void()> then) {
-    this->desk_.errands.Post([this, self = this->shared_from_this(), engine = this->desk_.engine,
-                              errand = std::move(errand), then = std::move(then)] {
+  // Runs `errand` on a thread where it may wait. Back on the loop, a failure ends the call, and
+  // otherwise `then` goes on with it.
+  void Ask(TaskThread& thread, std::function<absl::Status(Engine&)> errand,
+           std::function<void()> then) {
+    thread.Post([this, self = this->shared_from_this(), engine = this->desk_.engine,
+                 errand = std::move(errand), then = std::move(then)] {
       this->Post([this, status = errand(*engine), then] {
         if (!status.ok()) return this->End(status);
         if (!this->ended_) then();
@@ -31,12 +32,13 @@ class CacheCall : public LoopCall<Reactor> {
     });
   }
 
-  void EndWithResidency(internal::Residency* reply) {
-    const auto find = [this](Engine& engine) -> absl::Status {
-      ASSIGN_OR_RETURN(residency_, engine.Find(prefix()));
+  void EndWithResidency(internal::Residency* reply, bool forget = false) {
+    const auto find = [this, forget](Engine& engine) {
+      if (forget) engine.Forget(prefix());
+      residency_ = engine.Find(prefix());
       return absl::OkStatus();
     };
-    Ask(find, [this, reply] {
+    Ask(this->desk_.lookups, find, [this, reply] {
       reply->set_tokens(residency_.tokens);
       reply->mutable_bytes()->set_device(residency_.device_bytes);
       reply->mutable_bytes()->set_host(residency_.host_bytes);
@@ -75,11 +77,7 @@ class FindCall final : public CacheCall<grpc::ServerUnaryReactor> {
   }
 
  private:
-  void Serve() override {
-    if (!forget_) return EndWithResidency(reply_);
-    Ask([this](Engine& engine) { return engine.Forget(prefix()); },
-        [this] { EndWithResidency(reply_); });
-  }
+  void Serve() override { EndWithResidency(reply_, forget_); }
 
   const bool forget_;
   internal::Residency* const reply_;
@@ -103,7 +101,7 @@ class ExportCall final : public CacheCall<grpc::ServerWriteReactor<internal::Pag
       ASSIGN_OR_RETURN(batch_, engine.Export(prefix(), next_page_, count));
       return absl::OkStatus();
     };
-    Ask(fetch, [this] {
+    Ask(desk_.errands, fetch, [this] {
       if (batch_.empty()) return End(absl::OkStatus());
       next_page_ += static_cast<int>(batch_.size());
       written_ = 0;
@@ -180,7 +178,9 @@ class ImportCall final : public CacheCall<grpc::ServerReadReactor<internal::Impo
 
   void Store(const std::function<void()>& then) {
     if (batch_.empty()) return then();
-    Ask([this](Engine& engine) { return engine.Import(prefix(), next_page_, batch_); },
+    Ask(
+        desk_.errands,
+        [this](Engine& engine) { return engine.Import(prefix(), next_page_, batch_); },
         [this, then] {
           next_page_ += static_cast<int>(batch_.size());
           batch_.clear();

@@ -35,6 +35,7 @@ struct Desk {
   std::string kv_signature;
   CallSet calls;       // Those that use the engine; all are interrupted before it goes.
   TaskThread errands;  // For the engine's calls that wait for a step.
+  TaskThread lookups;  // For those that do not, and must not queue behind them.
 };
 
 template <class Reactor>

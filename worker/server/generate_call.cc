@@ -43,7 +43,9 @@ Request ToRequest(const internal::SequenceRequest& from,
       .score_prompt = from.score_prompt(),
       .cache_salt = from.cache_salt(),
       .keep = from.keep(),
+      .tenant = from.tenant(),
       .priority = from.priority(),
+      .priority_is_global = from.priority_is_global(),
       .deadline = unlimited ? absl::InfiniteFuture() : absl::FromChrono(deadline),
   };
 }

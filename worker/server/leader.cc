@@ -124,6 +124,7 @@ class Leader final : public Member {
   void OnFormed(Engine& engine) {
     if (broken()) return engine.Stop(readiness());
     engine_ = &engine;
+    heartbeat_.reset();
     service_.Attach(engine);
     NoteFormed();
     SetReadiness(absl::OkStatus());
@@ -157,9 +158,21 @@ class Leader final : public Member {
   void Tick() override {
     const absl::Time now = absl::Now();
     if (drain_deadline_ && (service_.idle() || now >= *drain_deadline_)) Break(readiness());
+    if (engine_) WatchEngine(now);
     TryToForm();
     service_.Tick();
     if (now - announced_ >= kAnnouncePeriod) Announce(readiness());
+  }
+
+  // Pings cannot tell a hung engine, since gRPC's own threads answer them.
+  void WatchEngine(absl::Time now) {
+    const std::optional<uint64_t> heartbeat = engine_->heartbeat();
+    if (std::exchange(heartbeat_, heartbeat) != heartbeat || !heartbeat) last_beat_ = now;
+    const absl::Duration limit = member_.step_timeout;
+    if (limit == absl::ZeroDuration() || now - last_beat_ <= limit) return;
+    Break(
+        absl::UnavailableError(Cat("a step has made no progress for ", absl::FormatDuration(limit),
+                                   "; if one layer can take so long, raise --step-timeout")));
   }
 
   void OnReadiness(const absl::Status& readiness) override {
@@ -191,6 +204,8 @@ class Leader final : public Member {
   Links links_;
   Engine* engine_ = nullptr;
   std::optional<absl::Time> drain_deadline_;
+  std::optional<uint64_t> heartbeat_;
+  absl::Time last_beat_;
 
   absl::Time announced_;
 };

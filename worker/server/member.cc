@@ -31,9 +31,10 @@ void Member::Start(grpc::HealthCheckServiceInterface& health) {
     Load();
   });
   loop_.Repeat(kTick, [this] {
-    CheckDeadlines();
+    CheckReformDeadline();
     if (!ended_) Tick();
   });
+  abort_timer_.Repeat(kTick, [this] { CheckAbortDeadline(); });
 }
 
 void Member::Drain(absl::Duration grace) {
@@ -75,7 +76,6 @@ void Member::Break(const absl::Status& reason) {
   if (broken()) return;
   failure_ = reason;
   formed_ = false;
-  abort_deadline_ = absl::Now() + member_.abort_timeout;
   reform_deadline_ = std::min(reform_deadline_, absl::Now() + member_.reform_timeout);
   // Whoever waits for the member reports a fault that ends it.
   if (!leaving()) {
@@ -84,12 +84,19 @@ void Member::Break(const absl::Status& reason) {
   // To everyone else it is a reason to go elsewhere, whatever it is here.
   const absl::Status unavailable = absl::UnavailableError(reason.message());
   SetReadiness(unavailable);
+  {
+    const absl::MutexLock lock(&mutex_);
+    abort_deadline_ = absl::Now() + member_.abort_timeout;
+  }
   Abort(unavailable);
 }
 
 void Member::EndTerm() {
   in_term_ = false;
-  abort_deadline_ = absl::InfiniteFuture();
+  {
+    const absl::MutexLock lock(&mutex_);
+    abort_deadline_ = absl::InfiniteFuture();
+  }
   if (leaving()) End();
 }
 
@@ -112,14 +119,16 @@ void Member::SetReadiness(const absl::Status& readiness) {
   was_ready_ |= readiness.ok();
 }
 
-void Member::CheckDeadlines() {
-  const absl::Time now = absl::Now();
-  if (now > abort_deadline_) {
-    Log(Severity::kError, "exiting, since a step goes on after its group was aborted",
-        {{"group", member_.group}, {"reason", failure_}});
-    std::_Exit(EXIT_FAILURE);
-  }
-  if (now > reform_deadline_ && !leaving()) {
+void Member::CheckAbortDeadline() {
+  const absl::MutexLock lock(&mutex_);
+  if (absl::Now() <= abort_deadline_) return;
+  Log(Severity::kError, "exiting, since a step goes on after its group was aborted",
+      {{"group", member_.group}, {"reason", readiness_}});
+  std::_Exit(EXIT_FAILURE);
+}
+
+void Member::CheckReformDeadline() {
+  if (absl::Now() > reform_deadline_ && !leaving()) {
     Leave(absl::UnavailableError(Cat("the group did not form again within ",
                                      absl::FormatDuration(member_.reform_timeout), ": ",
                                      readiness_.message())));

@@ -68,14 +68,14 @@ class Member {
   TaskThread loop_;
 
  private:
-  void CheckDeadlines();
+  void CheckReformDeadline();
+  void CheckAbortDeadline();
   void End();
 
   grpc::HealthCheckServiceInterface* health_ = nullptr;
   bool in_term_ = false;
   bool formed_ = false;
   absl::Status failure_;
-  absl::Time abort_deadline_ = absl::InfiniteFuture();
   absl::Time reform_deadline_ = absl::InfiniteFuture();
   std::optional<absl::Status> outcome_;
 
@@ -84,6 +84,9 @@ class Member {
   absl::Status readiness_ = absl::UnavailableError("starting");
   bool was_ready_ = false;
   bool ended_ = false;
+  absl::Time abort_deadline_ = absl::InfiniteFuture();
+
+  TaskThread abort_timer_;  // Its own thread, since an abort itself may block the loop.
 };
 
 // Rank 0, and with no MemberOptions::rank all the others too. Registers its services.

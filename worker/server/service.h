@@ -24,7 +24,10 @@ class WorkerService final : public internal::Worker::CallbackService {
   // Interrupts the calls that use the engine. It may be destroyed after FinishErrands.
   void Detach(const absl::Status& reason);
   // Waits, so not on the loop.
-  void FinishErrands() { desk_.errands.Flush(); }
+  void FinishErrands() {
+    desk_.errands.Flush();
+    desk_.lookups.Flush();
+  }
   bool idle() const { return desk_.calls.empty(); }
 
   // Tells the watchers, if the load has changed or they have not heard for a while.

@@ -45,6 +45,7 @@ Worker::Worker(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
 Worker::~Worker() {
   parts_->member->Drain(absl::ZeroDuration());
   parts_->member->Wait().IgnoreError();
+  parts_->running.listener.reset();
   // The calls that this cancels need the loop to end them.
   parts_->running.server->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
   parts_->member->StopLoop();

@@ -31,6 +31,9 @@ struct MemberOptions {
   absl::Duration drain_grace = absl::Seconds(20);
   // How long a group that has once formed may stay broken before this process gives up.
   absl::Duration reform_timeout = absl::Minutes(10);
+  // How long the engine may show no sign of life while it has work, before its group is aborted.
+  // Each layer of a pass is one. Zero is for ever.
+  absl::Duration step_timeout = absl::Minutes(5);
   // How long a step may go on after its group was aborted. Then the process exits with status 1,
   // since a thread that is stuck cannot be ended in any other way.
   absl::Duration abort_timeout = absl::Minutes(2);

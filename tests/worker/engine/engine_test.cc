@@ -87,6 +87,46 @@ TEST(Engine, CancellationDeadlinesAndAFullQueue) {
   EXPECT_EQ(group.engine().stats().kv_usage, 0);
 }
 
+TEST(Engine, AFullQueueRefusesOnlyTenantsThatHaveTheirShareOfIt) {
+  WorkerOptions options = Endless();
+  options.max_running = 1;
+  options.max_queue = 6;
+  TestGroup group(options);
+  Pending running(group.engine(), kEndless);
+  running.started.get_future().wait();
+  const auto admitted = [&](const char* tenant) {
+    Request request = kEndless;
+    request.tenant = tenant;
+    int count = 0;
+    while (group.engine().Submit(request, [](const Update& /*update*/) {}).ok()) ++count;
+    return count;
+  };
+  EXPECT_EQ(admitted("first"), 6);
+  EXPECT_EQ(admitted("second"), 3);
+  EXPECT_EQ(admitted("third"), 2);
+  group.engine().Cancel(running.id);
+  running.End();
+}
+
+TEST(Engine, ImportsMorePagesAtOnceThanTheDeviceHolds) {
+  const Request request{.tokens = RandomTokens(200, 1), .max_tokens = 4, .logprobs = 0};
+  WorkerOptions options = TinyOptions();
+  options.attention = {true, 16, 16, 32, 2};
+  TestGroup roomy(options);
+  const Answer expected = roomy.Generate(request);
+  const std::vector<std::string> pages = *roomy.engine().Export({request.tokens}, 0, 12);
+
+  options.max_context = 256;
+  options.device_kv = 11 * kTinyPageBytes;
+  options.host_kv = 20 * kTinyPageBytes;
+  TestGroup tight(options);
+  ASSERT_EQ(tight.engine().Import({request.tokens}, 0, pages), absl::OkStatus());
+  EXPECT_GT(tight.engine().Find({request.tokens}).host_bytes, 0);
+  const Answer answer = tight.Generate(request);
+  EXPECT_EQ(answer.usage.cached_tokens, 192);
+  EXPECT_EQ(answer, expected);
+}
+
 TEST(Engine, PausedAndLessUrgentSequencesGiveWay) {
   WorkerOptions options = Endless();
   options.max_running = 1;
@@ -121,9 +161,9 @@ TEST(Engine, KeptPagesOutlastCachedOnesButNotRunningRequests) {
   const std::vector<int32_t> context = RandomTokens(64, 1);
   group.Generate({.tokens = context, .keep = true});
   for (int seed = 2; seed < 8; ++seed) group.Generate({.tokens = RandomTokens(80, seed)});
-  EXPECT_EQ(group.engine().Find({context})->tokens, 64);
+  EXPECT_EQ(group.engine().Find({context}).tokens, 64);
   EXPECT_EQ(group.Generate({.tokens = RandomTokens(128, 9)}).finish, Finish::kLength);
-  EXPECT_EQ(group.engine().Find({context})->tokens, 32);
+  EXPECT_EQ(group.engine().Find({context}).tokens, 32);
 }
 
 TEST(Engine, MoreRanksThanKvHeadsNeverSamplePadding) {

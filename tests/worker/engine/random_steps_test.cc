@@ -110,6 +110,7 @@ class Simulation {
       : spec_(spec),
         limits_(limits),
         store_({&spec_, 1}, spec.Capacity() + 8, seed % 4 != 0),
+        tenants_(1 + seed / 10),
         random_(seed),
         counts_(counts) {}
 
@@ -146,6 +147,8 @@ class Simulation {
         .max_tokens = Below(40), .score_prompt = Below(6) == 0, .priority = Below(3) / 2};
     request.tokens.assign(1 + Below(room - request.max_tokens), Below(2));
     request.tokens[Below(request.tokens.size())] = Below(kVocabulary);
+    request.tenant = std::string(Below(tenants_), 't');
+    request.priority_is_global = request.tenant.size() == 2;
     if (Below(2) == 0) request.stop_tokens = {Below(kVocabulary)};
     clients_[++last_id_] = {request};
     scheduler_.Add(std::make_unique<Sequence>(last_id_, request, nullptr, info));
@@ -218,6 +221,7 @@ class Simulation {
   std::optional<Step> next_;
   std::map<RequestId, Client> clients_;
   RequestId last_id_ = 0;
+  const int tenants_;
   std::mt19937 random_;
   Counts& counts_;
 };

@@ -9,18 +9,23 @@
 namespace longleaf {
 namespace {
 
+using ::testing::AllOf;
+using ::testing::Each;
 using ::testing::ElementsAre;
+using ::testing::Gt;
+using ::testing::Key;
 using ::testing::Pair;
+using ::testing::SizeIs;
 
 // Steps with no model: every sequence generates token 0.
 class SchedulerTest : public ::testing::Test {
  protected:
-  void Add(int length) {
+  void Add(int length, Request request = {}) {
     const EngineInfo info{.max_sequence = 1600, .page_tokens = 16};
     ++last_id_;
-    scheduler_.Add(std::make_unique<Sequence>(
-        last_id_, Request{.tokens = RandomTokens(length, last_id_), .max_tokens = 1000}, nullptr,
-        info));
+    request.tokens = RandomTokens(length, last_id_);
+    request.max_tokens = 1000;
+    scheduler_.Add(std::make_unique<Sequence>(last_id_, std::move(request), nullptr, info));
   }
 
   std::map<RequestId, int> Step() {
@@ -78,6 +83,45 @@ TEST_F(SchedulerTest, TheNewestGivesWayWhenPagesRunOut) {
   scheduler_.Report(stats);
   EXPECT_EQ(stats.preemptions, 1);
   EXPECT_EQ(stats.waiting, 1);
+}
+
+TEST_F(SchedulerTest, TenantsEndUpWithEqualPlacesWhateverPriorityTheyAskFor) {
+  for (int i = 0; i < 100; ++i) Add(2, {.tenant = "flood", .priority = -1});
+  EXPECT_EQ(Step().size(), 8);
+  for (int i = 0; i < 100; ++i) Add(2, {.tenant = "late"});
+  Step();
+  for (int step = 0; step < 3; ++step) {
+    EXPECT_THAT(Step(), ElementsAre(Key(1), Key(2), Key(3), Key(4), Key(101), Key(102), Key(103),
+                                    Key(104)));
+  }
+}
+
+TEST_F(SchedulerTest, TenantsShareTheRowsForPrompts) {
+  for (int i = 0; i < 5; ++i) Add(200, {.tenant = "flood"});
+  Step();
+  Add(300, {.tenant = "long"});
+  Add(4, {.tenant = "short"});
+  EXPECT_THAT(Step(), ElementsAre(Pair(1, 30), Pair(6, 30), Pair(7, 4)));
+}
+
+TEST_F(SchedulerTest, AGlobalPriorityGoesBeforeOtherTenants) {
+  for (int i = 0; i < 8; ++i) Add(2, {.tenant = "ordinary"});
+  Step();
+  for (int i = 0; i < 8; ++i)
+    Add(2, {.tenant = "granted", .priority = -1, .priority_is_global = true});
+  Step();
+  EXPECT_THAT(Step(), AllOf(SizeIs(8), Each(Key(Gt(8)))));
+}
+
+TEST_F(SchedulerTest, PausedSequencesDoNotCountAsWaiting) {
+  for (int i = 0; i < 20; ++i) {
+    Add(2);
+    Step();
+    scheduler_.Find(last_id_)->paused = true;
+  }
+  EngineStats stats;
+  EXPECT_EQ(scheduler_.Report(stats).total(), 0);
+  EXPECT_EQ(stats.preemptions, 12);
 }
 
 }  // namespace
