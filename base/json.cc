@@ -6,6 +6,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "base/file.h"
+#include "base/json_allowance.h"
 #include "base/status.h"
 
 namespace longleaf {
@@ -15,6 +16,8 @@ namespace {
 // searches an ordered object from its start for every key, which is quadratic.
 class TreeBuilder final : public Json::json_sax_t {
  public:
+  explicit TreeBuilder(int64_t& allowance) : allowance_(allowance) {}
+
   Json root;
   std::string error;
 
@@ -23,7 +26,7 @@ class TreeBuilder final : public Json::json_sax_t {
   bool number_integer(int64_t value) override { return Add(value); }
   bool number_unsigned(uint64_t value) override { return Add(value); }
   bool number_float(double value, const std::string& /*text*/) override { return Add(value); }
-  bool string(std::string& value) override { return Add(std::move(value)); }
+  bool string(std::string& value) override { return Charge(kHeapCost) && Add(std::move(value)); }
   bool binary(Json::binary_t& /*value*/) override { return false; }
   bool start_object(size_t /*size*/) override { return Open(); }
   bool start_array(size_t /*size*/) override { return Open(); }
@@ -36,7 +39,7 @@ class TreeBuilder final : public Json::json_sax_t {
       level.values.emplace_back();
     }
     level.slot = entry->second;
-    return true;
+    return Charge(1 + kHeapCost);
   }
 
   bool end_array() override { return Add(Close().values); }
@@ -68,13 +71,22 @@ class TreeBuilder final : public Json::json_sax_t {
     size_t slot = 0;  // Of the last key.
   };
 
+  // Of an element that takes a block of memory, beyond the 1 of its place in the tree.
+  static constexpr int kHeapCost = 3;
+
+  bool Charge(int cost) {
+    if ((allowance_ -= cost) >= 0) return true;
+    error = "too many elements for a request of its size";
+    return false;
+  }
+
   bool Open() {
     if (levels_.size() == kMaxJsonDepth) {
       error = Cat("nested more than ", kMaxJsonDepth, " levels deep");
       return false;
     }
     levels_.emplace_back();
-    return true;
+    return Charge(kHeapCost);
   }
 
   Level Close() {
@@ -91,19 +103,27 @@ class TreeBuilder final : public Json::json_sax_t {
     } else {
       level.values[level.slot] = std::move(value);
     }
-    return true;
+    return Charge(1);
   }
 
+  int64_t& allowance_;
   std::vector<Level> levels_;
 };
+
+absl::StatusOr<Json> Build(std::string_view text, int64_t& allowance) {
+  TreeBuilder builder(allowance);
+  if (!Json::sax_parse(text, &builder)) return InvalidArgument("invalid JSON: ", builder.error);
+  return std::move(builder.root);
+}
 
 }  // namespace
 
 absl::StatusOr<Json> ParseJson(std::string_view text) {
-  TreeBuilder builder;
-  if (!Json::sax_parse(text, &builder)) return InvalidArgument("invalid JSON: ", builder.error);
-  return std::move(builder.root);
+  int64_t allowance = INT64_MAX;
+  return Build(text, allowance);
 }
+
+absl::StatusOr<Json> JsonAllowance::Parse(std::string_view text) { return Build(text, left_); }
 
 absl::StatusOr<Json> ReadJsonFile(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const std::string text, ReadTextFile(path));

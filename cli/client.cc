@@ -28,7 +28,9 @@ absl::StatusOr<std::string> ReadKey(const ClientOptions& options) {
   ASSIGN_OR_RETURN(const std::string text, ReadTextFile(options.api_key_file, kMaxKeyFileBytes));
   for (absl::string_view line : absl::StrSplit(text, '\n')) {
     line = absl::StripAsciiWhitespace(line);
-    if (!line.empty() && line.front() != '#') return std::string(line);
+    // A server's file may name grants after the key.
+    if (!line.empty() && line.front() != '#')
+      return std::string(line.substr(0, line.find_first_of(" \t")));
   }
   return InvalidArgument(options.api_key_file.string(), " holds no key");
 }

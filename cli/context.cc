@@ -40,6 +40,13 @@ std::string FormatTime(int64_t unix_seconds) {
   return absl::FormatTime("%F %T", absl::FromUnixSeconds(unix_seconds), absl::LocalTimeZone());
 }
 
+void PrintWarnings(const v1::Context& context) {
+  const std::string name = context.name().empty() ? "a damaged context" : context.name();
+  for (const std::string& warning : context.warnings()) {
+    std::cerr << "longleaf: warning: " << Printable(Cat(name, ": ", warning)) << '\n';
+  }
+}
+
 void PrintContexts(const std::vector<v1::Context>& contexts) {
   Table table = {{"NAME", "TOKENS", "RESIDENT", "DEVICE", "HOST", "SAVED", "UPDATED", "EXPIRES"}};
   for (const v1::Context& context : contexts) {
@@ -49,6 +56,7 @@ void PrintContexts(const std::vector<v1::Context>& contexts) {
                      FormatTime(context.update_time()), FormatTime(context.expire_time())});
   }
   PrintTable(table);
+  for (const v1::Context& context : contexts) PrintWarnings(context);
 }
 
 absl::Status Report(const ContextArguments& arguments, const v1::Context& context) {
@@ -59,9 +67,6 @@ absl::Status Report(const ContextArguments& arguments, const v1::Context& contex
 absl::Status ReportChange(const Client& client, const ContextArguments& arguments,
                           const absl::StatusOr<v1::Context>& changed) {
   RETURN_IF_ERROR(changed.status());
-  for (const std::string& warning : changed->warnings()) {
-    std::cerr << "longleaf: warning: " << Printable(warning) << '\n';
-  }
   // A change's reply does not say what is in memory.
   v1::GetContextRequest request;
   request.set_name(changed->name());

@@ -65,8 +65,12 @@ absl::Status Node::StartCoordinator() {
   for (const auto& worker : workers_) settings.membership.local.push_back(worker->channel());
   settings.membership.tls = options_.member.tls;
   ASSIGN_OR_RETURN(coordinator_, Coordinator::Create(std::move(settings), *registry_));
-  GrpcServerOptions server{.tls = options_.tls};
-  if (options_.listens()) server.address = JoinHostPort(options_.http.host, *options_.grpc_port);
+  const HttpOptions& http = options_.http;
+  GrpcServerOptions server{
+      .tls = options_.tls,
+      .connections = {http.max_connections, absl::FromChrono(http.idle_timeout)},
+      .stall_timeout = absl::FromChrono(http.stall_timeout)};
+  if (options_.listens()) server.address = JoinHostPort(http.host, *options_.grpc_port);
   ASSIGN_OR_RETURN(grpc_, GrpcServer::Start(*coordinator_, server));
   return absl::OkStatus();
 }
@@ -74,8 +78,12 @@ absl::Status Node::StartCoordinator() {
 absl::Status Node::StartHttp() {
   std::vector<Route> routes;
   if (coordinator_) routes = OpenAiRoutes(*coordinator_);
-  for (Route& probe :
-       ProbeRoutes([this] { return readiness(); }, {registry_.get(), worker_metrics_.get()})) {
+  std::map<std::string, std::string> labels;
+  // vLLM's dashboards filter on it.
+  if (options_.coordinator.metrics_prefix == "vllm:")
+    labels["model_name"] = options_.coordinator.model_name;
+  for (Route& probe : ProbeRoutes([this] { return readiness(); },
+                                  {registry_.get(), worker_metrics_.get()}, labels)) {
     routes.push_back(std::move(probe));
   }
   ASSIGN_OR_RETURN(http_, HttpServer::Start(options_.http, std::move(routes)));

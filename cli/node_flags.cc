@@ -160,12 +160,13 @@ std::vector<Flag> FrontFlags(NodeOptions& options) {
       {"tls-cert", Path(options.tls.certificate), "PEM chain: serve gRPC and HTTP over TLS"},
       {"tls-key", Path(options.tls.key), "Its PEM key"},
       {"max-requests", Integer(coordinator.max_requests, 1), "In progress before more are refused"},
-      {"max-connections", Integer(http.max_connections, 1), "Open HTTP connections"},
+      {"max-connections", Integer(http.max_connections, 1), "Open connections, on each port"},
       {"max-body", Size(http.max_body_bytes), "The largest HTTP body"},
-      {"idle-timeout", Timeout(http.idle_timeout), "Closes an HTTP connection with no request"},
+      {"idle-timeout", Timeout(http.idle_timeout), "Closes a connection with no request"},
       {"request-timeout", Timeout(http.request_timeout),
        "For an HTTP request to arrive in full, plus 1s for each 64KiB"},
-      {"stall-timeout", Timeout(http.stall_timeout), "Drops an HTTP client that reads nothing"},
+      {"stall-timeout", Timeout(http.stall_timeout),
+       "Drops a client that reads nothing, or over gRPC sends nothing"},
       {"failover-wait", Duration(coordinator.failover_wait),
        "How long a stream whose group is lost waits for another"},
       {"max-group-losses", Integer(coordinator.max_group_losses, 1),
@@ -260,6 +261,9 @@ void AddNodeFlags(NodeOptions& options, Command& command) {
   }
   if (options.has_workers()) {
     command.Add("Compute", ComputeFlags(options));
+    command.Add("Compute",
+                {{"step-timeout", Duration(options.member.step_timeout),
+                  "A group whose step makes no progress for this long is aborted; 0 is never"}});
     command.Add("Capacity", CapacityFlags(options.worker));
     command.Add("Attention", AttentionFlags(options.worker.attention));
     command.Add("Speculative decoding", DraftFlags(options));

@@ -1,12 +1,13 @@
 add_subdirectory(text)
-longleaf_library(longleaf_call SOURCES call.cc DEPS longleaf_base longleaf_proto_longleaf absl::cord)
+longleaf_library(longleaf_call SOURCES call.cc wire.cc
+  DEPS longleaf_base longleaf_proto_longleaf absl::cord)
 add_subdirectory(http)
 longleaf_library(longleaf_generation
-  SOURCES access.cc admission.cc affinity.cc answer.cc executor.cc failover.cc generation.cc job.cc
-          leader.cc metrics.cc prompter.cc router.cc
+  SOURCES access.cc admission.cc affinity.cc answer.cc executor.cc failover.cc fair_executor.cc
+          generation.cc job.cc leader.cc metrics.cc prompter.cc router.cc
   DEPS longleaf_call longleaf_channel longleaf_chat longleaf_grpc_worker longleaf_protocol
        longleaf_tokenizer PkgConfig::crypto PkgConfig::prometheus PkgConfig::xxhash)
 add_subdirectory(contexts)
 longleaf_library(longleaf_coordinator SOURCES coordinator.cc membership.cc DEPS longleaf_contexts)
-longleaf_library(longleaf_grpc_server SOURCES grpc_server.cc
+longleaf_library(longleaf_grpc_server SOURCES grpc_call.cc grpc_server.cc
   DEPS longleaf_coordinator longleaf_grpc_longleaf)

@@ -47,13 +47,17 @@ absl::StatusOr<ApiKeys> ApiKeys::Load(const std::vector<std::string>& given,
   int number = 0;
   for (const absl::string_view line : absl::StrSplit(text, '\n')) {
     ++number;
-    const std::string_view key = StdView(absl::StripAsciiWhitespace(line));
-    if (key.empty() || key.starts_with('#')) continue;
-    if (!std::ranges::all_of(key, absl::ascii_isgraph)) {
+    const std::vector<std::string> words =
+        absl::StrSplit(line, absl::ByAnyChar(" \t"), absl::SkipEmpty());
+    if (words.empty() || words[0].starts_with('#')) continue;
+    const bool privileged = words.size() == 2 && words[1] == "priority";
+    if ((words.size() > 1 && !privileged) || !std::ranges::all_of(words[0], absl::ascii_isgraph)) {
       return InvalidArgument(file.string(), ", line ", number,
-                             ": a key must be printable ASCII with no spaces, one a line");
+                             ": a key must be printable ASCII with no spaces, one a line, and only "
+                             "the word priority may follow it");
     }
-    keys.digests_.push_back(Digest(key));
+    keys.digests_.push_back(Digest(words[0]));
+    if (privileged) keys.privileged_.insert(keys.digests_.back());
   }
   if (keys.digests_.size() == given.size()) {
     return InvalidArgument(file.string(), " has no key; write one a line");

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,9 +23,12 @@ class ApiKeys {
 
   // The time taken does not depend on which key matches, or on how nearly.
   absl::StatusOr<std::string> Authenticate(std::string_view authorization) const;
+  // Whether the key's line ends with the word "priority".
+  bool GrantsPriority(const std::string& tenant) const { return privileged_.contains(tenant); }
 
  private:
   std::vector<std::string> digests_;
+  std::set<std::string> privileged_;
 };
 
 // SHA-256 in hexadecimal: safe as a file name, and nobody can aim at another's.

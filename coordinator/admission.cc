@@ -14,17 +14,19 @@ absl::Status Draining() {
 
 }  // namespace
 
-absl::StatusOr<Admission::Ticket> Admission::Admit(Abort abort) {
+absl::StatusOr<Admission::Ticket> Admission::Admit(const std::string& tenant, Abort abort) {
   const absl::MutexLock lock(&mutex_);
   if (closed_) return Draining();
-  if (std::ssize(calls_) >= limit_) {
+  if (!shares_.Admits(tenant, limit_)) {
     return WithRetryHint(absl::ResourceExhaustedError(
                              Cat("the server has ", limit_, " calls in progress; try again later")),
                          absl::Seconds(1));
   }
   const auto call = calls_.insert(calls_.end(), std::move(abort));
-  return Ticket(&*call, [this, call](void*) {
+  shares_.Add(tenant, +1);
+  return Ticket(&*call, [this, call, tenant](void*) {
     const absl::MutexLock lock(&mutex_);
+    shares_.Add(tenant, -1);
     calls_.erase(call);
   });
 }

@@ -3,10 +3,12 @@
 #include <functional>
 #include <list>
 #include <memory>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "base/fair_share.h"
 
 namespace longleaf {
 
@@ -20,8 +22,8 @@ class Admission {
 
   explicit Admission(int limit) : limit_(limit) {}
 
-  // RESOURCE_EXHAUSTED at the limit, and UNAVAILABLE once closed.
-  absl::StatusOr<Ticket> Admit(Abort abort);
+  // RESOURCE_EXHAUSTED at the limit for a tenant that has its share, and UNAVAILABLE once closed.
+  absl::StatusOr<Ticket> Admit(const std::string& tenant, Abort abort);
 
   void Close();
   // Blocks until no call is left, aborting those that outlast `grace`. Close first.
@@ -35,6 +37,7 @@ class Admission {
   const int limit_;
   mutable absl::Mutex mutex_;
   std::list<Abort> calls_;
+  FairShare shares_;
   bool closed_ = false;
 };
 

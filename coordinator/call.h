@@ -21,6 +21,8 @@ struct Caller {
   // W3C Trace Context; dropped if malformed.
   std::string traceparent;
   absl::Time deadline = absl::InfiniteFuture();
+  // Whether its requests' priority also counts against other tenants. The coordinator sets it.
+  bool has_global_priority = false;
 };
 
 // Called exactly once, on any thread, perhaps before the call that took it returns. It must not

@@ -2,8 +2,10 @@
 
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "coordinator/access.h"
 #include "coordinator/contexts/contexts.h"
+#include "coordinator/fair_executor.h"
 #include "coordinator/generation.h"
 #include "coordinator/limits.h"
 #include "coordinator/membership.h"
@@ -22,6 +24,12 @@ absl::StatusOr<v1::TokenizeResponse> TokenizeNow(const v1::TokenizeRequest& requ
   }
   ASSIGN_OR_RETURN(const Prompt prompt, prompter.Encode(Content::Of(request), {}));
   v1::TokenizeResponse response;
+  if (const size_t most = request.return_pieces() ? kMaxPieces : kMaxSequenceTokens;
+      prompt.tokens.size() > most) {
+    return InvalidField(Content::Of(request).field(), "has ", prompt.tokens.size(),
+                        " tokens; the limit is ", most,
+                        request.return_pieces() ? " when each is to be given as text" : "");
+  }
   response.mutable_ids()->Assign(prompt.tokens.begin(), prompt.tokens.end());
   if (!request.return_pieces()) return response;
   for (const int32_t id : prompt.tokens) {
@@ -67,22 +75,23 @@ struct Coordinator::Parts {
   }
 
   // Long prompts queue apart, so that they hold up no short one.
-  absl::StatusOr<Executor*> LaneFor(const google::protobuf::Message& request) {
+  absl::StatusOr<FairExecutor*> LaneFor(const google::protobuf::Message& request) {
     const size_t bytes = request.ByteSizeLong();
     if (bytes <= kMaxRequestBytes) return bytes < kLongRequestBytes ? &short_lane : &long_lane;
     return InvalidArgument("the request has ", bytes, " bytes; the limit is ", kMaxRequestBytes);
   }
 
   template <class Request, class Response>
-  void RunText(Request request, Done<Response> done,
+  void RunText(const Caller& caller, Request request, Done<Response> done,
                absl::StatusOr<Response> (*work)(const Request&, const Prompter&)) {
-    const absl::StatusOr<Executor*> lane = LaneFor(request);
+    const absl::StatusOr<FairExecutor*> lane = LaneFor(request);
     if (!lane.ok()) return done(lane.status());
-    const auto ticket = services.admission.Admit([](const absl::Status&) {});
+    const auto ticket = services.admission.Admit(caller.tenant, [](const absl::Status&) {});
     if (!ticket.ok()) return done(ticket.status());
-    (*lane)->Post([this, ticket, work, request = std::move(request), done = std::move(done)] {
-      done(work(request, services.prompter));
-    });
+    (*lane)->Post(caller.tenant,
+                  [this, ticket, work, request = std::move(request), done = std::move(done)] {
+                    done(work(request, services.prompter));
+                  });
   }
 
   absl::Status Prepare(const std::shared_ptr<Generation>& generation, const Caller& caller,
@@ -93,14 +102,14 @@ struct Coordinator::Parts {
     }
     request.set_model(name);
     RETURN_IF_ERROR(CheckRequest(request, services.prompter));
-    ASSIGN_OR_RETURN(Executor * lane, LaneFor(request));
+    ASSIGN_OR_RETURN(FairExecutor * lane, LaneFor(request));
     if (request.has_context()) {
       contexts->Prepare(caller, std::move(request), [generation](absl::StatusOr<Job> job) {
         generation->Start(std::move(job));
       });
       return absl::OkStatus();
     }
-    lane->Post([this, generation, caller, request = std::move(request)]() mutable {
+    lane->Post(caller.tenant, [this, generation, caller, request = std::move(request)]() mutable {
       if (!generation->wanted()) return;
       const JobSetting setting{services.prompter, services.router, caller,
                                CacheSalt(caller.tenant, request.cache_salt())};
@@ -117,8 +126,8 @@ struct Coordinator::Parts {
   std::function<void(bool)> listener;
   std::unique_ptr<Membership> membership;
   std::unique_ptr<Contexts> contexts;
-  Executor short_lane{2};
-  Executor long_lane{2};
+  FairExecutor short_lane{/*threads=*/4, /*threads_per_tenant=*/2};
+  FairExecutor long_lane{/*threads=*/4, /*threads_per_tenant=*/2};
 };
 
 Coordinator::Coordinator(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
@@ -148,6 +157,7 @@ absl::StatusOr<std::string> Coordinator::Authenticate(std::string_view authoriza
 std::shared_ptr<Stream<v1::GenerateResponse>> Coordinator::GenerateStream(
     Caller caller, v1::GenerateRequest request) {
   caller = Tidy(std::move(caller));
+  caller.has_global_priority = parts_->keys.GrantsPriority(caller.tenant);
   const std::shared_ptr<Generation> generation = Generation::Admit(parts_->services, caller);
   if (generation->wanted()) {
     const absl::Status status = parts_->Prepare(generation, caller, std::move(request));
@@ -163,12 +173,14 @@ std::shared_ptr<Call> Coordinator::Generate(Caller caller, v1::GenerateRequest r
   return stream;
 }
 
-void Coordinator::Tokenize(v1::TokenizeRequest request, Done<v1::TokenizeResponse> done) {
-  parts_->RunText(std::move(request), std::move(done), TokenizeNow);
+void Coordinator::Tokenize(const Caller& caller, v1::TokenizeRequest request,
+                           Done<v1::TokenizeResponse> done) {
+  parts_->RunText(caller, std::move(request), std::move(done), TokenizeNow);
 }
 
-void Coordinator::Detokenize(v1::DetokenizeRequest request, Done<v1::DetokenizeResponse> done) {
-  parts_->RunText(std::move(request), std::move(done), DetokenizeNow);
+void Coordinator::Detokenize(const Caller& caller, v1::DetokenizeRequest request,
+                             Done<v1::DetokenizeResponse> done) {
+  parts_->RunText(caller, std::move(request), std::move(done), DetokenizeNow);
 }
 
 v1::Model Coordinator::model() const {
@@ -208,9 +220,11 @@ void Coordinator::OnReadiness(std::function<void(bool)> listener) {
 }
 
 void Coordinator::Drain(absl::Duration grace) {
+  const absl::Time deadline = absl::Now() + grace;
   parts_->services.admission.Close();
   parts_->OnChange();
   parts_->services.admission.AwaitIdle(grace);
+  if (absl::Now() < deadline) parts_->contexts->SaveGrown(deadline);
 }
 
 }  // namespace longleaf

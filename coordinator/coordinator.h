@@ -46,8 +46,9 @@ class Coordinator {
   std::shared_ptr<Call> Generate(Caller caller, v1::GenerateRequest request,
                                  Done<v1::GenerateResponse> done);
 
-  void Tokenize(v1::TokenizeRequest request, Done<v1::TokenizeResponse> done);
-  void Detokenize(v1::DetokenizeRequest request, Done<v1::DetokenizeResponse> done);
+  void Tokenize(const Caller& caller, v1::TokenizeRequest request, Done<v1::TokenizeResponse> done);
+  void Detokenize(const Caller& caller, v1::DetokenizeRequest request,
+                  Done<v1::DetokenizeResponse> done);
 
   v1::Model model() const;
   v1::Cluster cluster() const;
@@ -61,7 +62,8 @@ class Coordinator {
   void OnReadiness(std::function<void(bool)> listener);
 
   // Turns unready and refuses new calls. Blocks until those in progress have ended, and ends any
-  // that outlast `grace` with UNAVAILABLE.
+  // that outlast `grace` with UNAVAILABLE. What is left of it goes to saving contexts that have
+  // grown.
   void Drain(absl::Duration grace);
 
  private:

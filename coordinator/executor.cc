@@ -4,10 +4,6 @@
 
 namespace longleaf {
 
-Executor::Executor(int threads) {
-  for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Work(); });
-}
-
 void Executor::Post(Task task) {
   absl::ReleasableMutexLock lock(&mutex_);
   if (stopping_) {
@@ -37,8 +33,7 @@ void Executor::Stop() {
     stopping_ = true;
     changed_.SignalAll();
   }
-  for (std::thread& thread : threads_) thread.join();
-  threads_.clear();
+  if (thread_.joinable()) thread_.join();
 }
 
 void Executor::Work() {

@@ -7,20 +7,19 @@
 #include <map>
 #include <thread>
 #include <utility>
-#include <vector>
 
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 
 namespace longleaf {
 
-// A few threads that run tasks in order of time.
+// A thread that runs tasks in order of time.
 class Executor {
  public:
   using Task = std::function<void()>;
   using Timer = std::pair<absl::Time, uint64_t>;
 
-  explicit Executor(int threads);
+  Executor() = default;
   ~Executor() { Stop(); }
 
   // After Stop, runs the task on the calling thread.
@@ -30,7 +29,7 @@ class Executor {
   // Does nothing if the task has begun.
   void Cancel(Timer timer);
 
-  // Runs the tasks from Post that remain, and joins the threads.
+  // Runs the tasks from Post that remain, and joins the thread.
   void Stop();
 
  private:
@@ -41,7 +40,7 @@ class Executor {
   std::map<Timer, Task> tasks_;
   uint64_t posted_ = 0;
   bool stopping_ = false;
-  std::vector<std::thread> threads_;
+  std::thread thread_{[this] { Work(); }};
 };
 
 // Runs tasks one at a time, on the thread that posts to it while it is idle. State that only a

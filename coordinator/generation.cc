@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "coordinator/access.h"
 #include "coordinator/limits.h"
 
 namespace longleaf {
@@ -49,7 +50,8 @@ std::shared_ptr<Generation> Generation::Admit(Services& services, Caller caller)
   const auto self = std::make_shared<Generation>(services, std::move(caller));
   self->for_client_ = true;
   self->Post([&] {  // Runs at once, as nobody else has the strand yet.
-    auto ticket = services.admission.Admit([self](absl::Status error) { self->Abort(error); });
+    auto ticket = services.admission.Admit(self->caller_.tenant,
+                                           [self](absl::Status error) { self->Abort(error); });
     if (!ticket.ok()) return self->End(ticket.status());
     self->ticket_ = *std::move(ticket);
     if (self->caller_.deadline == absl::InfiniteFuture()) return;
@@ -87,6 +89,8 @@ void Generation::Start(absl::StatusOr<Job> job) {
 
 void Generation::Begin(Job job) {
   job_ = std::move(job);
+  job_.sequence.set_tenant(CacheSalt(caller_.tenant));
+  job_.sequence.set_priority_is_global(caller_.has_global_priority);
   usage_.set_prompt_tokens(job_.prompt_length());
   unfinished_ = job_.choices();
   for (int index = 0; index < job_.choices(); ++index) {
@@ -243,6 +247,7 @@ void Generation::Measure(Leg& leg, int new_tokens) {
 
 void Generation::EndTry(Leg& leg) {
   if (leg.stream) std::exchange(leg.stream, nullptr)->Cancel();
+  if (leg.restoring) std::exchange(leg.restoring, nullptr)->Cancel();
   const internal::SequenceUsage usage = std::exchange(leg.usage, {});
   usage_.set_drafts(usage_.drafts() + usage.drafts());
   usage_.set_draft_tokens(usage_.draft_tokens() + usage.draft_tokens());
@@ -269,7 +274,17 @@ void Generation::Retry(Leg& leg, const absl::Status& error) {
       leg.failover.OnError(error, group.get(), under_way_ || leg.index > 0, absl::Now());
   if (!pause.ok()) return End(pause.status());
   services_.timers.PostAt(absl::Now() + *pause, [self = shared_from_this(), &leg] {
-    self->Post([self = self.get(), &leg] { self->Send(leg); });
+    self->Post([self = self.get(), &leg] { self->Resend(leg); });
+  });
+}
+
+void Generation::Resend(Leg& leg) {
+  if (ended_ || !job_.restore) return Send(leg);
+  leg.restoring = job_.restore([self = shared_from_this(), ticket = ticket_, &leg](GroupPtr group) {
+    self->Post([self = self.get(), &leg, group = std::move(group)] {
+      self->job_.preferred = group;
+      self->Send(leg);
+    });
   });
 }
 

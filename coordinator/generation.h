@@ -47,6 +47,7 @@ class Generation final : public Stream<v1::GenerateResponse>,
     // Of the present try.
     Placement placement;
     std::shared_ptr<Stream<internal::SequenceUpdate>> stream;
+    std::shared_ptr<Call> restoring;
     int max_tokens = 0;
     int scores = 0;
     internal::SequenceUsage usage;
@@ -68,6 +69,7 @@ class Generation final : public Stream<v1::GenerateResponse>,
   void TakeTokens(Leg& leg, const internal::SequenceUpdate& update);
   void Measure(Leg& leg, int new_tokens);
   void Retry(Leg& leg, const absl::Status& error);
+  void Resend(Leg& leg);
   void EndTry(Leg& leg);
   void Complete();
   void Deliver();

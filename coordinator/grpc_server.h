@@ -14,6 +14,9 @@ struct GrpcServerOptions {
   // "host:port"; port 0 takes a free one. Empty serves InProcessChannel alone.
   std::string address;
   TlsOptions tls;
+  ConnectionLimits connections;
+  // For a client that sends no next message, or takes none.
+  absl::Duration stall_timeout = absl::Minutes(10);
 };
 
 // Health needs no key. Its service "liveness" always serves; "", "readiness" and

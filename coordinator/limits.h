@@ -8,6 +8,9 @@ namespace longleaf {
 inline constexpr int kMaxRequestBytes = 64 << 20;
 inline constexpr size_t kMaxWholeAnswerBytes = size_t{120} << 20;
 inline constexpr size_t kMaxSequenceTokens = size_t{16} << 20;  // Also for n times a prompt.
+inline constexpr size_t kMaxPieces = size_t{1} << 20;  // Tokens, where each is given as text.
+// Strings, messages and other fields in a gRPC request; lists of numbers are counted apart.
+inline constexpr int kMaxRequestFields = 1 << 18;
 inline constexpr int kMaxChoices = 128;
 inline constexpr int kMaxAlternatives = 20;
 inline constexpr int kMaxStops = 64;

@@ -57,8 +57,8 @@ class Membership {
   std::map<std::string, absl::Status> resolved_;
   std::map<std::string, Watched> watched_;
   std::shared_ptr<Inbox> inbox_;
-  Executor events_{1};
-  Executor resolver_{1};  // Resolving can block for seconds.
+  Executor events_;
+  Executor resolver_;  // Resolving can block for seconds.
 };
 
 }  // namespace longleaf

@@ -49,6 +49,12 @@ CoordinatorMetrics::CoordinatorMetrics(prometheus::Registry& registry, const std
       migrations(Counters(registry, prefix + "request_migrations_total",
                           "Sequences that went on elsewhere after their group was lost.")
                      .Add({})),
+      context_disk_errors(Counters(registry, prefix + "context_disk_errors_total",
+                                   "Calls that failed because the context folder did.")
+                              .Add({})),
+      context_damage(Counters(registry, prefix + "context_damaged_reads_total",
+                              "Times a context's file was found damaged.")
+                         .Add({})),
       time_to_first_token(Seconds(registry, prefix + "time_to_first_token_seconds",
                                   "From a request's arrival to its first token.")),
       inter_token_latency(Seconds(registry, prefix + "inter_token_latency_seconds",

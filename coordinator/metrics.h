@@ -28,6 +28,8 @@ class CoordinatorMetrics {
   prometheus::Counter& prompt_tokens;
   prometheus::Counter& generation_tokens;
   prometheus::Counter& migrations;
+  prometheus::Counter& context_disk_errors;
+  prometheus::Counter& context_damage;
   prometheus::Histogram& time_to_first_token;
   prometheus::Histogram& inter_token_latency;
   prometheus::Histogram& request_latency;

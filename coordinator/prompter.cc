@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/json.h"
+#include "base/json_allowance.h"
 #include "coordinator/limits.h"
 #include "coordinator/text/optional_json.h"
 
@@ -82,8 +83,9 @@ Json ToJson(const v1::Message& message) {
   return json;
 }
 
-absl::StatusOr<Json> ParseObject(std::string_view text, std::string_view field) {
-  absl::StatusOr<Json> json = ParseJson(text);
+absl::StatusOr<Json> ParseObject(std::string_view text, std::string_view field,
+                                 JsonAllowance& allowance) {
+  absl::StatusOr<Json> json = allowance.Parse(text);
   if (!json.ok()) return WithField(json.status(), field);
   if (!json->is_object()) return InvalidField(field, "must be a JSON object");
   return json;
@@ -94,13 +96,13 @@ bool ForcesCall(const v1::Chat& chat) {
 }
 
 // Null if the model is to see none.
-absl::StatusOr<Json> ParseTools(const v1::Chat& chat) {
+absl::StatusOr<Json> ParseTools(const v1::Chat& chat, JsonAllowance& allowance) {
   constexpr std::string_view kField = "chat.tools_json";
   if (chat.tools_json_size() > kMaxTools) return InvalidField(kField, "at most ", kMaxTools);
   Json tools;
   bool has_required = chat.required_tool().empty();
   for (const std::string& text : chat.tools_json()) {
-    ASSIGN_OR_RETURN(Json tool, ParseObject(text, kField));
+    ASSIGN_OR_RETURN(Json tool, ParseObject(text, kField, allowance));
     const Json& name = Member(Member(tool, "function"), "name");
     if (!name.is_string()) return InvalidField(kField, "each tool needs a function with a name");
     has_required |= name == chat.required_tool();
@@ -122,14 +124,20 @@ absl::StatusOr<Chat> ToChat(const v1::Chat& given, bool awaits_reply) {
     return InvalidField("chat.messages", "at most ", kMaxMessages);
   }
   Chat chat{.messages = Json::array(), .continue_final_message = given.continue_final_message()};
+  JsonAllowance allowance(0);
   for (const v1::Message& message : given.messages()) {
     if (message.role().empty()) return InvalidField("chat.messages", "each message needs a role");
+    // The template parses them again, and decides what arguments that are not JSON mean.
+    for (const v1::ToolCall& call : message.tool_calls()) {
+      const absl::Status parsed = allowance.Parse(call.arguments_json()).status();
+      if (allowance.spent()) return WithField(parsed, "chat.messages");
+    }
     chat.messages.push_back(ToJson(message));
   }
-  ASSIGN_OR_RETURN(chat.tools, ParseTools(given));
+  ASSIGN_OR_RETURN(chat.tools, ParseTools(given, allowance));
   if (!given.template_kwargs_json().empty()) {
-    ASSIGN_OR_RETURN(chat.kwargs,
-                     ParseObject(given.template_kwargs_json(), "chat.template_kwargs_json"));
+    ASSIGN_OR_RETURN(chat.kwargs, ParseObject(given.template_kwargs_json(),
+                                              "chat.template_kwargs_json", allowance));
   }
   chat.add_generation_prompt = given.has_add_generation_prompt()
                                    ? given.add_generation_prompt()

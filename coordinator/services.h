@@ -16,7 +16,7 @@ struct Services {
   CoordinatorMetrics metrics;
   Router router;
   Admission admission;
-  Executor timers{1};  // Its tasks do not block.
+  Executor timers;  // Its tasks do not block.
 };
 
 }  // namespace longleaf

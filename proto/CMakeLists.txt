@@ -30,5 +30,5 @@ longleaf_proto(worker SERVICE DEPS longleaf_proto_sampling)
 longleaf_proto(rank SERVICE)
 
 longleaf_library(longleaf_protocol SOURCES protocol.cc DEPS longleaf_base PkgConfig::xxhash)
-longleaf_library(longleaf_channel SOURCES channel.cc
+longleaf_library(longleaf_channel SOURCES channel.cc listener.cc
   DEPS longleaf_base longleaf_proto_health ${GRPC_REFLECTION_LIBRARY} PkgConfig::grpc PkgConfig::crypto)

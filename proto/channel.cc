@@ -4,12 +4,14 @@
 #include <grpcpp/create_channel.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/security/credentials.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 #include <openssl/pem.h>
 
+#include <climits>
 #include <utility>
 #include <vector>
 
@@ -17,6 +19,7 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "proto/health.pb.h"
+#include "proto/listener.h"
 #include "proto/loopback.h"
 
 namespace longleaf {
@@ -25,6 +28,9 @@ namespace {
 // A status travels in a header, and gRPC drops a call whose headers pass 8 KiB. Escaping can
 // triple a message.
 constexpr size_t kMaxStatusBytes = 2048;
+constexpr int kHandshakeMilliseconds = 10'000;
+// For all messages that are on their way in or out of a public port, as over HTTP.
+constexpr size_t kBufferBytes = size_t{1} << 30;
 
 // Those that channels and servers share.
 std::vector<std::pair<const char*, int>> Arguments(Plane plane) {
@@ -141,26 +147,36 @@ std::shared_ptr<grpc::Channel> MakeInProcessChannel(grpc::Server& server) {
 }
 
 absl::StatusOr<RunningServer> StartServer(grpc::ServerBuilder& builder, const std::string& address,
-                                          const TlsOptions& tls, Plane plane) {
+                                          const TlsOptions& tls, Plane plane,
+                                          const ConnectionLimits& limits) {
   grpc::EnableDefaultHealthCheckService(true);
   grpc::health::v1::HealthCheckRequest::descriptor();  // Links the description, for reflection.
   // Builders have the plugin from the library's own initialiser; the call keeps it linked.
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   for (const auto& [name, value] : Arguments(plane)) builder.AddChannelArgument(name, value);
-  // Otherwise a second server would quietly take half of the first one's connections.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeMilliseconds);
+  const int64_t idle = std::min<int64_t>(absl::ToInt64Milliseconds(limits.idle), INT_MAX);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, static_cast<int>(idle));
+  // gRPC checks a message's size only once it has all of it.
+  if (plane == Plane::kPublic) builder.SetResourceQuota(grpc::ResourceQuota().Resize(kBufferBytes));
+  if (address.empty()) return RunningServer{builder.BuildAndStart()};
 
-  RunningServer running;
-  if (!address.empty()) {
-    ASSIGN_OR_RETURN(const auto credentials, ServerCredentials(tls, plane));
-    builder.AddListeningPort(address, credentials, &running.port);
+  ASSIGN_OR_RETURN(const auto credentials, ServerCredentials(tls, plane));
+  absl::StatusOr<std::unique_ptr<TcpListener>> bound = TcpListener::Bind(address);
+  if (!bound.ok()) {
+    return absl::UnavailableError(Cat("cannot listen on ", address, ": ", bound.status().message(),
+                                      "; choose another with --grpc-port or --host"));
   }
-  running.server = builder.BuildAndStart();
-  if (!running.server) {
-    return absl::UnavailableError(Cat("cannot listen on ", address,
-                                      ": the port is in use, or the host is not this machine; "
-                                      "choose another with --grpc-port or --host"));
-  }
+  const std::shared_ptr<TcpListener> listener = *std::move(bound);
+  using Acceptor = grpc::experimental::ExternalConnectionAcceptor;
+  const std::shared_ptr<Acceptor> acceptor = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials);
+  RunningServer running{builder.BuildAndStart(), listener, listener->port()};
+  if (!running.server) return absl::InternalError("gRPC cannot start; see --log-level debug");
+  listener->Start(limits.count, [acceptor](int socket, int connection) {
+    Acceptor::NewConnectionParameters parameters{socket, connection};
+    acceptor->HandleNewConnection(&parameters);
+  });
   return running;
 }
 

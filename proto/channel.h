@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 
 namespace grpc {
 class Channel;
@@ -51,15 +52,22 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> MakeChannel(const std::string& ta
 // Reaches `server` without a port.
 std::shared_ptr<grpc::Channel> MakeInProcessChannel(grpc::Server& server);
 
+struct ConnectionLimits {
+  size_t count = 10000;
+  absl::Duration idle = absl::InfiniteDuration();  // With no call.
+};
+
 struct RunningServer {
   std::unique_ptr<grpc::Server> server;
+  std::shared_ptr<void> listener;  // Drop it before the server shuts down.
   int port = 0;  // The one that was bound, also when the address asked for port 0.
 };
 
 // Starts the services registered with `builder`, with reflection and the standard health service
 // (Server::GetHealthCheckService). `address` is host:port, or empty for a server with no port.
 absl::StatusOr<RunningServer> StartServer(grpc::ServerBuilder& builder, const std::string& address,
-                                          const TlsOptions& tls, Plane plane);
+                                          const TlsOptions& tls, Plane plane,
+                                          const ConnectionLimits& limits = {});
 
 // Puts an IPv6 address in brackets.
 std::string JoinHostPort(const std::string& host, int port);

@@ -5,6 +5,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
+#include "base/log.h"
 #include "coordinator/contexts/pages.h"
 #include "coordinator/generation.h"
 
@@ -30,7 +31,7 @@ GroupPtr FindHolder(const std::vector<GroupPtr>& groups, const internal::Prefix&
   for (const GroupPtr& group : groups) {
     const auto answer = std::make_shared<std::promise<int>>();
     answers.push_back(answer->get_future());
-    group->leader.Find(prefix, absl::Now() + kPatience, [answer](const auto& residency) {
+    group->leader.Find(prefix, absl::Now() + kFindPatience, [answer](const auto& residency) {
       answer->set_value(residency.ok() ? residency->tokens() : 0);
     });
   }
@@ -61,7 +62,7 @@ void Keep(const Leader& leader, const internal::Prefix& prefix, int length) {
 
 }  // namespace
 
-internal::Residency ContextCache::Locate(const StoredContext& context) {
+ContextCache::Location ContextCache::Locate(const StoredContext& context) {
   Router& router = services_.router;
   GroupPtr group = router.Suggest(KeyOf(context), {}).value_or(nullptr);
   if (!group) return {};
@@ -79,7 +80,22 @@ internal::Residency ContextCache::Locate(const StoredContext& context) {
   }
   const int held = std::clamp(residency.tokens(), 0, prefix.tokens_size());
   router.Remember({std::span(context.tokens).first(held), prefix.cache_salt()}, *group);
-  return residency;
+  return {std::move(group), std::move(residency)};
+}
+
+absl::StatusOr<int> ContextCache::CheckSaved(const StoredContext& context,
+                                             const Group& group) const {
+  ASSIGN_OR_RETURN(ContextReader reader, ContextReader::Open(store_.KvFile(context.id())));
+  const internal::ContextHead& head = reader.decoder().head();
+  RETURN_IF_ERROR(CheckSignature(head, group));
+  return head.pages() * head.page_tokens();
+}
+
+void ContextCache::NoteTrouble(const absl::Status& status) {
+  if (!IsDiskError(status) && !absl::IsDataLoss(status)) return;
+  CoordinatorMetrics& metrics = services_.metrics;
+  (absl::IsDataLoss(status) ? metrics.context_damage : metrics.context_disk_errors).Increment();
+  Log(Severity::kError, "trouble in the context folder", {{"error", status}});
 }
 
 void ContextCache::Restore(const OperationPtr& operation, const ContextPtr& context,
@@ -97,10 +113,12 @@ void ContextCache::Restore(const OperationPtr& operation, const ContextPtr& cont
   if (!group || context->saved_bytes == 0 || !FirstMissingPage(*group, *context))
     return then(group);
 
-  transfers_.Post([this, operation, context, group, then] {
+  transfers_.Post(operation->owner(), [this, operation, context, group, then] {
     const absl::Status status = LoadSaved(*operation, *group, *context);
     if (!status.ok() && operation->Hold().ok()) {
-      operation->Warn(Cat("the saved KV cannot be used, so it is recomputed: ", status.message()));
+      NoteTrouble(status);
+      operation->Warn(context->head.name(),
+                      Cat("the saved KV cannot be used, so it is recomputed: ", status.message()));
     }
     then(group);
   });

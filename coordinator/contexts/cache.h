@@ -7,6 +7,7 @@
 
 #include "coordinator/contexts/operation.h"
 #include "coordinator/contexts/store.h"
+#include "coordinator/fair_executor.h"
 #include "coordinator/services.h"
 
 namespace longleaf {
@@ -18,11 +19,18 @@ using ContextPtr = std::shared_ptr<const StoredContext>;
 class ContextCache {
  public:
   // Long copies run on `transfers`. All three outlive the cache.
-  ContextCache(Services& services, ContextStore& store, Executor& transfers)
+  ContextCache(Services& services, ContextStore& store, FairExecutor& transfers)
       : services_(services), store_(store), transfers_(transfers) {}
 
+  struct Location {
+    GroupPtr group;  // Null if none is ready.
+    internal::Residency residency;
+  };
+
   // The most of the context that a group is found to hold. The router learns of it.
-  internal::Residency Locate(const StoredContext& context);
+  Location Locate(const StoredContext& context);
+  // The tokens that the context's saved KV has pages for; or why `group` cannot use it.
+  absl::StatusOr<int> CheckSaved(const StoredContext& context, const Group& group) const;
 
   // Chooses a group for the context, and gives it the saved KV that it lacks. `then` is called on
   // a thread that may block, with null if no group is ready.
@@ -35,6 +43,9 @@ class ContextCache {
   absl::StatusOr<int64_t> Save(Operation& operation, const Group& group,
                                const StoredContext& context);
 
+  // Logs and counts a failure of the disk or a damaged file, and ignores any other status.
+  void NoteTrouble(const absl::Status& status);
+
   // Lets the groups evict the pages of `gone`, apart from those that a stored context shares.
   void Release(const StoredContext& gone);
 
@@ -45,7 +56,7 @@ class ContextCache {
 
   Services& services_;
   ContextStore& store_;
-  Executor& transfers_;
+  FairExecutor& transfers_;
 
   absl::Mutex mutex_;
   std::set<std::string> loading_;  // Files, so that requests that come together load each once.

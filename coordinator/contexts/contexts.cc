@@ -18,17 +18,13 @@ ContextPtr Share(StoredContext context) {
   return std::make_shared<const StoredContext>(std::move(context));
 }
 
-void SetResidency(const internal::Residency& residency, v1::Context& context) {
-  context.set_resident_tokens(residency.tokens());
-  *context.mutable_resident_bytes() = residency.bytes();
-}
-
 }  // namespace
 
 struct Contexts::Parts {
   Parts(Services& services, std::unique_ptr<ContextStore> opened)
       : services(services), store(std::move(opened)) {}
   ~Parts() {
+    sweeper.Stop();
     chores.Stop();
     transfers.Stop();
   }
@@ -40,7 +36,8 @@ struct Contexts::Parts {
                 std::function<absl::Status(const OperationPtr&, const Done<T>&)> work) {
     const OperationPtr operation = Operation::Admit(services.admission, std::move(caller));
     const absl::StatusOr<Admission::Ticket> ticket = operation->Hold();
-    const Done<T> finish = [operation, ticket, done](absl::StatusOr<T> result) {
+    const Done<T> finish = [this, operation, ticket, done](absl::StatusOr<T> result) {
+      cache.NoteTrouble(result.status());
       operation->Cancel();
       done(std::move(result));
     };
@@ -48,7 +45,7 @@ struct Contexts::Parts {
       finish(ticket.status());
       return operation;
     }
-    chores.Post([operation, finish, work = std::move(work)] {
+    chores.Post(operation->owner(), [operation, finish, work = std::move(work)] {
       absl::Status status = operation->Hold().status();
       if (status.ok()) status = work(operation, finish);
       if (!status.ok()) finish(status);
@@ -82,6 +79,7 @@ struct Contexts::Parts {
     cache.Warm(operation, context, [operation, context, done](const auto& group) {
       if (!group.ok()) {
         operation->Warn(
+            context->head.name(),
             Cat("it is stored, and will be read on its next use: ", group.status().message()));
       }
       done(operation->Describe(*context));
@@ -96,14 +94,48 @@ struct Contexts::Parts {
     };
     job.sequence.set_keep(true);
     job.keep = [this, operation, joined](const Tokens& answer, const Done<v1::Context>& done) {
-      chores.Post([this, operation, whole = joined(answer), done] {
+      chores.Post(operation->owner(), [this, operation, whole = joined(answer), done] {
         const absl::StatusOr<StoredContext> after = editor.Replace(whole);
+        cache.NoteTrouble(after.status());
         after.ok() ? done(operation->Describe(*after)) : done(after.status());
       });
     };
-    job.discard = [this, joined](const Tokens& answer) {
-      chores.Post([this, whole = joined(answer)] { cache.Release(whole); });
+    job.discard = [this, operation, joined](const Tokens& answer) {
+      chores.Post(operation->owner(), [this, whole = joined(answer)] { cache.Release(whole); });
     };
+  }
+
+  // What a stream does when its group is lost.
+  void RestoreOnFailover(const Caller& caller, const ContextPtr& context, Job& job) {
+    job.restore = [this, caller, context](const std::function<void(GroupPtr)>& done) {
+      const auto operation = std::make_shared<Operation>(caller);
+      chores.Post(operation->owner(), [=, this] { cache.Restore(operation, context, done); });
+      return operation;
+    };
+  }
+
+  // With where its KV is, and whether what is saved of that could be used.
+  v1::Context Inspect(const Operation& operation, const StoredContext& context) {
+    v1::Context described = operation.Describe(context);
+    const auto [group, residency] = cache.Locate(context);
+    described.set_resident_tokens(residency.tokens());
+    *described.mutable_resident_bytes() = residency.bytes();
+    if (!group || context.saved_bytes == 0) return described;
+    if (const absl::Status saved = cache.CheckSaved(context, *group).status(); !saved.ok()) {
+      described.add_warnings(Cat("the saved KV cannot be used: ", saved.message()));
+    }
+    return described;
+  }
+
+  absl::Status SaveIfGrown(Operation& operation, const ContextId& id) {
+    ASSIGN_OR_RETURN(const StoredContext context, store->Read(id));
+    const auto [group, residency] = cache.Locate(context);
+    if (!group || residency.tokens() <= cache.CheckSaved(context, *group).value_or(0)) {
+      return absl::OkStatus();
+    }
+    ASSIGN_OR_RETURN(const int64_t bytes, cache.Save(operation, *group, context));
+    Log(Severity::kInfo, "context saved again", {{"context", id.name}, {"bytes", bytes}});
+    return absl::OkStatus();
   }
 
   void Sweep() {
@@ -111,14 +143,15 @@ struct Contexts::Parts {
       Log(Severity::kInfo, "context expired", {{"tokens", context.head.length()}});
       cache.Release(context);
     }
-    chores.PostAt(absl::Now() + kSweepInterval, [this] { Sweep(); });
+    sweeper.PostAt(absl::Now() + kSweepInterval, [this] { Sweep(); });
   }
 
   Services& services;
   const std::unique_ptr<ContextStore> store;
   // Apart, so that long copies hold up no small change.
-  Executor chores{4};
-  Executor transfers{4};
+  FairExecutor chores{/*threads=*/64, /*threads_per_tenant=*/4};
+  FairExecutor transfers{/*threads=*/16, /*threads_per_tenant=*/4};
+  Executor sweeper;
   ContextEditor editor{services, *store};
   ContextCache cache{services, *store, transfers};
 };
@@ -130,7 +163,7 @@ absl::StatusOr<std::unique_ptr<Contexts>> Contexts::Open(Services& services) {
   ASSIGN_OR_RETURN(auto store, ContextStore::Open(services.options.contexts,
                                                   services.prompter.tokenizer().Fingerprint()));
   auto parts = std::make_unique<Parts>(services, std::move(store));
-  parts->chores.Post([parts = parts.get()] { parts->Sweep(); });
+  parts->sweeper.PostAt(absl::Now(), [parts = parts.get()] { parts->Sweep(); });
   return std::unique_ptr<Contexts>(new Contexts(std::move(parts)));
 }
 
@@ -170,8 +203,7 @@ Contexts::CallPtr Contexts::Get(Caller caller, v1::GetContextRequest request,
   const auto work =
       [this, request = std::move(request)](Operation& operation) -> absl::StatusOr<v1::Context> {
     ASSIGN_OR_RETURN(const StoredContext context, parts_->editor.Read(operation, request.name()));
-    v1::Context described = operation.Describe(context);
-    SetResidency(parts_->cache.Locate(context), described);
+    v1::Context described = parts_->Inspect(operation, context);
     if (request.return_token_ids()) {
       described.mutable_token_ids()->Assign(context.tokens.begin(), context.tokens.end());
     }
@@ -187,14 +219,17 @@ Contexts::CallPtr Contexts::List(Caller caller, v1::ListContextsRequest /*reques
     v1::ListContextsResponse response;
     for (const StoredContext& listed : all) {
       RETURN_IF_ERROR(operation.Hold().status());
-      const absl::StatusOr<StoredContext> context = parts_->store->Read(listed.id());
+      const absl::StatusOr<StoredContext> context =
+          listed.damage.ok() ? parts_->store->Read(listed.id()) : listed.damage;
       if (absl::IsNotFound(context.status())) continue;
-      v1::Context& described = *response.add_contexts() = operation.Describe(listed);
       if (context.ok()) {
-        SetResidency(parts_->cache.Locate(*context), described);
-      } else {
-        described.add_warnings(std::string(context.status().message()));
+        *response.add_contexts() = parts_->Inspect(operation, *context);
+        continue;
       }
+      parts_->cache.NoteTrouble(context.status());
+      v1::Context& described = *response.add_contexts() = operation.Describe(listed);
+      described.set_damaged(absl::IsDataLoss(context.status()));
+      described.add_warnings(std::string(context.status().message()));
     }
     return response;
   };
@@ -224,7 +259,7 @@ Contexts::CallPtr Contexts::Save(Caller caller, v1::SaveContextRequest request,
     const ContextPtr context = Share(std::move(read));
     parts_->cache.Warm(operation, context, [=, this](const absl::StatusOr<GroupPtr>& group) {
       if (!group.ok()) return finish(group.status());
-      parts_->transfers.Post([=, this] {
+      parts_->transfers.Post(operation->owner(), [=, this] {
         const absl::StatusOr<int64_t> size = parts_->cache.Save(*operation, **group, *context);
         if (!size.ok()) return finish(size.status());
         v1::Context described = operation->Describe(*context);
@@ -260,6 +295,7 @@ std::shared_ptr<Upload<v1::ImportContextRequest, v1::Context>> Contexts::Import(
   };
   sink.create = [this, operation](StoredContext draft, const Done<v1::Context>& done) {
     absl::StatusOr<StoredContext> context = parts_->store->Create(std::move(draft));
+    parts_->cache.NoteTrouble(context.status());
     if (!context.ok()) return done(context.status());
     parts_->Acknowledge(operation, Share(*std::move(context)), done);
   };
@@ -279,14 +315,35 @@ void Contexts::Prepare(Caller caller, v1::GenerateRequest request, Done<Job> don
                                       {services.prompter, services.router, operation->caller(),
                                        context->head.cache_salt(), context->tokens}));
     if (use.keep()) parts_->KeepAnswer(operation, context, job);
-    parts_->cache.Restore(operation, context,
-                          [finish, job = std::make_shared<Job>(std::move(job))](GroupPtr group) {
-                            job->preferred = std::move(group);
-                            finish(std::move(*job));
-                          });
+    if (context->saved_bytes > 0) parts_->RestoreOnFailover(operation->caller(), context, job);
+    const auto begin = [=, job = std::make_shared<Job>(std::move(job))](GroupPtr group) {
+      job->preferred = std::move(group);
+      // An answer that is kept reports the context at its end instead.
+      if (v1::Context described = operation->Describe(*context);
+          !job->keep && described.warnings_size() > 0) {
+        *job->opening.mutable_context() = std::move(described);
+      }
+      finish(std::move(*job));
+    };
+    parts_->cache.Restore(operation, context, begin);
     return absl::OkStatus();
   };
   parts_->Start<Job>(std::move(caller), std::move(done), std::move(work));
+}
+
+void Contexts::SaveGrown(absl::Time deadline) {
+  const auto operation = std::make_shared<Operation>(Caller{});
+  Executor& timers = parts_->services.timers;
+  const Executor::Timer timer = timers.PostAt(deadline, [operation] {
+    operation->End(absl::DeadlineExceededError("--drain-grace is over"));
+  });
+  for (const ContextId& id : parts_->store->ListSaved()) {
+    if (absl::Now() >= deadline) break;
+    const absl::Status status = parts_->SaveIfGrown(*operation, id);
+    if (!status.ok()) operation->Warn(id.name, Cat("it was not saved again: ", status.message()));
+  }
+  timers.Cancel(timer);
+  operation->Cancel();
 }
 
 }  // namespace longleaf

@@ -37,6 +37,10 @@ class Contexts {
   // For a checked request that names a context: loads that, and restores its KV.
   void Prepare(Caller caller, v1::GenerateRequest request, Done<Job> done);
 
+  // Saves again the contexts that have grown past their saved KV, as far as groups hold them.
+  // Blocks until that is done or `deadline` has come. Admission must be idle.
+  void SaveGrown(absl::Time deadline);
+
  private:
   struct Parts;
   explicit Contexts(std::unique_ptr<Parts> parts);

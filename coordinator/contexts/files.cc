@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <system_error>
 
+#include "absl/strings/match.h"
 #include "absl/time/clock.h"
 #include "coordinator/access.h"
 
@@ -15,18 +16,23 @@ namespace longleaf {
 namespace {
 
 constexpr absl::Duration kLockPatience = absl::Seconds(10);
+constexpr char kInFolder[] = " in --context-dir: ";
 
 }  // namespace
 
 absl::Status DiskError(std::string_view doing) {
   const int error = errno;
   const std::string message =
-      Cat("cannot ", doing, " in --context-dir: ", std::generic_category().message(error));
+      Cat("cannot ", doing, kInFolder, std::generic_category().message(error));
   if (error == ENOENT) return absl::NotFoundError(message);
   if (error == ENOSPC || error == EDQUOT || error == EFBIG) {
     return absl::ResourceExhaustedError(message + "; free some space or delete contexts");
   }
   return absl::InternalError(message);
+}
+
+bool IsDiskError(const absl::Status& status) {
+  return !absl::IsNotFound(status) && absl::StrContains(status.message(), kInFolder);
 }
 
 absl::StatusOr<Descriptor> Descriptor::Open(const std::filesystem::path& path, int flags) {

@@ -85,5 +85,7 @@ absl::StatusOr<Descriptor> LockFile(const std::filesystem::path& path);
 
 // From errno. Names no path, since clients see it.
 absl::Status DiskError(std::string_view doing);
+// Whether DiskError made it, for more than a missing file.
+bool IsDiskError(const absl::Status& status);
 
 }  // namespace longleaf

@@ -12,8 +12,8 @@ Operation::Operation(Caller caller)
 
 OperationPtr Operation::Admit(Admission& admission, Caller caller) {
   auto self = std::make_shared<Operation>(std::move(caller));
-  const absl::StatusOr<Admission::Ticket> ticket =
-      admission.Admit([self](const absl::Status& error) { self->End(error); });
+  const absl::StatusOr<Admission::Ticket> ticket = admission.Admit(
+      self->caller_.tenant, [self](const absl::Status& error) { self->End(error); });
   const absl::MutexLock lock(&self->mutex_);
   self->ended_.Update(ticket.status());
   if (self->ended_.ok()) self->ticket_ = *ticket;
@@ -44,10 +44,11 @@ void Operation::Follow(std::shared_ptr<Call> call) {
   call->Cancel();
 }
 
-void Operation::Warn(const std::string& warning) {
+void Operation::Warn(const std::string& context, const std::string& warning) {
   Log(Severity::kWarning, "context warning",
       {{"request_id", caller_.request_id},
        {"traceparent", caller_.traceparent},
+       {"context", context},
        {"warning", warning}});
   const absl::MutexLock lock(&mutex_);
   warnings_.push_back(warning);

@@ -28,8 +28,8 @@ class Operation final : public Call {
   // Cancels `call` when this ends.
   void Follow(std::shared_ptr<Call> call);
 
-  // Goes to the log, and to the client.
-  void Warn(const std::string& warning);
+  // Goes to the log with the context's name, and to the client.
+  void Warn(const std::string& context, const std::string& warning);
   // What the client is told of the context.
   v1::Context Describe(const StoredContext& context) const;
 

@@ -3,13 +3,21 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
+#include "proto/protocol.h"
 
 namespace longleaf {
 namespace {
 
-// A leader answers between steps.
-constexpr absl::Duration kFindPatience = absl::Seconds(30);
+// From a signature such as "revision=3; page=64".
+std::map<std::string, std::string> SettingsOf(const std::string& signature) {
+  std::map<std::string, std::string> settings;
+  for (const absl::string_view setting : absl::StrSplit(signature, "; ")) {
+    settings.insert(absl::StrSplit(setting, absl::MaxSplits('=', 1)));
+  }
+  return settings;
+}
 
 }  // namespace
 
@@ -32,9 +40,10 @@ absl::Status CheckSignature(const internal::ContextHead& head, const Group& grou
       head.page_tokens() == group.info.page_tokens()) {
     return absl::OkStatus();
   }
-  return absl::FailedPreconditionError(Cat("it is from another model, build or setting: \"",
-                                           head.kv_signature().substr(0, 512), "\" instead of \"",
-                                           group.info.kv_signature(), "\""));
+  const absl::Status difference = CompareSettings(SettingsOf(group.info.kv_signature()),
+                                                  SettingsOf(head.kv_signature().substr(0, 2048)));
+  return absl::FailedPreconditionError(
+      Cat("it is from another model, build or setting: ", difference.message()));
 }
 
 absl::StatusOr<PageExport> PageExport::Start(Operation& operation, const Group& group,

@@ -13,12 +13,15 @@
 
 namespace longleaf {
 
+// A leader looks pages up without waiting for its step, so one that takes longer is in trouble.
+inline constexpr absl::Duration kFindPatience = absl::Seconds(2);
+
 // The first `length` of the context's tokens, or all of them, under its salt.
 internal::Prefix PrefixOf(const StoredContext& context, size_t length = SIZE_MAX);
 
 absl::StatusOr<internal::Residency> FindPages(const Group& group, const internal::Prefix& prefix);
 
-// FAILED_PRECONDITION, naming both signatures, if the group cannot use the file's pages.
+// FAILED_PRECONDITION, naming the settings that differ, if the group cannot use the file's pages.
 absl::Status CheckSignature(const internal::ContextHead& head, const Group& group);
 
 // The bytes of a context's file, with the pages that a group has of it.

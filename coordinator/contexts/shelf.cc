@@ -9,7 +9,6 @@
 
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
-#include "base/log.h"
 #include "coordinator/access.h"
 #include "coordinator/contexts/files.h"
 
@@ -20,8 +19,11 @@ namespace fs = std::filesystem;
 
 class MemoryShelf final : public Shelf {
  public:
-  absl::StatusOr<std::shared_ptr<void>> Lock(const std::string& /*owner*/) override {
-    return std::shared_ptr<void>(std::make_shared<std::lock_guard<std::mutex>>(writer_));
+  absl::StatusOr<std::shared_ptr<void>> Lock(const std::string& owner) override {
+    absl::ReleasableMutexLock lock(&mutex_);
+    std::mutex& writer = writers_[owner];
+    lock.Release();
+    return std::shared_ptr<void>(std::make_shared<std::lock_guard<std::mutex>>(writer));
   }
 
   absl::Status Write(const StoredContext& context) override {
@@ -73,8 +75,8 @@ class MemoryShelf final : public Shelf {
     return found == contexts.end() ? nullptr : &found->second;
   }
 
-  std::mutex writer_;
   absl::Mutex mutex_;
+  std::map<std::string, std::mutex> writers_;  // By owner.
   std::map<std::string, std::map<std::string, StoredContext>> owners_;
 };
 
@@ -87,7 +89,8 @@ absl::StatusOr<std::vector<fs::path>> Entries(const fs::path& folder) {
     paths.push_back(entry->path());
   }
   if (!error || error == std::errc::no_such_file_or_directory) return paths;
-  return absl::InternalError(Cat("cannot list --context-dir: ", error.message()));
+  errno = error.value();
+  return DiskError("list a folder");
 }
 
 absl::Time ModifiedAt(const fs::path& path) {
@@ -154,8 +157,8 @@ class FolderShelf final : public Shelf {
       if (reader.ok()) {
         contexts.push_back(Describe(owner, reader->decoder().head(), file));
       } else if (!absl::IsNotFound(reader.status())) {
-        Log(Severity::kWarning, "cannot read a context",
-            {{"file", file.string()}, {"error", reader.status()}});
+        const std::string name = file.filename();
+        contexts.push_back({.owner = owner, .damage = Annotate(reader.status(), name)});
       }
     }
     return contexts;

@@ -30,6 +30,7 @@ struct StoredContext {
   std::vector<int32_t> tokens;
   absl::Time used;
   int64_t saved_bytes = 0;
+  absl::Status damage;  // In a list: why the head cannot be read. It is then empty.
 };
 
 // Has no rules; those are ContextStore's. Any thread may call, and calls block. Reading needs no

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <map>
 
 #include "absl/time/clock.h"
 #include "coordinator/access.h"
@@ -48,6 +49,18 @@ absl::StatusOr<std::vector<StoredContext>> ContextStore::List(const std::string&
   return contexts;
 }
 
+std::vector<ContextId> ContextStore::ListSaved() const {
+  std::multimap<absl::Time, ContextId, std::greater<>> by_use;
+  for (const std::string& owner : shelf_->Owners()) {
+    for (const StoredContext& context : List(owner).value_or(std::vector<StoredContext>())) {
+      if (context.saved_bytes > 0) by_use.emplace(context.used, context.id());
+    }
+  }
+  std::vector<ContextId> ids;
+  for (const auto& [used, id] : by_use) ids.push_back(id);
+  return ids;
+}
+
 absl::Status ContextStore::CheckQuota(const StoredContext& context) const {
   ASSIGN_OR_RETURN(const std::vector<StoredContext> all, List(context.owner));
   int count = 1;
@@ -73,7 +86,12 @@ absl::Status ContextStore::Write(StoredContext& context) {
 
 absl::Status ContextStore::CheckNew(const StoredContext& context) const {
   const ContextId id = context.id();
-  if (absl::IsNotFound(Read(id).status())) return CheckQuota(context);
+  const absl::Status existing = Read(id).status();
+  if (absl::IsNotFound(existing)) return CheckQuota(context);
+  if (absl::IsDataLoss(existing)) {
+    return absl::AlreadyExistsError(
+        Cat("a context named \"", id.name, "\" exists already but is damaged; delete it first"));
+  }
   return absl::AlreadyExistsError(Cat("a context named \"", id.name, "\" exists already"));
 }
 

@@ -24,6 +24,9 @@ class ContextStore {
   // Without their tokens, in order of name.
   absl::StatusOr<std::vector<StoredContext>> List(const std::string& owner) const;
 
+  // Those of every owner that have saved KV, the last used first.
+  std::vector<ContextId> ListSaved() const;
+
   // ALREADY_EXISTS if the name is taken, and RESOURCE_EXHAUSTED if the quota would be passed.
   absl::Status CheckNew(const StoredContext& context) const;
   // Fails as CheckNew does. A fork shares its `parent`'s saved KV.

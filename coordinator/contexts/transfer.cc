@@ -16,7 +16,7 @@ class Export final : public Stream<v1::ContextBytes>, public std::enable_shared_
  public:
   using Reader = Done<std::optional<v1::ContextBytes>>;
 
-  Export(OperationPtr operation, Executor& executor, ExportSource source)
+  Export(OperationPtr operation, FairExecutor& executor, ExportSource source)
       : operation_(std::move(operation)), executor_(executor), source_(std::move(source)) {}
 
   void Read(Reader done) override {
@@ -25,12 +25,12 @@ class Export final : public Stream<v1::ContextBytes>, public std::enable_shared_
     const auto step = [self = shared_from_this(), ticket, done] {
       self->Reply(self->Next(), done);
     };
-    if (context_) return executor_.Post(step);
-    executor_.Post([self = shared_from_this(), step, done] {
+    if (context_) return executor_.Post(operation_->owner(), step);
+    executor_.Post(operation_->owner(), [self = shared_from_this(), step, done] {
       self->source_([self, step, done](const auto& source) {
         if (!source.ok()) return self->Reply(source.status(), done);
         std::tie(self->context_, self->group_) = *source;
-        self->executor_.Post(step);
+        self->executor_.Post(self->operation_->owner(), step);
       });
     });
   }
@@ -60,7 +60,7 @@ class Export final : public Stream<v1::ContextBytes>, public std::enable_shared_
   }
 
   const OperationPtr operation_;
-  Executor& executor_;
+  FairExecutor& executor_;
   const ExportSource source_;
   ContextPtr context_;
   GroupPtr group_;
@@ -90,7 +90,7 @@ class Abandonment final : public Call {
 class Import final : public Upload<v1::ImportContextRequest, v1::Context>,
                      public std::enable_shared_from_this<Import> {
  public:
-  Import(OperationPtr operation, Executor& executor, Router& router, ImportSink sink)
+  Import(OperationPtr operation, FairExecutor& executor, Router& router, ImportSink sink)
       : operation_(std::move(operation)),
         executor_(executor),
         router_(router),
@@ -99,17 +99,18 @@ class Import final : public Upload<v1::ImportContextRequest, v1::Context>,
   void Write(v1::ImportContextRequest piece, std::function<void(absl::Status)> done) override {
     const absl::StatusOr<Admission::Ticket> ticket = operation_->Hold();
     if (!ticket.ok()) return done(ticket.status());
-    executor_.Post([self = shared_from_this(), ticket, piece = std::move(piece), done] {
-      const absl::Status status = self->Take(piece);
-      if (!status.ok()) self->operation_->End(status);
-      done(status);
-    });
+    executor_.Post(operation_->owner(),
+                   [self = shared_from_this(), ticket, piece = std::move(piece), done] {
+                     const absl::Status status = self->Take(piece);
+                     if (!status.ok()) self->operation_->End(status);
+                     done(status);
+                   });
   }
 
   void Finish(Done<v1::Context> done) override {
     const absl::StatusOr<Admission::Ticket> ticket = operation_->Hold();
     if (!ticket.ok()) return done(ticket.status());
-    executor_.Post([self = shared_from_this(), ticket, done] {
+    executor_.Post(operation_->owner(), [self = shared_from_this(), ticket, done] {
       self->Create([self, ticket, done](absl::StatusOr<v1::Context> context) {
         if (context.ok() && self->abandonment_) self->abandonment_->Dismiss();
         self->operation_->Cancel();
@@ -164,7 +165,8 @@ class Import final : public Upload<v1::ImportContextRequest, v1::Context>,
     if (pages_) status.Update(pages_->Finish());
     pages_.reset();
     if (status.ok()) return;
-    operation_->Warn(Cat("the file's KV cannot be used, so it is recomputed: ", status.message()));
+    operation_->Warn(first_->name(),
+                     Cat("the file's KV cannot be used, so it is recomputed: ", status.message()));
   }
 
   void Create(const Done<v1::Context>& done) {
@@ -174,7 +176,7 @@ class Import final : public Upload<v1::ImportContextRequest, v1::Context>,
   }
 
   const OperationPtr operation_;
-  Executor& executor_;
+  FairExecutor& executor_;
   Router& router_;
   const ImportSink sink_;
   std::optional<v1::ImportContextRequest> first_;
@@ -186,13 +188,13 @@ class Import final : public Upload<v1::ImportContextRequest, v1::Context>,
 
 }  // namespace
 
-std::shared_ptr<Stream<v1::ContextBytes>> MakeExport(OperationPtr operation, Executor& executor,
+std::shared_ptr<Stream<v1::ContextBytes>> MakeExport(OperationPtr operation, FairExecutor& executor,
                                                      ExportSource source) {
   return std::make_shared<Export>(std::move(operation), executor, std::move(source));
 }
 
 std::shared_ptr<Upload<v1::ImportContextRequest, v1::Context>> MakeImport(OperationPtr operation,
-                                                                          Executor& executor,
+                                                                          FairExecutor& executor,
                                                                           Router& router,
                                                                           ImportSink sink) {
   return std::make_shared<Import>(std::move(operation), executor, router, std::move(sink));

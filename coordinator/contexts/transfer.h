@@ -12,7 +12,7 @@ namespace longleaf {
 // Blocks, and then calls back with the context and a group that has read it.
 using ExportSource = std::function<void(Done<std::pair<ContextPtr, GroupPtr>>)>;
 
-std::shared_ptr<Stream<v1::ContextBytes>> MakeExport(OperationPtr operation, Executor& executor,
+std::shared_ptr<Stream<v1::ContextBytes>> MakeExport(OperationPtr operation, FairExecutor& executor,
                                                      ExportSource source);
 
 // What an import needs done. Each may block.
@@ -25,7 +25,7 @@ struct ImportSink {
 };
 
 std::shared_ptr<Upload<v1::ImportContextRequest, v1::Context>> MakeImport(OperationPtr operation,
-                                                                          Executor& executor,
+                                                                          FairExecutor& executor,
                                                                           Router& router,
                                                                           ImportSink sink);
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/numbers.h"
+#include "base/json_allowance.h"
 #include "coordinator/call.h"
 #include "coordinator/http/fields.h"
 #include "coordinator/limits.h"
@@ -50,7 +51,7 @@ void RefuseTheRest(const Field& body) {
 // Parses the body, lets `map` read it, and refuses what `map` left unread.
 template <class Result, class Map>
 absl::StatusOr<Result> MapBody(std::string_view text, Map map) {
-  ASSIGN_OR_RETURN(const Json json, ParseJson(text));
+  ASSIGN_OR_RETURN(const Json json, JsonAllowance(text.size()).Parse(text));
   if (!json.is_object()) return InvalidArgument("the body must be a JSON object");
   absl::Status error;
   Field body(json, error);

@@ -235,6 +235,9 @@ void AnswerWriter::AddTotals(Json& envelope) const {
   envelope["seed"] = only.seed();
   if (only.has_context()) {
     envelope["context"] = {{"name", only.context().name()}, {"length", only.context().length()}};
+    if (only.context().warnings_size() > 0) {
+      envelope["context"]["warnings"] = only.context().warnings();
+    }
   }
 }
 

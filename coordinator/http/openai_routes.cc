@@ -36,11 +36,16 @@ HttpResponse Refusal(const absl::Status& error, const std::string& request_id) {
   return response;
 }
 
-template <absl::StatusOr<Completion> (*Parse)(std::string_view)>
-absl::Status Complete(Coordinator& coordinator, const HttpRequest& request, ExchangePtr exchange) {
+absl::StatusOr<Caller> Identify(const Coordinator& coordinator, const HttpRequest& request) {
   Caller caller{.request_id = RequestId(request),
                 .traceparent = std::string(request.header("traceparent"))};
   ASSIGN_OR_RETURN(caller.tenant, coordinator.Authenticate(request.header("authorization")));
+  return caller;
+}
+
+template <absl::StatusOr<Completion> (*Parse)(std::string_view)>
+absl::Status Complete(Coordinator& coordinator, const HttpRequest& request, ExchangePtr exchange) {
+  ASSIGN_OR_RETURN(const Caller caller, Identify(coordinator, request));
   ASSIGN_OR_RETURN(Completion completion, Parse(request.body));
   Relay(
       std::move(completion), caller.request_id, std::move(exchange),
@@ -48,40 +53,52 @@ absl::Status Complete(Coordinator& coordinator, const HttpRequest& request, Exch
   return absl::OkStatus();
 }
 
-// Answers with the JSON that `print` makes of a result, or with the error.
+// Adds a member to the text of an object that has one already.
+void AppendList(std::string& json, const char* key, const auto& items, auto print) {
+  json += Cat(",\"", key, "\":[");
+  for (const char* separator = ""; const auto& item : items) {
+    (json += std::exchange(separator, ",")) += print(item);
+  }
+  json += ']';
+}
+
+// Answers with the JSON text that `print` makes of a result, or with the error.
 template <class Result>
 Done<Result> RespondWith(ExchangePtr exchange, AnswerStyle style,
-                         std::function<Json(const Result&)> print) {
+                         std::function<std::string(const Result&)> print) {
   return [exchange = std::move(exchange), style, print](absl::StatusOr<Result> result) {
-    exchange->Respond(result.ok() ? HttpResponse{.body = Dump(print(*result))}
+    exchange->Respond(result.ok() ? HttpResponse{.body = print(*result)}
                                   : ErrorResponse(WithHttpField(result.status(), style)));
   };
 }
 
 absl::Status Tokenize(Coordinator& coordinator, const HttpRequest& request, ExchangePtr exchange) {
   const v1::Model model = coordinator.model();
+  ASSIGN_OR_RETURN(const Caller caller, Identify(coordinator, request));
   ASSIGN_OR_RETURN(v1::TokenizeRequest parsed, ParseTokenize(request.body, model.name()));
   const AnswerStyle style{.chat = parsed.has_chat()};
+  // Straight to text, since a tree of millions of tokens would be many times its size.
   const auto print = [limit = model.max_context(),
                       with_pieces = parsed.return_pieces()](const v1::TokenizeResponse& result) {
-    Json json = {{"count", result.ids_size()}, {"max_model_len", limit}};
-    json["tokens"] = result.ids();
-    if (with_pieces) json["token_strs"] = result.pieces();
-    return json;
+    std::string json = Cat(R"({"count":)", result.ids_size(), R"(,"max_model_len":)", limit);
+    AppendList(json, "tokens", result.ids(), [](int32_t id) { return Cat(id); });
+    if (with_pieces) AppendList(json, "token_strs", result.pieces(), Dump);
+    return std::move(json += '}');
   };
-  coordinator.Tokenize(std::move(parsed),
+  coordinator.Tokenize(caller, std::move(parsed),
                        RespondWith<v1::TokenizeResponse>(std::move(exchange), style, print));
   return absl::OkStatus();
 }
 
 absl::Status Detokenize(Coordinator& coordinator, const HttpRequest& request,
                         ExchangePtr exchange) {
+  ASSIGN_OR_RETURN(const Caller caller, Identify(coordinator, request));
   ASSIGN_OR_RETURN(v1::DetokenizeRequest parsed,
                    ParseDetokenize(request.body, coordinator.model().name()));
   const auto print = [](const v1::DetokenizeResponse& result) {
-    return Json{{"prompt", result.text()}};
+    return Dump(Json{{"prompt", result.text()}});
   };
-  coordinator.Detokenize(std::move(parsed),
+  coordinator.Detokenize(caller, std::move(parsed),
                          RespondWith<v1::DetokenizeResponse>(std::move(exchange), {}, print));
   return absl::OkStatus();
 }

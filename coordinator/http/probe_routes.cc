@@ -25,10 +25,17 @@ HttpResponse Health(const absl::Status& status) {
   return {.body = R"({"status":"ok"})"};
 }
 
-HttpResponse Scrape(const std::vector<const prometheus::Collectable*>& metrics) {
+HttpResponse Scrape(const std::vector<const prometheus::Collectable*>& metrics,
+                    const std::map<std::string, std::string>& labels) {
   HttpResponse response{.content_type = "text/plain; version=0.0.4; charset=utf-8"};
   for (const prometheus::Collectable* source : metrics) {
-    response.body += prometheus::TextSerializer().Serialize(source->Collect());
+    std::vector<prometheus::MetricFamily> families = source->Collect();
+    for (prometheus::MetricFamily& family : families) {
+      for (prometheus::ClientMetric& series : family.metric) {
+        for (const auto& [name, value] : labels) series.label.push_back({name, value});
+      }
+    }
+    response.body += prometheus::TextSerializer().Serialize(families);
   }
   return response;
 }
@@ -36,10 +43,12 @@ HttpResponse Scrape(const std::vector<const prometheus::Collectable*>& metrics) 
 }  // namespace
 
 std::vector<Route> ProbeRoutes(std::function<absl::Status()> readiness,
-                               std::vector<const prometheus::Collectable*> metrics) {
-  return {Get("/health", [readiness = std::move(readiness)] { return Health(readiness()); }),
-          Get("/live", [] { return Health(absl::OkStatus()); }),
-          Get("/metrics", [metrics = std::move(metrics)] { return Scrape(metrics); })};
+                               std::vector<const prometheus::Collectable*> metrics,
+                               const std::map<std::string, std::string>& labels) {
+  return {
+      Get("/health", [readiness = std::move(readiness)] { return Health(readiness()); }),
+      Get("/live", [] { return Health(absl::OkStatus()); }),
+      Get("/metrics", [metrics = std::move(metrics), labels] { return Scrape(metrics, labels); })};
 }
 
 }  // namespace longleaf

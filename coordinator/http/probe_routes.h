@@ -1,6 +1,8 @@
 #pragma once
 
 #include <functional>
+#include <map>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -15,6 +17,7 @@ namespace longleaf {
 // /health, /live and /metrics, which every process serves without a key. `readiness` must not
 // block. The metrics outlive the server.
 std::vector<Route> ProbeRoutes(std::function<absl::Status()> readiness,
-                               std::vector<const prometheus::Collectable*> metrics);
+                               std::vector<const prometheus::Collectable*> metrics,
+                               const std::map<std::string, std::string>& labels = {});
 
 }  // namespace longleaf

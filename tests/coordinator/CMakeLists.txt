@@ -4,7 +4,8 @@ add_subdirectory(http)
 longleaf_library(coordinator_rig SOURCES fake_worker.cc rig.cc DEPS longleaf_grpc_server)
 target_compile_options(coordinator_rig PRIVATE -O0)
 longleaf_test(coordinator_test
-  SOURCES cluster_test.cc contexts/contexts_test.cc generation_test.cc grpc_server_test.cc
+  SOURCES cluster_test.cc contexts/contexts_test.cc fairness_test.cc generation_test.cc
+          grpc_server_test.cc
   DEPS coordinator_rig)
 
 # A binary of its own, since it forks.

@@ -290,7 +290,10 @@ FakeWorker::FakeWorker(const std::string& config_fingerprint, const std::string&
   running_ = StartServer(builder, address, tls, Plane::kInternal).value();
 }
 
-FakeWorker::~FakeWorker() { running_.server->Shutdown(std::chrono::system_clock::now()); }
+FakeWorker::~FakeWorker() {
+  running_.listener.reset();
+  running_.server->Shutdown(std::chrono::system_clock::now());
+}
 
 int FakeWorker::port() const { return running_.port; }
 

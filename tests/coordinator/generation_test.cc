@@ -35,7 +35,7 @@ class GenerationTest : public testing::Test, public Rig {
     v1::DetokenizeRequest request;
     *request.mutable_ids() = LastSent().tokens();
     return Await<absl::StatusOr<v1::DetokenizeResponse>>(
-               [&](auto done) { coordinator->Detokenize(request, done); })
+               [&](auto done) { coordinator->Detokenize({}, request, done); })
         ->text();
   }
 };
@@ -236,7 +236,7 @@ TEST_F(GenerationTest, LongPromptsHoldUpNoShortOne) {
   v1::TokenizeRequest huge;
   for (int i = 0; i < 200'000; ++i) huge.mutable_text()->append("word ");
   std::atomic<int> finished = 0;
-  for (int i = 0; i < 6; ++i) coordinator->Tokenize(huge, [&](const auto&) { ++finished; });
+  for (int i = 0; i < 6; ++i) coordinator->Tokenize({}, huge, [&](const auto&) { ++finished; });
   Ask("text: 'x' max_tokens: 1");
   EXPECT_LT(finished, 4);
   coordinator.reset();

@@ -21,9 +21,15 @@ class GrpcServerTest : public testing::Test, public Rig {
   GrpcServerTest() {
     options.api_key_file = folder / "keys";
     std::ofstream(options.api_key_file) << "\xEF\xBB\xBF"
-                                           "first\r\n\r\n# note\r\nsecond\r\n";
+                                           "first\r\n\r\n# note\r\nsecond\tpriority\r\n";
     Start();
-    server = GrpcServer::Start(*coordinator, {.address = "127.0.0.1:0"}).value();
+    Listen({});
+  }
+
+  void Listen(GrpcServerOptions settings) {
+    settings.address = "127.0.0.1:0";
+    server.reset();
+    server = GrpcServer::Start(*coordinator, settings).value();
     channel = MakeChannel(Cat("127.0.0.1:", server->port()), {}, Plane::kPublic).value();
     stub = v1::Longleaf::NewStub(channel);
   }
@@ -85,6 +91,81 @@ TEST_F(GrpcServerTest, EveryMethodNeedsAKey) {
       EXPECT_EQ(Call(method, key, empty, empty).error_code(), grpc::UNAUTHENTICATED) << method;
     }
   }
+}
+
+TEST_F(GrpcServerTest, ServesEveryMethodOfTheProtocol) {
+  const auto* service = v1::Model::descriptor()->file()->service(0);
+  for (int i = 0; i < service->method_count(); ++i) {
+    const std::string method = Cat("/", service->full_name(), "/", service->method(i)->name());
+    v1::GetModelRequest empty;
+    EXPECT_NE(Call(method, "first", empty, empty).error_code(), grpc::UNIMPLEMENTED) << method;
+  }
+}
+
+TEST_F(GrpcServerTest, CountsARequestsFieldsBeforeItParsesThem) {
+  std::string messages;
+  for (int i = 0; i < 300'000; ++i) messages += std::string("\x0a\x00", 2);
+  // It has a string where GenerateRequest has its chat.
+  v1::ToolCall request;
+  request.set_name(messages);
+  v1::GenerateResponse response;
+  const grpc::Status status = Call("/longleaf.v1.Longleaf/Generate", "first", request, response);
+  EXPECT_EQ(status.error_code(), grpc::INVALID_ARGUMENT);
+  EXPECT_THAT(status.error_message(), HasSubstr("more than 262144 fields"));
+}
+
+TEST_F(GrpcServerTest, OnlyAKeyThatIsGrantedItHasPriorityOverOthers) {
+  v1::GenerateResponse response;
+  for (const char* key : {"first", "second"}) {
+    ASSERT_TRUE(stub->Generate(With(key), Proto{"text: 'x' max_tokens: 1"}, &response).ok());
+  }
+  const auto requests = workers[0]->tally().requests;
+  EXPECT_FALSE(requests.at(0).priority_is_global());
+  EXPECT_TRUE(requests.at(1).priority_is_global());
+  EXPECT_NE(requests[0].tenant(), requests[1].tenant());
+}
+
+TEST_F(GrpcServerTest, DropsClientsThatReadOrSendNothing) {
+  Listen({.stall_timeout = absl::Milliseconds(200)});
+  v1::Context context;
+  const auto silent = stub->ImportContext(With(), &context);
+  ASSERT_TRUE(Eventually([&] { return coordinator->cluster().requests() == 1; }));
+  EXPECT_TRUE(Eventually([&] { return coordinator->cluster().requests() == 0; }));
+  EXPECT_EQ(silent->Finish().error_code(), grpc::CANCELLED);
+
+  // Far more than the connection buffers.
+  const std::string echoed = Cat("echo: true n: 128 text: '", std::string(50'000, 'x'), "'");
+  workers[0]->Play({.hold_at = 40});
+  const auto deaf = stub->GenerateStream(With(), Proto{echoed + " return_token_ids: true"});
+  ASSERT_TRUE(Eventually([&] { return coordinator->cluster().requests() == 1; }));
+  EXPECT_TRUE(Eventually([&] { return coordinator->cluster().requests() == 0; }));
+}
+
+TEST_F(GrpcServerTest, ASlowAnswerIsNoStall) {
+  Listen({.stall_timeout = absl::Milliseconds(100)});
+  workers[0]->Play({.hold_at = 1});
+  const auto reader = stub->GenerateStream(With(), Proto{"text: 'x' max_tokens: 3"});
+  v1::GenerateResponse piece;
+  ASSERT_TRUE(reader->Read(&piece));
+  absl::SleepFor(absl::Milliseconds(400));
+  workers[0]->Play({});
+  while (reader->Read(&piece)) continue;
+  EXPECT_TRUE(reader->Finish().ok());
+}
+
+TEST_F(GrpcServerTest, CapsItsConnectionsAndClosesIdleOnes) {
+  Listen({.connections = {.count = 1, .idle = absl::Seconds(1)}});
+  v1::Model model;
+  ASSERT_TRUE(stub->GetModel(With(), {}, &model).ok());
+  const auto another_is_served = [&] {
+    const auto own = MakeChannel(Cat("127.0.0.1:", server->port()), {}, Plane::kPublic);
+    return v1::Longleaf::NewStub(*own)->GetModel(With(), {}, &model).ok();
+  };
+  EXPECT_FALSE(another_is_served());
+  // An idle client hears the server's goodbye only while it waits for something.
+  channel->WaitForStateChange(GRPC_CHANNEL_READY,
+                              absl::ToChronoTime(absl::Now() + absl::Minutes(1)));
+  EXPECT_TRUE(Eventually(another_is_served));
 }
 
 TEST_F(GrpcServerTest, ErrorsCarryTheirFieldAndRetryHint) {

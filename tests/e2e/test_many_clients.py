@@ -158,3 +158,5 @@ def test_vllm_metric_names(launch, tiny):
     names = set(re.findall(r"^# TYPE (\S+)", text, re.MULTILINE))
     assert {"vllm:num_requests_running", "vllm:time_to_first_token_seconds"} <= names
     assert all(name.startswith("vllm:") for name in names)
+    samples = [line for line in text.splitlines() if not line.startswith("#")]
+    assert all(f'model_name="{tiny()}"' in line for line in samples)

@@ -5,6 +5,8 @@
 
 #include <fstream>
 
+#include "coordinator/access.h"
+#include "coordinator/contexts/files.h"
 #include "tests/coordinator/rig.h"
 
 namespace longleaf {
@@ -259,6 +261,92 @@ TEST_F(ContextsTest, StalledTransfersDoNotHoldUpShutdown) {
   coordinator.reset();
   EXPECT_TRUE(absl::IsUnavailable(
       Await<absl::StatusOr<v1::Context>>([&](auto done) { upload->Finish(done); }).status()));
+}
+
+TEST_F(ContextsTest, AHeldLockHoldsUpOnlyItsOwnKey) {
+  CreateDocument();
+  std::optional<Descriptor> lock(
+      *LockFile(options.contexts.folder / Digest(caller.tenant) / "lock"));
+  std::atomic<int> ended = 0;
+  for (int i = 0; i < 20; ++i) {
+    coordinator->contexts().Append(caller, Proto{"name: 'c' text: 'x'"},
+                                   [&](const auto& /*context*/) { ++ended; });
+  }
+  caller.tenant = "second";
+  CreateDocument();
+  EXPECT_EQ(ended, 0);
+  lock.reset();
+  EXPECT_TRUE(Eventually([&] { return ended == 20; }));
+}
+
+TEST_F(ContextsTest, ADamagedHeadIsListedAndCounted) {
+  CreateDocument();
+  std::ofstream(options.contexts.folder / Digest(caller.tenant) / (Digest("c") + ".tokens"))
+      << "LLEAFCTX";
+  const v1::ListContextsResponse list = *Do(&Contexts::List, "");
+  ASSERT_EQ(list.contexts_size(), 1);
+  EXPECT_TRUE(list.contexts(0).damaged());
+  EXPECT_THAT(list.contexts(0).warnings(), ElementsAre(HasSubstr(Digest("c"))));
+  EXPECT_EQ(Metric("longleaf_context_damaged_reads_total"), 1);
+  EXPECT_THAT(Do(&Contexts::Create, "name: 'c' text: 'x'").status().ToString(),
+              HasSubstr("damaged; delete it"));
+}
+
+TEST_F(ContextsTest, AFolderThatFailsIsCounted) {
+  std::ofstream(options.contexts.folder / Digest(caller.tenant)) << "where a folder should be";
+  EXPECT_TRUE(absl::IsInternal(Do(&Contexts::Create, "name: 'c' text: 'x'").status()));
+  EXPECT_EQ(Metric("longleaf_context_disk_errors_total"), 1);
+}
+
+TEST_F(ContextsTest, ShowAndTheReplyNameTheSettingThatVoidsSavedKv) {
+  const auto restart_with = [&](const std::string& scale) {
+    workers[0]->DropCache();
+    workers[0]->EditState(
+        [&](auto& state) { state.set_kv_signature("page=16; far-scale=" + scale); });
+    Start(0);
+  };
+  restart_with("3");
+  CreateDocument();
+  ASSERT_TRUE(Do(&Contexts::Save, "name: 'c'").ok());
+  EXPECT_THAT(Do(&Contexts::Get, "name: 'c'")->warnings(), IsEmpty());
+  restart_with("5");
+  const auto names_it = ElementsAre(HasSubstr("setting: far-scale is 3 instead of 5"));
+  EXPECT_THAT(Do(&Contexts::Get, "name: 'c'")->warnings(), names_it);
+  const auto reply = Generate(Proto{"text: '?' max_tokens: 1 context { name: 'c' }"}, caller);
+  EXPECT_EQ(reply->context().name(), "c");
+  EXPECT_THAT(reply->context().warnings(), names_it);
+}
+
+TEST_F(ContextsTest, AStreamThatFailsOverRestoresTheSavedKv) {
+  CreateDocument();
+  ASSERT_TRUE(Do(&Contexts::Save, "name: 'c'").ok());
+  const Proto request{"text: '?' max_tokens: 9 sampling { seed: 1 } context { name: 'c' }"};
+  const std::string expected = Generate(request, caller)->choices(0).text();
+
+  workers[0]->Play({.hold_at = 4});
+  const Pieces stream = coordinator->GenerateStream(caller, request);
+  v1::GenerateResponse whole;
+  ASSERT_EQ(ReadUntil(stream, whole, 4), absl::OkStatus());
+  const std::string address = workers[0]->address();
+  workers[0].reset();
+  FakeWorker reborn(fingerprint, address);
+  ASSERT_EQ(ReadUntil(stream, whole), absl::OkStatus());
+  EXPECT_EQ(whole.choices(0).text(), expected);
+  EXPECT_EQ(reborn.tally().pages_imported, 10);
+  EXPECT_LT(reborn.tally().tokens_computed, FakeWorker::kPageTokens);
+}
+
+TEST_F(ContextsTest, ADrainSavesAgainWhatHasGrownPastItsSave) {
+  CreateDocument();
+  const int64_t before = Do(&Contexts::Save, "name: 'c'")->saved_bytes();
+  ASSERT_TRUE(Do(&Contexts::Append, Cat("name: 'c' text: '", kDocument, "d'")).ok());
+  ASSERT_TRUE(Do(&Contexts::Create, Cat("name: 'unsaved' text: '", kDocument, "'")).ok());
+  coordinator->Drain(absl::Seconds(10));
+  workers[0]->DropCache();
+  Start(0);
+  EXPECT_GT(Do(&Contexts::Get, "name: 'c'")->saved_bytes(), before + 10 * FakeWorker::kPageBytes);
+  EXPECT_EQ(Do(&Contexts::Get, "name: 'unsaved'")->saved_bytes(), 0);
+  EXPECT_EQ(CachedTokens(), 320);
 }
 
 }  // namespace

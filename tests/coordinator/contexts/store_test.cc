@@ -14,7 +14,6 @@
 #include <thread>
 
 #include "absl/time/clock.h"
-#include "base/file.h"
 #include "coordinator/access.h"
 
 namespace longleaf {
@@ -48,7 +47,10 @@ absl::StatusOr<Decoded> Decode(std::string_view file, size_t piece_size = SIZE_M
 }
 
 // Every later release must read this file.
-std::string Sample() { return ReadTextFile(LONGLEAF_CONTEXT_SAMPLE).value(); }
+std::string Sample() {
+  std::ifstream file(LONGLEAF_CONTEXT_SAMPLE, std::ios::binary);
+  return {std::istreambuf_iterator<char>(file), {}};
+}
 
 TEST(ContextFormat, ReadsTheStoredSampleCutAnywhere) {
   for (const size_t piece_size : {1, 7, 1000}) {

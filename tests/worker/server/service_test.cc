@@ -221,7 +221,7 @@ TEST_F(WorkerServiceTest, GroupsShareMetricsUnderTheirOwnLabels) {
 TEST_F(WorkerServiceTest, SaysWhyItCannotStart) {
   const auto first = StartReady({.listen = Loopback(0)});
   EXPECT_THAT(Worker::Start(options_, {.listen = Loopback(first->port())}).status(),
-              IsError(StatusCode::kUnavailable, "the port is in use"));
+              IsError(StatusCode::kUnavailable, "already in use"));
   EXPECT_THAT(Worker::Start(options_, {.rank = 1}).status(),
               IsError(StatusCode::kInvalidArgument, "--rank is 1"));
   std::filesystem::remove(options_.model / "config.json");
