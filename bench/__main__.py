@@ -4,7 +4,19 @@ import argparse
 import os
 from pathlib import Path
 
-from bench import dense, drafts, int8, long_contexts, openvino, plot, quality, quote, sparse, speed
+from bench import (
+    dense,
+    drafts,
+    host,
+    int8,
+    long_contexts,
+    openvino,
+    plot,
+    quality,
+    quote,
+    sparse,
+    speed,
+)
 from bench.inputs import SMALL, K, Model
 from bench.shapes import SHAPES
 
@@ -19,6 +31,7 @@ SUITES = {
     "openvino": openvino.run,
     "long": long_contexts.run,
     "million": long_contexts.run_million,
+    "host": host.run,
     "restore": long_contexts.run_restore,
     "quality": quality.run,
     "suffix": drafts.run_suffix,

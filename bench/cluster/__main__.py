@@ -1,4 +1,4 @@
-"""python -m bench.cluster faults|partitions|overload|soak; see docs/cluster.md."""
+"""python -m bench.cluster faults|partitions|overload|isolation|memory|soak; see docs/cluster.md."""
 
 import argparse
 import contextlib
@@ -8,12 +8,14 @@ from pathlib import Path
 
 from support.processes import Launcher
 
-from bench.cluster import faults, overload, partitions, soak
+from bench.cluster import faults, isolation, memory, overload, partitions, soak
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.cluster", description=__doc__)
-    parser.add_argument("run", choices=["faults", "partitions", "overload", "soak"])
+    parser.add_argument(
+        "run", choices=["faults", "partitions", "overload", "isolation", "memory", "soak"]
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--requests", type=int, default=2000, help="in the fault run")
@@ -31,12 +33,15 @@ def main() -> int:
             arguments.logs.mkdir(parents=True)
         launcher = Launcher(arguments.logs or Path(scratch))
         stack.callback(lambda: [server.close() for server in launcher.servers])
-        if arguments.run == "overload":
-            overload.run(launcher)
+        if arguments.run in ("overload", "isolation"):
+            (overload if arguments.run == "overload" else isolation).run(launcher)
             return 0
         from support.checkpoints import random_model, save  # Importing torch takes seconds.
 
         model, seed = save(random_model(), Path(scratch, "model")), arguments.seed
+        if arguments.run == "memory":
+            memory.run(launcher, model)
+            return 0
         if arguments.run == "soak":
             soak.run(launcher, model, arguments.minutes, seed)
             return 0
