@@ -105,7 +105,7 @@ def measure(launcher: Launcher, model: Path, size: int) -> Iterator[tuple[Case, 
 
 def run(launcher: Launcher, model: Path) -> None:
     print("| Request | Route | Body, MB | Memory, MB | Allowed |\n" + "|---" * 5 + "|")
-    for size in (1 << 20, 8 << 20, 15 << 20, 63 << 20):
+    for size in (4 << 20, 15 << 20, 63 << 20):
         for case, body, taken in measure(launcher, model, size):
             figures = " | ".join(f"{each / MB:.0f}" for each in (body, taken, case.allowed(body)))
             print(f"| {case.name} | {case.route} | {figures} |", flush=True)

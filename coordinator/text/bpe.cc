@@ -91,6 +91,8 @@ void Bpe::Encoder::AddWord(std::string_view word) {
   }
   while (!word.empty()) {
     const size_t size = bpe_.IndependentPrefix(word);
+    overflowed_ |= size > kMaxWordBytes;
+    if (overflowed_) return;
     AddPart(word.substr(0, size));
     word.remove_prefix(size);
   }
@@ -114,6 +116,7 @@ void Bpe::Encoder::AddPart(std::string_view part) {
 
 void Bpe::Encoder::Spell(std::string_view part) {
   symbols_.clear();
+  symbols_.reserve(part.size());
   const auto push = [&](int32_t id) {
     const auto position = static_cast<int32_t>(symbols_.size());
     symbols_.push_back({id, position - 1, position + 1});

@@ -67,8 +67,13 @@ class Bpe::Encoder {
  public:
   Encoder(const Bpe& bpe, std::vector<int32_t>& ids) : bpe_(bpe), ids_(ids) {}
 
+  // Merging takes over 20 bytes of memory for each of the word's.
+  static constexpr size_t kMaxWordBytes = size_t{4} << 20;
+
   // Takes O(n log n) for n bytes of valid UTF-8.
   void AddWord(std::string_view word);
+  // Whether a word was too long, and so left out.
+  bool overflowed() const { return overflowed_; }
 
  private:
   // A node of a linked list within symbols_. One that was merged away has the id kNone.
@@ -85,6 +90,7 @@ class Bpe::Encoder {
 
   const Bpe& bpe_;
   std::vector<int32_t>& ids_;
+  bool overflowed_ = false;
   std::vector<Symbol> symbols_;
   std::vector<std::pair<uint32_t, int32_t>> queue_;  // A min-heap of rank and position.
   absl::flat_hash_map<std::string, std::pair<size_t, size_t>> seen_;  // Words' ranges in ids_.

@@ -97,6 +97,10 @@ absl::StatusOr<std::vector<int32_t>> Tokenizer::Encode(std::string_view text,
           return file.pre_tokenizer.ForEachWord(piece, starts_text && starts_raw, add_word);
         });
   }));
+  if (encoder.overflowed()) {
+    return InvalidArgument("the text has a word of over ", Bpe::Encoder::kMaxWordBytes,
+                           " bytes; break it with spaces");
+  }
   if (add_special_tokens) ids.insert(ids.end(), file.suffix.begin(), file.suffix.end());
   return ids;
 }

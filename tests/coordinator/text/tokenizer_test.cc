@@ -65,6 +65,11 @@ TEST(Tokenizer, RefusesInvalidUtf8) {
   }
 }
 
+TEST(Tokenizer, RefusesAWordThatWouldTakeTooMuchMemory) {
+  EXPECT_THAT(Small().Encode(std::string(5 << 20, 'a'), false).status().ToString(),
+              HasSubstr("a word of over"));
+}
+
 TEST(Tokenizer, TheFingerprintFollowsTheVocabularyAlone) {
   const auto fingerprint = [](const char* from, const char* to) {
     return Tokenizer::Parse(absl::StrReplaceAll(SmallJson(), {{from, to}})).value().Fingerprint();
