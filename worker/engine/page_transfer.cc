@@ -99,6 +99,7 @@ absl::StatusOr<bool> PageTransfer::Import(const HashChain& hashes, Tokens tokens
     for (int pool = 0; pool < pools; ++pool) {
       std::vector<std::byte>& slices = own.pools[pool].import_bytes;
       slices.clear();
+      if (!sources[pool].empty()) slices.reserve(sources[pool].size() * sources[pool][0].size());
       for (const std::string_view bytes : sources[pool]) {
         for (const auto& [offset, size] : pieces_[rank][pool]) {
           const auto piece = std::as_bytes(std::span(bytes).subspan(offset, size));

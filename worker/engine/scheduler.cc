@@ -13,6 +13,9 @@ namespace {
 constexpr int kLongPromptsAtOnce = 2;
 
 bool Runs(const Sequence& sequence) { return sequence.state >= 0; }
+auto Arrival(const Sequence& sequence) {
+  return std::pair(sequence.global_priority(), sequence.id);
+}
 bool IsActive(const Sequence& sequence) { return Runs(sequence) && !sequence.paused; }
 
 // Requests that arrive together, and the choices of one request, read their common start once.
@@ -48,8 +51,7 @@ std::vector<std::unique_ptr<Sequence>> Scheduler::Remove(
 }
 
 Schedule Scheduler::Next() {
-  rows_left_ = limits_.rows;
-  logit_rows_left_ = limits_.logit_rows;
+  left_ = {limits_.rows, limits_.logit_rows};
   for (const auto& sequence : sequences_) {
     if (sequence->ending) Evict(*sequence);
   }
@@ -57,7 +59,7 @@ Schedule Scheduler::Next() {
   ScheduleDecoding();
   Admit();
   SchedulePrompts();
-  return {std::exchange(work_, {}), std::min(rows_left_, logit_rows_left_)};
+  return {std::exchange(work_, {}), std::min(left_.rows, left_.logit_rows)};
 }
 
 void Scheduler::Reorder() {
@@ -76,48 +78,67 @@ void Scheduler::Reorder() {
 
 void Scheduler::ScheduleDecoding() {
   for (const auto& sequence : sequences_) {
-    if (IsActive(*sequence) && sequence->gap() == 1) Spend(*sequence, Grant(*sequence, 1));
+    if (IsActive(*sequence) && sequence->gap() == 1) Spend(*sequence, Grant(*sequence, left_));
   }
 }
 
 void Scheduler::Admit() {
-  struct Reading {
+  struct Tenant {
+    int active = 0;
     int long_prompts = 0;
     int short_rows = 0;
+    bool blocked = false;  // One of its own could not be admitted, so those behind must wait.
   };
-  std::vector<Reading> reading(tenants_);
+  std::vector<Tenant> tenants(tenants_);
   std::vector<const Sequence*> readers;  // Those with a whole page of known tokens to compute.
   const auto count = [&](const Sequence& sequence) {
     if (sequence.table.full < sequence.table.hashes.size()) readers.push_back(&sequence);
+    Tenant& tenant = tenants[sequence.tenant];
+    ++tenant.active;
     if (sequence.gap() > limits_.rows) {
-      ++reading[sequence.tenant].long_prompts;
+      ++tenant.long_prompts;
     } else if (sequence.gap() > 1) {
-      reading[sequence.tenant].short_rows += sequence.gap();
+      tenant.short_rows += sequence.gap();
     }
   };
   for (const auto& sequence : sequences_) {
     if (IsActive(*sequence)) count(*sequence);
   }
 
+  const Sequence* short_of_pages = nullptr;
   for (const auto& entry : sequences_) {
     Sequence& sequence = *entry;
-    if (Runs(sequence) || sequence.paused || sequence.ending) continue;
-    const auto [long_prompts, short_rows] = reading[sequence.tenant];
-    if (IsLong(sequence) ? long_prompts >= kLongPromptsAtOnce : short_rows >= limits_.rows)
+    Tenant& tenant = tenants[sequence.tenant];
+    if (Runs(sequence) || sequence.paused || sequence.ending || tenant.blocked) continue;
+    // Later arrivals would take every page that comes free.
+    if (short_of_pages != nullptr && Arrival(sequence) > Arrival(*short_of_pages)) continue;
+    if (IsLong(sequence) ? tenant.long_prompts >= kLongPromptsAtOnce
+                         : tenant.short_rows >= limits_.rows) {
       continue;
+    }
     const auto reads_for_it = [&](const Sequence* reader) {
       return WillShareNextPage(*reader, sequence, store_.page_tokens());
     };
     if (store_.caches_prefixes() && std::ranges::any_of(readers, reads_for_it)) continue;
 
-    while (!TryAdmit(sequence)) {
-      Sequence* victim = VictimForAdmitting(sequence);
-      // Those behind must wait too, or they would take every page that comes free.
-      if (victim == nullptr) return;
-      Preempt(*victim);
+    tenant.blocked = !AdmitOrPreempt(sequence);
+    if (!tenant.blocked) {
+      count(sequence);
+    } else if (!states_.empty()) {
+      short_of_pages = &sequence;
+    } else if (tenant.active == 0) {
+      return;  // Nobody has a better claim to a place.
     }
-    count(sequence);
   }
+}
+
+bool Scheduler::AdmitOrPreempt(Sequence& sequence) {
+  while (!TryAdmit(sequence)) {
+    Sequence* victim = VictimForAdmitting(sequence);
+    if (victim == nullptr) return false;
+    Preempt(*victim);
+  }
+  return true;
 }
 
 // The cache loses a sequence from its end, so one page tells, and a long queue costs little.
@@ -173,35 +194,35 @@ void Scheduler::SchedulePrompts() {
                     [](const Line& line) { return std::pair(line.priority, line.rows); });
   for (auto line = lines.begin(); line != lines.end(); ++line) {
     const auto peers = std::ranges::count(line, lines.end(), line->priority, &Line::priority);
-    ScheduleOwnPrompts(line->prompts, CeilDiv(rows_left_, static_cast<int>(peers)));
+    ScheduleOwnPrompts(line->prompts, left_.Share(static_cast<int>(peers)));
   }
 }
 
 // The first in line is sure of half the rows, and the rest go to the shortest, so none starves.
-void Scheduler::ScheduleOwnPrompts(std::span<Sequence*> prompts, int rows) {
-  const int others_rows = rows_left_ - rows;
+void Scheduler::ScheduleOwnPrompts(std::span<Sequence*> prompts, Budget share) {
+  const Budget others = left_ - share;
   const Sequence* first = prompts.front();
-  int promised = Grant(*first, CeilDiv(rows, 2));
+  Budget promised = Grant(*first, share.Share(2));
   std::ranges::stable_sort(prompts, {}, [](const Sequence* sequence) {
     return std::pair(sequence->request.priority, sequence->gap());
   });
   for (Sequence* sequence : prompts) {
-    if (sequence == first) promised = 0;
-    if (Runs(*sequence)) Spend(*sequence, Grant(*sequence, rows_left_ - others_rows - promised));
+    if (sequence == first) promised = {};
+    if (Runs(*sequence)) Spend(*sequence, Grant(*sequence, left_ - others - promised));
   }
 }
 
-int Scheduler::Grant(const Sequence& sequence, int most) const {
-  if (logit_rows_left_ == 0) return 0;
-  const int rows = std::min({most, rows_left_, sequence.gap(), store_.MostRows(sequence.computed)});
-  return sequence.Scores(sequence.scored) ? std::min(rows, logit_rows_left_) : rows;
+Scheduler::Budget Scheduler::Grant(const Sequence& sequence, Budget most) const {
+  const int rows = std::min({most.rows, sequence.gap(), store_.MostRows(sequence.computed)});
+  if (rows <= 0 || most.logit_rows <= 0) return {};
+  if (!sequence.Scores(sequence.scored)) return {rows, 1};
+  return {std::min(rows, most.logit_rows), std::min(rows, most.logit_rows)};
 }
 
-void Scheduler::Spend(Sequence& sequence, int rows) {
-  if (rows <= 0 || !ReserveOrPreempt(sequence, sequence.computed + rows)) return;
-  work_.push_back({&sequence, rows});
-  rows_left_ -= rows;
-  logit_rows_left_ -= sequence.Scores(sequence.scored) ? rows : 1;
+void Scheduler::Spend(Sequence& sequence, Budget grant) {
+  if (grant.rows == 0 || !ReserveOrPreempt(sequence, sequence.computed + grant.rows)) return;
+  work_.push_back({&sequence, grant.rows});
+  left_ = left_ - grant;
 }
 
 bool Scheduler::ReserveOrPreempt(Sequence& sequence, int slots) {
@@ -231,8 +252,9 @@ Sequence* Scheduler::VictimForAdmitting(const Sequence& sequence) const {
   for (const auto& other : sequences_) places[other->tenant] += Runs(*other) ? 1 : 0;
   return FindVictim([&](const Sequence& other) {
     if (other.tenant == sequence.tenant) return other.request.priority > sequence.request.priority;
-    return other.global_priority() > sequence.global_priority() ||
-           (other.Order() > sequence.Order() && places[other.tenant] > places[sequence.tenant] + 1);
+    if (other.global_priority() > sequence.global_priority()) return true;
+    return states_.empty() && other.Order() > sequence.Order() &&
+           places[other.tenant] > places[sequence.tenant] + 1;
   });
 }
 

@@ -49,15 +49,26 @@ class Scheduler {
   // Waiting and running ones together, by Sequence::Order. One runs while it has a state.
   using Sequences = std::vector<std::unique_ptr<Sequence>>;
 
+  struct Budget {
+    int rows = 0;
+    int logit_rows = 0;
+
+    Budget operator-(Budget other) const {
+      return {rows - other.rows, logit_rows - other.logit_rows};
+    }
+    Budget Share(int parts) const { return {CeilDiv(rows, parts), CeilDiv(logit_rows, parts)}; }
+  };
+
   void Reorder();
   void ScheduleDecoding();
   void Admit();
   // Whether more than a step of it is missing from the prefix cache.
   bool IsLong(const Sequence& sequence) const;
+  bool AdmitOrPreempt(Sequence& sequence);
   bool TryAdmit(Sequence& sequence);
   void SchedulePrompts();
-  void ScheduleOwnPrompts(std::span<Sequence*> prompts, int rows);
-  int Grant(const Sequence& sequence, int most) const;
+  void ScheduleOwnPrompts(std::span<Sequence*> prompts, Budget share);
+  Budget Grant(const Sequence& sequence, Budget most) const;
   bool ReserveOrPreempt(Sequence& sequence, int slots);
   // The running sequence that should give way, if any: one that is paused, or else the last in line
   // that `yields`.
@@ -65,7 +76,7 @@ class Scheduler {
   Sequence* VictimForAdmitting(const Sequence& sequence) const;
   void Preempt(Sequence& sequence);
   void Evict(Sequence& sequence);
-  void Spend(Sequence& sequence, int rows);
+  void Spend(Sequence& sequence, Budget grant);
 
   PageStore& store_;
   StepLimits limits_;
@@ -79,8 +90,7 @@ class Scheduler {
 
   // Of the step being scheduled.
   std::vector<Work> work_;
-  int rows_left_ = 0;
-  int logit_rows_left_ = 0;
+  Budget left_;
 };
 
 }  // namespace longleaf

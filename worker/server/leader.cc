@@ -172,7 +172,7 @@ class Leader final : public Member {
     if (limit == absl::ZeroDuration() || now - last_beat_ <= limit) return;
     Break(
         absl::UnavailableError(Cat("a step has made no progress for ", absl::FormatDuration(limit),
-                                   "; if one layer can take so long, raise --step-timeout")));
+                                   "; if a step can take so long, raise --step-timeout")));
   }
 
   void OnReadiness(const absl::Status& readiness) override {

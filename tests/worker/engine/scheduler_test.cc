@@ -14,6 +14,7 @@ using ::testing::Each;
 using ::testing::ElementsAre;
 using ::testing::Gt;
 using ::testing::Key;
+using ::testing::Lt;
 using ::testing::Pair;
 using ::testing::SizeIs;
 
@@ -102,6 +103,32 @@ TEST_F(SchedulerTest, TenantsShareTheRowsForPrompts) {
   Add(300, {.tenant = "long"});
   Add(4, {.tenant = "short"});
   EXPECT_THAT(Step(), ElementsAre(Pair(1, 30), Pair(6, 30), Pair(7, 4)));
+}
+
+TEST_F(SchedulerTest, ScoringAPromptLeavesLogitRowsForTheOthers) {
+  Add(300, {.tenant = "first"});
+  Add(200, {.score_prompt = true, .tenant = "first"});
+  Add(100, {.score_prompt = true, .tenant = "scoring"});
+  EXPECT_THAT(Step(), ElementsAre(Pair(1, 57), Pair(2, 3), Pair(3, 4)));
+}
+
+TEST_F(SchedulerTest, APromptThatLacksPagesDoesNotShrinkAnEarlierTenantsBatch) {
+  for (int i = 0; i < 12; ++i) Add(2, {.tenant = "early"});
+  Step();
+  Add(1590, {.tenant = "large"});
+  Step();
+  EXPECT_THAT(Step(), AllOf(SizeIs(8), Each(Key(Lt(13)))));
+}
+
+TEST_F(SchedulerTest, ATenantsOwnWaiterDoesNotKeepAnotherFromItsPlace) {
+  Add(2, {.tenant = "flood"});
+  scheduler_.Find(1)->paused = true;
+  for (int i = 0; i < 8; ++i) Add(2, {.tenant = "flood"});
+  Step();
+  scheduler_.Find(1)->paused = false;
+  Add(2, {.tenant = "late"});
+  Step();
+  EXPECT_TRUE(Step().contains(10));
 }
 
 TEST_F(SchedulerTest, AGlobalPriorityGoesBeforeOtherTenants) {
