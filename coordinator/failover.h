@@ -30,7 +30,7 @@ class Failover {
                                          bool under_way, absl::Time now);
 
   // Groups that have just turned the sequence away.
-  std::span<const CacheId> avoided() const { return refused_by_; }
+  const std::vector<CacheId>& avoided() const { return refused_by_; }
 
  private:
   absl::StatusOr<absl::Duration> OnLoss(const absl::Status& error, const Group& group,

@@ -106,15 +106,18 @@ void Generation::SendOtherChoices() {
   for (size_t i = 1; i < legs_.size(); ++i) Send(legs_[i]);
 }
 
+RouteWish Generation::WishOf(const Leg& leg) const {
+  const int length = job_.prompt_length() + static_cast<int>(leg.answer.tokens().size());
+  return {.length = length + (job_.sequence.max_tokens() > 0 ? 1 : 0),
+          .preferred = job_.preferred,
+          .origin = leg.origin,
+          .avoided = leg.failover.avoided()};
+}
+
 void Generation::Send(Leg& leg) {
   if (ended_) return;
   const Tokens& resumed = leg.answer.tokens();
-  const int length = job_.prompt_length() + static_cast<int>(resumed.size());
-  const RouteWish wish{.length = length + (job_.sequence.max_tokens() > 0 ? 1 : 0),
-                       .preferred = job_.preferred,
-                       .origin = leg.origin,
-                       .avoided = leg.failover.avoided()};
-  absl::StatusOr<Placement> placement = services_.router.Place(job_.key, wish);
+  absl::StatusOr<Placement> placement = services_.router.Place(job_.key, WishOf(leg));
   if (!placement.ok()) return Retry(leg, placement.status());
   leg.placement = *std::move(placement);
   const Group& group = *leg.placement.group;
@@ -280,12 +283,13 @@ void Generation::Retry(Leg& leg, const absl::Status& error) {
 
 void Generation::Resend(Leg& leg) {
   if (ended_ || !job_.restore) return Send(leg);
-  leg.restoring = job_.restore([self = shared_from_this(), ticket = ticket_, &leg](GroupPtr group) {
+  const auto send = [self = shared_from_this(), ticket = ticket_, &leg](GroupPtr group) {
     self->Post([self = self.get(), &leg, group = std::move(group)] {
       self->job_.preferred = group;
       self->Send(leg);
     });
-  });
+  };
+  leg.restoring = job_.restore(WishOf(leg), send);
 }
 
 void Generation::Complete() {

@@ -38,7 +38,7 @@ struct RouteWish {
   GroupPtr preferred;
   // Where the sequence has run. Its settings are required, and its kernel path is preferred.
   GroupPtr origin;
-  std::span<const CacheId> avoided;
+  std::vector<CacheId> avoided;
 };
 
 // Any thread may call. Calls nothing outside itself.

@@ -9,6 +9,8 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <openssl/pem.h>
 
 #include <climits>
@@ -29,8 +31,10 @@ namespace {
 // triple a message.
 constexpr size_t kMaxStatusBytes = 2048;
 constexpr int kHandshakeMilliseconds = 10'000;
-// For all messages that are on their way in or out of a public port, as over HTTP.
+// For all messages that are on their way into a public port.
 constexpr size_t kBufferBytes = size_t{1} << 30;
+
+int PatienceMilliseconds(Plane plane) { return plane == Plane::kInternal ? 2500 : 20'000; }
 
 // Those that channels and servers share.
 std::vector<std::pair<const char*, int>> Arguments(Plane plane) {
@@ -38,7 +42,7 @@ std::vector<std::pair<const char*, int>> Arguments(Plane plane) {
   return {
       {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, MaxMessageBytes(plane)},
       {GRPC_ARG_KEEPALIVE_TIME_MS, internal ? 500 : 60'000},
-      {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, internal ? 2500 : 20'000},
+      {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, PatienceMilliseconds(plane)},
       // A stream is silent for as long as a prefill takes, and both ends keep pinging.
       {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
       {GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0},
@@ -173,7 +177,10 @@ absl::StatusOr<RunningServer> StartServer(grpc::ServerBuilder& builder, const st
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials);
   RunningServer running{builder.BuildAndStart(), listener, listener->port()};
   if (!running.server) return absl::InternalError("gRPC cannot start; see --log-level debug");
-  listener->Start(limits.count, [acceptor](int socket, int connection) {
+  listener->Start(limits.count, [acceptor, plane](int socket, int connection) {
+    // No ping can be sent while a write is blocked, so the kernel must notice such a peer.
+    const int patience = PatienceMilliseconds(plane);
+    setsockopt(connection, IPPROTO_TCP, TCP_USER_TIMEOUT, &patience, sizeof patience);
     Acceptor::NewConnectionParameters parameters{socket, connection};
     acceptor->HandleNewConnection(&parameters);
   });

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <set>
 #include <system_error>
 
 #include "absl/time/clock.h"
@@ -66,7 +67,9 @@ absl::StatusOr<std::unique_ptr<TcpListener>> TcpListener::Bind(const std::string
   std::unique_ptr<TcpListener> self(new TcpListener);
   const bool any_port = address.ends_with(":0");
   int error = 0;
+  std::set<std::string> seen;  // A hosts file may list an address twice.
   for (; found != nullptr; found = found->ai_next) {
+    if (!seen.emplace(reinterpret_cast<char*>(found->ai_addr), found->ai_addrlen).second) continue;
     if (self->port_ != 0) PortOf(found->ai_addr) = htons(self->port_);
     if (const int socket = Listen(*found); socket >= 0) {
       self->sockets_.push_back(socket);

@@ -99,12 +99,11 @@ void ContextCache::NoteTrouble(const absl::Status& status) {
 }
 
 void ContextCache::Restore(const OperationPtr& operation, const ContextPtr& context,
-                           const std::function<void(GroupPtr)>& then) {
+                           const std::function<void(GroupPtr)>& then, RouteWish wish) {
   Router& router = services_.router;
   const PrefixKey key = KeyOf(*context);
-  const auto suggest = [&] {
-    return router.Suggest(key, {.length = key.length}).value_or(nullptr);
-  };
+  wish.length = std::max(wish.length, key.length);
+  const auto suggest = [&] { return router.Suggest(key, wish).value_or(nullptr); };
   GroupPtr group = suggest();
   if (group && !router.Remembers(key, *group) && router.ReadyGroups().size() > 1) {
     Locate(*context);

@@ -107,9 +107,10 @@ struct Contexts::Parts {
 
   // What a stream does when its group is lost.
   void RestoreOnFailover(const Caller& caller, const ContextPtr& context, Job& job) {
-    job.restore = [this, caller, context](const std::function<void(GroupPtr)>& done) {
+    job.restore = [this, caller, context](const RouteWish& wish,
+                                          const std::function<void(GroupPtr)>& done) {
       const auto operation = std::make_shared<Operation>(caller);
-      chores.Post(operation->owner(), [=, this] { cache.Restore(operation, context, done); });
+      chores.Post(operation->owner(), [=, this] { cache.Restore(operation, context, done, wish); });
       return operation;
     };
   }
@@ -278,6 +279,7 @@ std::shared_ptr<Stream<v1::ContextBytes>> Contexts::Export(Caller caller,
   const auto source = [this, operation, request = std::move(request)](
                           const Done<std::pair<ContextPtr, GroupPtr>>& done) {
     absl::StatusOr<StoredContext> read = parts_->editor.Use(*operation, request.name());
+    parts_->cache.NoteTrouble(read.status());
     if (!read.ok()) return done(read.status());
     const ContextPtr context = Share(*std::move(read));
     parts_->cache.Warm(operation, context, [context, done](const absl::StatusOr<GroupPtr>& group) {
@@ -340,6 +342,7 @@ void Contexts::SaveGrown(absl::Time deadline) {
   for (const ContextId& id : parts_->store->ListSaved()) {
     if (absl::Now() >= deadline) break;
     const absl::Status status = parts_->SaveIfGrown(*operation, id);
+    parts_->cache.NoteTrouble(status);
     if (!status.ok()) operation->Warn(id.name, Cat("it was not saved again: ", status.message()));
   }
   timers.Cancel(timer);

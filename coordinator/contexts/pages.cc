@@ -31,8 +31,13 @@ internal::Prefix PrefixOf(const StoredContext& context, size_t length) {
 
 absl::StatusOr<internal::Residency> FindPages(const Group& group, const internal::Prefix& prefix) {
   if (prefix.tokens().empty()) return internal::Residency();
-  return Await<absl::StatusOr<internal::Residency>>(
+  auto found = Await<absl::StatusOr<internal::Residency>>(
       [&](auto done) { group.leader.Find(prefix, absl::Now() + kFindPatience, done); });
+  // The deadline is ours, and a client would take it for its own.
+  if (absl::IsDeadlineExceeded(found.status())) {
+    return absl::UnavailableError(Cat("the group at ", group.address, " does not answer"));
+  }
+  return found;
 }
 
 absl::Status CheckSignature(const internal::ContextHead& head, const Group& group) {
