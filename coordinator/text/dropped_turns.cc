@@ -69,7 +69,7 @@ absl::Status CheckShown(const jinja::Template& chat_template, Json& variables) {
 // DeepSeek's templates show calls only where the content is null, and take the arguments as text.
 // Each returns whether it changed the message.
 bool NullContent(Json& message) {
-  if (Member(message, "content") != "" && message.contains("content")) return false;
+  if (message.contains("content") && message["content"] != Json("")) return false;
   message["content"] = nullptr;
   return true;
 }

@@ -129,8 +129,8 @@ __device__ inline void ApplyTopP(TokenPool& pool, float top_p, Distribution& d) 
   const uint64_t target = TopPTarget(total, top_p);
   // The tokens below this floor together weigh no more than what is cut off.
   constexpr float kMargin = 0.01F;
-  const float floor =
-      logf(static_cast<float>((total - target) / pool.size()) / kMassUnit) - kMargin;
+  const uint64_t cut_per_token = (total - target) / pool.size();
+  const float floor = logf(static_cast<float>(cut_per_token) / kMassUnit) - kMargin;
   const auto reaches_floor = [&](int /*token*/, float logit) {
     return d.LogWeight(logit) >= floor;
   };
