@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import resource
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from support.stubs import pb
 
 KEY = "secret"
 MB = 1e6
+CAP = 2 << 30
 
 
 @dataclass
@@ -97,6 +99,7 @@ def measure(launcher: Launcher, model: Path, size: int) -> Iterator[tuple[Case, 
     leaders = launcher.group(model)
     for case in CASES:
         server = launcher.coordinator(model, leaders, api_key=KEY)
+        resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (CAP, CAP))
         body, before = case.body(size), _status(server, "VmRSS")
         _send(server, case, body)
         yield case, len(body), _status(server, "VmHWM") - before
