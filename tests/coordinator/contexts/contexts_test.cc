@@ -336,6 +336,26 @@ TEST_F(ContextsTest, AStreamThatFailsOverRestoresTheSavedKv) {
   EXPECT_LT(reborn.tally().tokens_computed, FakeWorker::kPageTokens);
 }
 
+TEST_F(ContextsTest, SavedKvGoesToTheGroupWithTheSameArithmetic) {
+  CreateDocument();
+  ASSERT_TRUE(Do(&Contexts::Save, "name: 'c'").ok());
+  FakeWorker& same = AddWorker();
+  same.EditState([](auto& state) { state.set_running(50); });
+  FakeWorker& idle = AddWorker();
+  idle.EditState([](auto& state) { state.set_kernel_path("avx512"); });
+  Start(0);
+
+  workers[0]->Play({.hold_at = 4});
+  const Pieces stream =
+      coordinator->GenerateStream(caller, Proto{"text: '?' max_tokens: 9 context { name: 'c' }"});
+  v1::GenerateResponse whole;
+  ASSERT_EQ(ReadUntil(stream, whole, 4), absl::OkStatus());
+  workers[0].reset();
+  ASSERT_EQ(ReadUntil(stream, whole), absl::OkStatus());
+  EXPECT_EQ(same.tally().pages_imported, 10);
+  EXPECT_EQ(idle.tally().pages_imported, 0);
+}
+
 TEST_F(ContextsTest, ADrainSavesAgainWhatHasGrownPastItsSave) {
   CreateDocument();
   const int64_t before = Do(&Contexts::Save, "name: 'c'")->saved_bytes();
