@@ -21,6 +21,18 @@ enum class FarPositions : uint8_t {
   kScaled,  // Their distances past the window shrink by `far_scale`, so their order is kept.
 };
 
+enum class AttentionMode : int32_t {
+  kRetrieval,
+  kDense,
+  kSkim,  // Sinks and a wide window. Pages are stored as for retrieval, which later rows may use.
+};
+
+// How some rows read a pool whose rule summarizes. Other pools keep their own rule.
+struct ReadRule {
+  AttentionMode mode = AttentionMode::kRetrieval;
+  int32_t sinks = 0;  // For skimming; a multiple of the block.
+};
+
 // With a selector, `window` and `sinks` are multiples of `block`. With an index there are no sinks,
 // positions are true, and the window is whole blocks: the row's own and those before it.
 struct AttentionRule {
@@ -32,21 +44,43 @@ struct AttentionRule {
   int retrieve = 0;         // Blocks chosen for each token and KV head.
   int representatives = 0;  // Keys that stand for a block.
   int far_scale = 1;
-  int index_size = 0;  // Channels of an index query or key: 32, 64 or 128.
+  int index_size = 0;   // Channels of an index query or key: 32, 64 or 128.
+  int skim_window = 0;  // Of rows that skim; 0 if none may.
 
   bool operator==(const AttentionRule&) const = default;
+
+  // The rule of a pool's rows that are read so. Their pages keep the pool's size and summaries, but
+  // a dense row's key is at its true position, in the page proper and not in a copy for the window.
+  LONGLEAF_SHARED AttentionRule For(ReadRule read) const {
+    if (!summarizes()) return *this;
+    if (read.mode == AttentionMode::kDense) return {block};
+    AttentionRule rule = *this;
+    if (read.mode == AttentionMode::kRetrieval) {
+      rule.skim_window = 0;
+      return rule;
+    }
+    rule.window = skim_window;
+    rule.selector = Selector::kNone;
+    rule.sinks = read.sinks;
+    rule.retrieve = 0;
+    return rule;
+  }
 
   LONGLEAF_SHARED bool retrieves() const { return selector != Selector::kNone; }
   LONGLEAF_SHARED bool indexed() const { return selector == Selector::kIndex; }
   // Whether a page gets its summary once full. Index keys are written with their tokens instead.
   LONGLEAF_SHARED bool summarizes() const { return retrieves() && !indexed(); }
   LONGLEAF_SHARED bool moves_far_keys() const { return far_positions != FarPositions::kTrue; }
+  // A row that skims sees the sinks that have left its window unrotated, from a window away.
+  LONGLEAF_SHARED bool skims() const { return skim_window > 0 && !retrieves(); }
+  LONGLEAF_SHARED bool has_far_queries() const { return moves_far_keys() || skim_window > 0; }
 
   // The positions that a key and a query take when the key is outside the window.
   LONGLEAF_SHARED int FarKeyPosition(int position) const {
     return far_positions == FarPositions::kFixed ? 0 : position / far_scale;
   }
   LONGLEAF_SHARED int FarQueryPosition(int position) const {
+    if (skims()) return window;
     if (far_positions == FarPositions::kFixed) return window - 1;
     return position / far_scale + window - window / far_scale;
   }

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
+#include "kernels/attention_rule.h"
 #include "kernels/tensor.h"
 
 namespace longleaf {
@@ -33,6 +35,7 @@ struct Segment {
   int32_t stored = 0;       // Slots below this already hold their keys, and are not written again.
   int32_t first_entry = 0;  // Where the sequence's pages start in each page table.
   int32_t state = 0;        // Which running importance is the sequence's; see PagedKv::Keep.
+  ReadRule read;            // Only a chain skims.
 };
 
 // An entry of a page table. Entries that no row of the step can see may have no home.
@@ -50,8 +53,14 @@ struct PageTableEdit {
   PageRef page;
 };
 
+// Page `index` of a segment's sequence has become full.
+struct FilledPage {
+  int32_t segment = 0;
+  int32_t index = 0;
+};
+
 // The arrays are in device memory and never move. A captured step is replayed with other contents,
-// so only the two counts may shape a launch. Rows past the last segment's are padding.
+// so only what Key covers may shape a launch. Rows past the last segment's are padding.
 struct Batch {
   const Row* rows = nullptr;
   const Segment* segments = nullptr;  // One for each row; those past the last have no rows.
@@ -59,6 +68,18 @@ struct Batch {
   int row_count = 0;
   // True when every segment has at most kMaxTreeNodes rows, as in decoding and verification.
   bool short_segments = false;
+  // Whether any segment does so in this pool.
+  bool retrieves = true;
+  bool skims = false;
+  // Above the position of every row that retrieves.
+  int retrieval_context = INT32_MAX;
+  // Pages that this step's chains fill, and whose summaries PagedKv::Write is to make.
+  const FilledPage* filled_pages = nullptr;
+  int filled_count = 0;
+
+  // Sets the flags and the context from the host's copy of the segments, for a pool with `rule`.
+  void Survey(const AttentionRule& rule, std::span<const Segment> host_segments);
+  uint64_t Key() const;
 };
 
 }  // namespace longleaf

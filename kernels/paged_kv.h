@@ -19,27 +19,35 @@ struct Rotary {
   float gain = 1;  // Multiplies cosine and sine.
 };
 
-// The rotations of a token. A rule that moves far keys needs all four, and any other the first.
+// The rotations of a token. A pool's rows need the first Turn::Count of them.
 enum Turning : uint8_t {
   kNearTurn,       // Of a query for the window; under true positions, of everything.
-  kFarQueryTurn,   // It also brings the gain that far keys lack.
+  kFarQueryTurn,   // Where far keys move, it also brings the gain that they lack.
   kFarKeyTurn,     // Gives the key that a page holds.
   kWindowKeyTurn,  // Takes that key, as stored, the rest of the way to its position.
+  kSinkKeyTurn,    // Takes it back to position 0, for rows that skim.
 };
 
 struct Turn {
   int position;
   float gain;
 
-  LONGLEAF_SHARED static int Count(const AttentionRule& rule) {
-    return rule.moves_far_keys() ? 4 : 1;
+  LONGLEAF_SHARED static int Count(const AttentionRule& pool) {
+    return pool.moves_far_keys() ? 4 : pool.has_far_queries() ? 2 : 1;
   }
+  // `rule` is the row's own; see AttentionRule::For.
   LONGLEAF_SHARED static Turn Of(const AttentionRule& rule, int turning, int position, float gain) {
-    if (turning == kFarQueryTurn) return {rule.FarQueryPosition(position), gain * gain};
+    if (turning == kFarQueryTurn) {
+      return {rule.FarQueryPosition(position), rule.moves_far_keys() ? gain * gain : gain};
+    }
     if (turning == kFarKeyTurn) return {rule.FarKeyPosition(position), 1};
+    if (turning == kSinkKeyTurn) return {-rule.FarKeyPosition(position), 1};
     return {position - (turning == kWindowKeyTurn ? rule.FarKeyPosition(position) : 0), gain};
   }
 };
+
+// The most sinks that a skimming row may have.
+inline constexpr int kMaxSkimSinks = 4096;
 
 // A slice is one KV head of one layer. The order of the numbers within a slice is the back end's.
 struct KvShape {
@@ -123,12 +131,6 @@ struct PageCopy {
   int32_t first_position = 0;  // Of the page's tokens, to rebuild rotated keys.
 };
 
-// Page `index` of a segment's sequence has become full.
-struct FilledPage {
-  int32_t segment = 0;
-  int32_t index = 0;
-};
-
 // Totals over distinct (step, slice, selected page that is not in the device pool). A miss is
 // KvShape::SliceBytes() from the host, whether it is copied to the cache or read in place.
 struct FetchCounts {
@@ -142,10 +144,13 @@ struct FetchCounts {
 // A row's output depends on its query and on the keys and values it may see, never on the other
 // rows, the homes of the pages, or whether its ancestors are a chain or part of a tree.
 //
-// Callers keep on the device every page that a row writes or has in its window and, with a
-// selector, the sinks and the pages not yet sealed. Where a rule summarizes, a segment's positions
-// lie below `committed + window`; with representatives, they also lie in one page. With an index a
-// chain may be of any length, but the blocks that a tree's nodes choose from are all committed.
+// A dense row of a pool that retrieves gets the bits that it would get in a dense pool.
+//
+// Callers keep on the device every page that a row writes or has in its window, its sinks and, with
+// a selector, the pages not yet sealed. A chain may be of any length if the batch lists the pages
+// that it fills. Otherwise the positions of a segment that retrieves lie below `committed +
+// window`, and with representatives also in one page; such a pool is only ever read by retrieval.
+// With an index, the blocks that a tree's nodes choose from are all committed.
 class PagedKv {
  public:
   virtual ~PagedKv() = default;
@@ -156,7 +161,7 @@ class PagedKv {
   virtual void Prepare(const Batch& batch) = 0;
   // `qkv` is float32: a row holds the layer's queries, then its keys, then its values; with an
   // index, then an index query for each KV head and the one index key. Normalises and rotates,
-  // stores keys and values, and keeps the queries for Attend.
+  // stores keys and values, summarizes the batch's filled pages, and keeps the queries for Attend.
   virtual void Write(const Batch& batch, const AttentionLayer& layer, PartialSums qkv) = 0;
   // `out` has the store's type and a column for each channel of each query head. Padding rows get
   // anything.
@@ -169,7 +174,7 @@ class PagedKv {
   // probability that it gave that key. Without them, rows already in place may be left out.
   virtual void Keep(const Batch& batch, std::span<const int32_t> rows) = 0;
   // Stores with each page the summary of the page `rule.SummaryLag()` before it. Only where
-  // the rule summarizes.
+  // the rule summarizes, and for the pages that the pass has not summarized already.
   virtual void Summarize(const Batch& batch, std::span<const FilledPage> pages) = 0;
   // Waits for the background copies, also when `copies` is empty, and then copies in order.
   virtual void Copy(std::span<const PageCopy> copies) = 0;

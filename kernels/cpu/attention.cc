@@ -12,7 +12,7 @@ constexpr int kTailStrips = kMaxTreeNodes / kStripKeys + 1;
 
 // The keys that a row sees outside its window: sinks, chosen blocks and those not yet sealed.
 int FarKeys(const AttentionRule& rule, int position) {
-  if (!rule.retrieves()) return 0;
+  if (!rule.retrieves()) return std::min(rule.sinks, rule.WindowEdge(position));
   const int skipped = std::max(0, rule.SealedBlocks(position) - rule.retrieve);
   return rule.WindowEdge(position) - skipped * rule.block;
 }
@@ -70,6 +70,7 @@ class Attention::HeadJob {
   }
 
  private:
+  const AttentionRule& rule() const { return kv_.RuleOf(batch_.rows[job_.rows.begin]); }
   int slice() const { return layer_.first_slice + head_; }
   int row_floats() const { return kv_.group_heads() * StateFloats(kv_.head_size()); }
   Slice SliceOf(int slot) const { return kv_.SliceOf(batch_, *job_.segment, slot, slice()); }
@@ -88,10 +89,10 @@ class Attention::HeadJob {
   }
 
   Tile FarTile(int row, int start) const {
-    const AttentionRule& rule = kv_.rule();
+    const AttentionRule& rule = this->rule();
     const int position = batch_.rows[row].position;
     const int sinks = rule.sinks / rule.block;
-    const int chosen = kv_.SelectionSize(position);
+    const int chosen = kv_.SelectionSize(batch_.rows[row]);
     const int32_t* selection = kv_.selections.At(head_, row);
     const int keys = std::min(kTileKeys, FarKeys(rule, position) - start);
     Tile tile;
@@ -111,6 +112,10 @@ class Attention::HeadJob {
         tile.values[key / kStripKeys] = planes.values.Strip(strip);
       }
     }
+    for (int key = 0; rule.skims() && key < keys; key += kStripKeys) {
+      tile.keys[key / kStripKeys] =
+          kv_.SinkKeys(head_, batch_.rows[row].segment).Strip((start + key) / kStripKeys);
+    }
     return tile;
   }
 
@@ -121,9 +126,9 @@ class Attention::HeadJob {
       const Tile tile = next;
       next = row + 1 < job_.rows.end ? FarTile(row + 1, start)
                                      : FarTile(job_.rows.begin, start + kTileKeys);
-      const int keys = std::min(kTileKeys, FarKeys(kv_.rule(), batch_.rows[row].position) - start);
+      const int keys = std::min(kTileKeys, FarKeys(rule(), batch_.rows[row].position) - start);
       if (keys <= 0) continue;
-      AddQueries(kv_.FarQueries(layer_, head_, row), row, {0, keys}, states);
+      AddQueries(kv_.FarQueries(rule(), layer_, head_, row), row, {0, keys}, states);
       // Rows that chose alike read the tile together.
       if (row + 1 == job_.rows.end || next != tile) FoldQueries(tile, &next);
     }
@@ -154,7 +159,7 @@ class Attention::HeadJob {
 
     for (int row = job_.rows.begin; row < job_.rows.end; ++row) {
       const int position = batch_.rows[row].position;
-      const Range keys{std::max(0, kv_.rule().WindowEdge(position) - start),
+      const Range keys{std::max(0, rule().WindowEdge(position) - start),
                        std::min(kTileKeys, position + 1 - start)};
       if (keys.size() <= 0) continue;
       AddQueries(kv_.queries.At(kv_.Kept(layer_, head_), row), row, keys, states);
@@ -215,11 +220,11 @@ class Attention::HeadJob {
 };
 
 void Attention::Plan(const Batch& batch) {
-  const AttentionRule& rule = kv_.rule();
   const int job_rows = std::max(1, kJobQueries / kv_.group_heads());
   jobs_.clear();
   state_count_ = 0;
   for (const Segment& segment : SegmentsOf(batch)) {
+    const AttentionRule& rule = kv_.RuleOf(batch.rows[segment.first_row]);
     // Backwards, so that the jobs with most keys start first.
     for (int end = segment.first_row + segment.rows; end > segment.first_row; end -= job_rows) {
       Job job{&segment, {std::max(segment.first_row, end - job_rows), end}, {INT32_MAX, 0}};

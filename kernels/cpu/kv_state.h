@@ -3,6 +3,7 @@
 
 #include <numeric>
 #include <span>
+#include <vector>
 
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cpu/kv_pools.h"
@@ -31,11 +32,18 @@ struct KvState {
   // The group's queries, by Kept(). With representatives, Keep needs them after the pass.
   PerRow<std::byte> queries;
   PerRow<float> log_sums;           // Of each query's softmax, in units of log 2; by Kept() too.
-  PerRow<std::byte> far_queries;    // Where far keys move; by head of the layer.
+  PerRow<std::byte> far_queries;    // Where the rule has them; by head of the layer.
   PerRow<std::byte> index_queries;  // By head of the layer.
   PerRow<int32_t> selections;       // Blocks, ascending; by head of the layer.
 
+  std::vector<AttentionRule> rules;  // By segment.
+  // The unrotated sinks of the segments that skim, end to end, for each head of the layer.
+  Buffer sink_keys;
+  std::vector<Range> sinks;  // Each segment's among them.
+
+  // The pool's. A row reads by its segment's.
   const AttentionRule& rule() const { return config.shape.rule; }
+  const AttentionRule& RuleOf(const Row& row) const { return rules[row.segment]; }
   int head_size() const { return config.shape.head_size; }
   int query_bytes() const { return head_size() * SizeOf(kernels.query_type); }
   int group_heads() const { return config.shape.group_heads; }
@@ -44,17 +52,23 @@ struct KvState {
   int Kept(const AttentionLayer& layer, int head) const {
     return tracks_importance() ? layer.first_slice + head : head;
   }
-  const std::byte* FarQueries(const AttentionLayer& layer, int head, int row) const {
-    return rule().moves_far_keys() ? far_queries.At(head, row) : queries.At(Kept(layer, head), row);
+  const std::byte* FarQueries(const AttentionRule& read, const AttentionLayer& layer, int head,
+                              int row) const {
+    return read.has_far_queries() ? far_queries.At(head, row) : queries.At(Kept(layer, head), row);
   }
-  int SelectionSize(int position) const {
-    return std::min(rule().SealedBlocks(position), rule().retrieve);
+  Plane SinkKeys(int head, int segment) const {
+    Plane keys = pools.SliceAt(sink_keys.get()).keys;
+    keys.data = keys.Strip((head * sinks.back().end + sinks[segment].begin) / kStripKeys);
+    return keys;
+  }
+  int SelectionSize(const Row& row) const {
+    return std::min(rule().SealedBlocks(row.position), RuleOf(row).retrieve);
   }
   // Gives a row its best blocks. `score(blocks)` is asked for their scores if there is a choice.
   void Choose(int head, int row, int position,
               absl::FunctionRef<const float*(int blocks)> score) const {
     const int blocks = rule().SealedBlocks(position);
-    const std::span chosen(selections.At(head, row), SelectionSize(position));
+    const std::span chosen(selections.At(head, row), std::min(blocks, rule().retrieve));
     if (blocks <= rule().retrieve) return std::iota(chosen.begin(), chosen.end(), 0);
     device.FindBest(std::span(score(blocks), blocks), chosen);
     std::ranges::sort(chosen);
@@ -69,7 +83,10 @@ struct KvState {
   }
   // The page with a sequence's `slot`, which must be on the device.
   Slice SliceOf(const Batch& batch, const Segment& segment, int slot, int slice) const {
-    return pools.OnDevice(batch.pages[segment.first_entry + slot / rule().block].home, slice);
+    Slice planes =
+        pools.OnDevice(batch.pages[segment.first_entry + slot / rule().block].home, slice);
+    if (!rules[&segment - batch.segments].moves_far_keys()) planes.window_keys = planes.keys;
+    return planes;
   }
   // The index keys that go with a slice, and where a sequence's `slot` is among them.
   Plane IndexKeys(int slice) const { return pools.Summaries(config.summary_of_slice[slice]); }

@@ -32,8 +32,17 @@ class CpuKv final : public PagedKv {
   }
 
   void Prepare(const Batch& batch) override {
-    positions_.resize(batch.row_count);
-    for (int row = 0; row < batch.row_count; ++row) positions_[row] = batch.rows[row].position;
+    rows_.assign(batch.rows, batch.rows + batch.row_count);
+    kv_.rules.clear();
+    kv_.sinks.clear();
+    int sinks = 0;
+    for (const Segment& segment : SegmentsOf(batch)) {
+      const AttentionRule& rule = kv_.rules.emplace_back(kv_.rule().For(segment.read));
+      const int edge = rule.WindowEdge(segment.committed + segment.rows - 1);
+      const int seen = rule.skims() ? RoundUp(std::min(rule.sinks, edge), kStripKeys) : 0;
+      kv_.sinks.push_back({sinks, sinks + seen});
+      sinks += seen;
+    }
     writer_.FindAngles(batch);
     attention_.Plan(batch);
     if (kv_.rule().summarizes() && kv_.rule().retrieve > 0) selector_.Plan(batch);
@@ -41,10 +50,13 @@ class CpuKv final : public PagedKv {
 
   void Write(const Batch& batch, const AttentionLayer& layer, PartialSums qkv) override {
     writer_.Write(batch, layer, qkv);
+    if (batch.skims) writer_.UnrotateSinks(batch, layer);
+    SummarizeSlices(batch, {batch.filled_pages, static_cast<size_t>(batch.filled_count)},
+                    {layer.first_slice, layer.first_slice + layer.heads});
   }
 
   void Attend(const Batch& batch, const AttentionLayer& layer, Tensor out) override {
-    if (kv_.rule().retrieve > 0) {
+    if (batch.retrieves && kv_.rule().retrieve > 0) {
       kv_.rule().indexed() ? indexer_.Select(batch, layer) : selector_.Select(batch, layer);
       Fetch(batch, layer);
     }
@@ -61,10 +73,7 @@ class CpuKv final : public PagedKv {
   }
 
   void Summarize(const Batch& batch, std::span<const FilledPage> pages) override {
-    if (pages.empty() || !kv_.rule().summarizes()) return;
-    ForSlices([&](int slice) {
-      for (const FilledPage& page : pages) summarizer_.Summarize(batch, page, slice);
-    });
+    SummarizeSlices(batch, pages, {0, kv_.config.shape.slices});
   }
 
   void Copy(std::span<const PageCopy> copies) override {
@@ -106,7 +115,7 @@ class CpuKv final : public PagedKv {
 
   std::vector<int32_t> SelectedBlocks(int row, int head) override {
     const int32_t* blocks = kv_.selections.At(head, row);
-    return {blocks, blocks + kv_.SelectionSize(positions_[row])};
+    return {blocks, blocks + kv_.SelectionSize(rows_[row])};
   }
 
   FetchCounts fetches() const override { return {hits_, misses_}; }
@@ -115,6 +124,14 @@ class CpuKv final : public PagedKv {
   void ForSlices(absl::FunctionRef<void(int slice)> body) {
     kv_.device.pool.ParallelFor(kv_.config.shape.slices,
                                 [&](int slice, int /*thread*/) { body(slice); });
+  }
+
+  void SummarizeSlices(const Batch& batch, std::span<const FilledPage> pages, Range slices) {
+    if (pages.empty() || !kv_.rule().summarizes()) return;
+    const int count = static_cast<int>(pages.size());
+    kv_.device.pool.ParallelFor(slices.size() * count, [&](int task, int /*thread*/) {
+      summarizer_.Summarize(batch, pages[task % count], slices.begin + task / count);
+    });
   }
 
   void Fetch(const Batch& batch, const AttentionLayer& layer) {
@@ -126,7 +143,7 @@ class CpuKv final : public PagedKv {
         const PageRef* blocks = batch.pages + segment.first_entry + sinks;
         for (int row = segment.first_row; row < segment.first_row + segment.rows; ++row) {
           for (const int32_t block :
-               std::span(kv_.selections.At(head, row), kv_.SelectionSize(positions_[row]))) {
+               std::span(kv_.selections.At(head, row), kv_.SelectionSize(rows_[row]))) {
             if (!blocks[block].on_device()) wanted.push_back(blocks[block]);
           }
         }
@@ -148,7 +165,7 @@ class CpuKv final : public PagedKv {
   std::vector<std::vector<PageRef>> wanted_;  // By head.
   std::atomic<int64_t> hits_ = 0;
   std::atomic<int64_t> misses_ = 0;
-  std::vector<int32_t> positions_;  // By row.
+  std::vector<Row> rows_;  // Of the last pass.
 };
 
 template <class T>
@@ -174,6 +191,10 @@ absl::StatusOr<std::unique_ptr<PagedKv>> CreateCpuKv(CpuDevice& device, const Kv
   RETURN_IF_ERROR(Reserve(kv.index_queries, heads, rows,
                           shape.rule.index_size * SizeOf(kv.kernels.query_type)));
   RETURN_IF_ERROR(Reserve(kv.selections, heads, rows, shape.rule.retrieve));
+  if (shape.rule.skim_window > 0) {
+    const int64_t blocks = int64_t{capacity.states} * CeilDiv(kMaxSkimSinks, shape.rule.block);
+    ASSIGN_OR_RETURN(kv.sink_keys, MapMemory(heads * blocks * shape.PlaneBytes()));
+  }
   ASSIGN_OR_RETURN(Buffer importance, MapMemory(capacity.states * shape.StateBytes()));
   ASSIGN_OR_RETURN(Buffer cache_lines, MapMemory(capacity.cache_lines * shape.HostPageBytes()));
   return std::make_unique<CpuKv>(std::move(kv), std::move(importance), std::move(cache_lines));

@@ -22,12 +22,19 @@ void SplitBySign(const std::byte* query, int head_size, DType type, std::byte* p
 
 }  // namespace
 
+int BlockSelector::Layout::StripsFor(int blocks) const {
+  if (blocks == 0) return 0;
+  const Run& run = *std::prev(std::ranges::lower_bound(runs, blocks, {}, &Run::block));
+  return CeilDiv(run.column + blocks - run.block, kStripKeys);
+}
+
 void BlockSelector::Plan(const Batch& batch) {
   const AttentionRule& rule = kv_.rule();
   const auto segments = SegmentsOf(batch);
   layouts_.resize(segments.size());
   jobs_.clear();
   for (size_t s = 0; s < segments.size(); ++s) {
+    if (!kv_.rules[s].retrieves()) continue;
     const Range rows{segments[s].first_row, segments[s].first_row + segments[s].rows};
     for (int row = rows.begin; row < rows.end; row += kJobRows) {
       jobs_.push_back({static_cast<int>(s), {row, std::min(row + kJobRows, rows.end)}});
@@ -75,7 +82,7 @@ void BlockSelector::MakeProbes(const AttentionLayer& layer, int head, Range rows
   scratch.probes.resize(rows.size() * kv_.group_heads() * probe_bytes);
   std::byte* probe = scratch.probes.data();
   for (int row = rows.begin; row < rows.end; ++row) {
-    const std::byte* query = kv_.FarQueries(layer, head, row);
+    const std::byte* query = kv_.FarQueries(kv_.rule().For({}), layer, head, row);
     if (kv_.rule().selector == Selector::kRepresentatives) {
       scratch.probe_starts.push_back(query);  // All the group's heads, end to end.
       continue;
@@ -95,10 +102,11 @@ void BlockSelector::SelectRows(const Batch& batch, const AttentionLayer& layer, 
                                const Job& job, bool share_threads, Scratch& scratch) const {
   const AttentionRule& rule = kv_.rule();
   const Layout& layout = layouts_[job.segment];
-  const int strips = static_cast<int>(layout.strips.size());
+  const int most_blocks = kv_.MostBlocks(batch, job.rows);
+  const int strips = layout.StripsFor(most_blocks);
   const int64_t stride = int64_t{RoundUp(strips, kStripGroup)} * kStripKeys;
 
-  if (kv_.MostBlocks(batch, job.rows) > rule.retrieve) {
+  if (most_blocks > rule.retrieve) {
     MakeProbes(layer, head, job.rows, scratch);
     const Plane summaries = kv_.pools.Summaries(layer.first_slice + head);
     scratch.strips.resize(strips);

@@ -26,6 +26,9 @@ class BlockSelector {
   struct Layout {
     std::vector<int> strips;
     std::vector<Run> runs;
+
+    // How many strips hold the first so many blocks.
+    int StripsFor(int blocks) const;
   };
   struct Job {
     int segment;

@@ -7,15 +7,24 @@ namespace longleaf {
 void KvWriter::FindAngles(const Batch& batch) {
   angles_.resize(AnglesOf(batch.row_count, 0));
   kv_.device.ForRows(batch.row_count, [&](int row) {
-    for (int turning = 0; turning < Turn::Count(kv_.rule()); ++turning) {
-      FindAngles(turning, batch.rows[row].position, angles_.data() + AnglesOf(row, turning));
+    const Row& own = batch.rows[row];
+    for (int turning = 0; own.segment >= 0 && turning < Turn::Count(kv_.RuleOf(own)); ++turning) {
+      FindAngles(kv_.RuleOf(own), turning, own.position, angles_.data() + AnglesOf(row, turning));
     }
   });
+  for (const Range sinks : kv_.sinks) {
+    while (std::ssize(sink_angles_) < sinks.size() * rotated()) {
+      const int known = static_cast<int>(sink_angles_.size());
+      sink_angles_.resize(known + rotated());
+      FindAngles(kv_.rule(), kSinkKeyTurn, known / rotated(), &sink_angles_[known]);
+    }
+  }
 }
 
-void KvWriter::FindAngles(int turning, int position, float* angles) const {
+void KvWriter::FindAngles(const AttentionRule& rule, int turning, int position,
+                          float* angles) const {
   const std::vector<double>& frequencies = kv_.config.rotary.frequencies;
-  const Turn turn = Turn::Of(kv_.rule(), turning, position, kv_.config.rotary.gain);
+  const Turn turn = Turn::Of(rule, turning, position, kv_.config.rotary.gain);
   for (size_t i = 0; i < frequencies.size(); ++i) {
     const double angle = turn.position * frequencies[i];
     angles[i] = static_cast<float>(turn.gain * std::cos(angle));
@@ -57,7 +66,8 @@ void KvWriter::WriteHead(const Batch& batch, const AttentionLayer& layer, const 
                          int head) const {
   const int size = kv_.head_size();
   const int group = kv_.group_heads();
-  const bool moves = kv_.rule().moves_far_keys();
+  const AttentionRule& rule = kv_.RuleOf(batch.rows[row]);
+  const bool moves = rule.moves_far_keys();
   const auto angles = [&](Turning turning) { return angles_.data() + AnglesOf(row, turning); };
   Vector spare;
   for (int h = 0; h < group; ++h) {
@@ -68,7 +78,7 @@ void KvWriter::WriteHead(const Batch& batch, const AttentionLayer& layer, const 
                                queries + h * kv_.query_bytes());
     };
     keep(kNearTurn, kv_.queries.At(kv_.Kept(layer, head), row));
-    if (moves) keep(kFarQueryTurn, kv_.far_queries.At(head, row));
+    if (rule.has_far_queries()) keep(kFarQueryTurn, kv_.far_queries.At(head, row));
   }
 
   const Segment& segment = batch.segments[batch.rows[row].segment];
@@ -80,7 +90,8 @@ void KvWriter::WriteHead(const Batch& batch, const AttentionLayer& layer, const 
                                 layer.epsilon, spare);
   kv_.WriteKey(planes.keys, offset,
                Rotated(key, size, angles(moves ? kFarKeyTurn : kNearTurn)).data());
-  if (moves) WriteWindowKey(planes, offset, angles(kWindowKeyTurn));
+  if (moves)
+    RotateStoredKey(planes.keys, offset, angles(kWindowKeyTurn), planes.window_keys, offset);
   kv_.WriteKey(planes.values, offset, qkv + (layer.heads * (group + 1) + head) * size);
 }
 
@@ -105,19 +116,37 @@ void KvWriter::WriteIndex(const Batch& batch, const AttentionLayer& layer, const
   kv_.IndexKeys(layer.first_slice).Write(kv_.IndexPlace(batch, segment, slot), key.data());
 }
 
-void KvWriter::WriteWindowKey(const Slice& planes, int offset, const float* angles) const {
+void KvWriter::RotateStoredKey(const Plane& from, int index, const float* angles, const Plane& to,
+                               int to_index) const {
   Vector key;
-  kv_.ReadKey(planes.keys, offset, key.data());
-  kv_.WriteKey(planes.window_keys, offset, Rotated(key.data(), kv_.head_size(), angles).data());
+  kv_.ReadKey(from, index, key.data());
+  kv_.WriteKey(to, to_index, Rotated(key.data(), kv_.head_size(), angles).data());
+}
+
+void KvWriter::UnrotateSinks(const Batch& batch, const AttentionLayer& layer) const {
+  for (int segment = 0; segment < std::ssize(kv_.sinks); ++segment) {
+    const int strips = kv_.sinks[segment].size() / kStripKeys;
+    kv_.device.pool.ParallelFor(strips * layer.heads, [&](int task, int /*thread*/) {
+      const int head = task / strips;
+      const int first = task % strips * kStripKeys;
+      const Plane keys =
+          kv_.SliceOf(batch, batch.segments[segment], first, layer.first_slice + head).keys;
+      for (int sink = first; sink < first + kStripKeys; ++sink) {
+        RotateStoredKey(keys, sink % kv_.rule().block, sink_angles_.data() + sink * rotated(),
+                        kv_.SinkKeys(head, segment), sink);
+      }
+    });
+  }
 }
 
 void KvWriter::RebuildWindowKeys(int place, int first_position) const {
   if (!kv_.rule().moves_far_keys()) return;
   kv_.device.ForRows(kv_.rule().block, [&](int offset) {
     Vector angles;
-    FindAngles(kWindowKeyTurn, first_position + offset, angles.data());
+    FindAngles(kv_.rule(), kWindowKeyTurn, first_position + offset, angles.data());
     for (int slice = 0; slice < kv_.config.shape.slices; ++slice) {
-      WriteWindowKey(kv_.pools.OnDevice(place, slice), offset, angles.data());
+      const Slice planes = kv_.pools.OnDevice(place, slice);
+      RotateStoredKey(planes.keys, offset, angles.data(), planes.window_keys, offset);
     }
   });
 }
@@ -132,7 +161,7 @@ void KvWriter::MoveToPosition(const Batch& batch, const Row& row, int slice) con
   };
   move(&Slice::keys);
   move(&Slice::values);
-  if (kv_.rule().moves_far_keys()) move(&Slice::window_keys);
+  if (kv_.RuleOf(row).moves_far_keys()) move(&Slice::window_keys);
   if (kv_.rule().indexed() && kv_.OwnsSummary(slice)) {
     const Plane keys = kv_.IndexKeys(slice);
     keys.CopyTo(kv_.IndexPlace(batch, segment, row.slot), keys,

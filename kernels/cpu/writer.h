@@ -13,6 +13,8 @@ class KvWriter {
 
   void FindAngles(const Batch& batch);
   void Write(const Batch& batch, const AttentionLayer& layer, Tensor qkv) const;
+  // Gives the segments that skim their unrotated sinks, once the layer's keys are written.
+  void UnrotateSinks(const Batch& batch, const AttentionLayer& layer) const;
   // Moves what was written for a row from its slot to its position.
   void MoveToPosition(const Batch& batch, const Row& row, int slice) const;
   // Gives a page that has come to the device the keys that Write gave it for the window.
@@ -25,7 +27,7 @@ class KvWriter {
   int AnglesOf(int row, int turning) const {
     return (row * Turn::Count(kv_.rule()) + turning) * rotated();
   }
-  void FindAngles(int turning, int position, float* angles) const;
+  void FindAngles(const AttentionRule& rule, int turning, int position, float* angles) const;
   // `gain` may be null.
   const float* Normalised(const float* x, int size, const float* gain, float epsilon,
                           Vector& spare) const;
@@ -34,10 +36,12 @@ class KvWriter {
                  int head) const;
   void WriteIndex(const Batch& batch, const AttentionLayer& layer, const float* qkv, int row,
                   int head) const;
-  void WriteWindowKey(const Slice& planes, int offset, const float* angles) const;
+  void RotateStoredKey(const Plane& from, int index, const float* angles, const Plane& to,
+                       int to_index) const;
 
   KvState& kv_;
-  std::vector<float> angles_;  // By row and turning.
+  std::vector<float> angles_;       // By row and turning.
+  std::vector<float> sink_angles_;  // By position, as far as any sinks have reached.
 };
 
 }  // namespace longleaf

@@ -50,7 +50,7 @@ class Definition {
  public:
   Definition(const AttentionModel& model, std::span<const Token> tokens, int slice)
       : model_(model),
-        rule_(model.rule),
+        rule_(model.reading.read.mode == AttentionMode::kDense ? AttentionRule() : model.rule),
         rotary_(model.MakeRotary()),
         tokens_(tokens),
         slice_(slice),
@@ -60,6 +60,7 @@ class Definition {
 
   std::vector<int32_t> Choose(int t) const {
     if (indexed()) return ChooseByIndex(t);
+    if (Skims(t)) return {};
     Vector scores(Sealed(t));
     for (int head = 0; head < model_.group_heads && !scores.empty(); ++head) {
       const Vector part = rule_.selector == Selector::kSketch   ? BySketch(t, head)
@@ -77,7 +78,9 @@ class Definition {
     const auto see = [&](int begin, int end) {
       for (int key = begin; key < end; ++key) seen.push_back(key);
     };
-    if (rule_.selector != Selector::kNone) {
+    if (Skims(t)) {
+      see(0, std::min(model_.reading.read.sinks, edge));
+    } else if (rule_.selector != Selector::kNone) {
       see(0, std::min(rule_.sinks, edge));
       for (const int block : blocks) see(Start(block), Start(block + 1));
       if (!indexed()) see(Start(Sealed(t)), edge);
@@ -86,10 +89,12 @@ class Definition {
 
     for (int head = 0; head < model_.group_heads; ++head) {
       const Vector near_query = Rotate(Query(t, head), t);
-      const Vector far_query = FarQuery(t, head);
+      const Vector far_query =
+          Skims(t) ? Rotate(Query(t, head), rule_.skim_window) : FarQuery(t, head);
+      const std::vector<Vector>& far_keys = Skims(t) ? unrotated_keys_ : far_keys_;
       Vector logits;
       for (const int key : seen) {
-        logits.push_back(Scale() * (key < edge ? Dot(far_query, far_keys_[key])
+        logits.push_back(Scale() * (key < edge ? Dot(far_query, far_keys[key])
                                                : Dot(near_query, near_keys_[key])));
       }
       const Vector weights = Softmax(logits);
@@ -106,6 +111,7 @@ class Definition {
  private:
   bool fixed() const { return rule_.far_positions == FarPositions::kFixed; }
   bool indexed() const { return rule_.selector == Selector::kIndex; }
+  bool Skims(int t) const { return model_.reading.At(t).mode == AttentionMode::kSkim; }
   int LocalBlocks() const { return rule_.window / rule_.block; }
   double Scale() const { return 1 / std::sqrt(model_.head_size); }
   int Start(int block) const { return rule_.sinks + block * rule_.block; }
@@ -115,6 +121,7 @@ class Definition {
   }
   int Edge(int t) const {
     if (indexed()) return Start(std::max(0, t / rule_.block + 1 - LocalBlocks()));
+    if (Skims(t)) return std::max(0, t + 1 - rule_.skim_window);
     return rule_.window == 0 ? 0 : std::max(0, t + 1 - rule_.window);
   }
 
@@ -124,12 +131,15 @@ class Definition {
     if (!model_.int8) {
       near_keys_.push_back(Rotate(key, t));
       far_keys_.push_back(Rotate(key, far));
+      unrotated_keys_.push_back(Rotate(key, 0));
     } else if (rule_.far_positions == FarPositions::kTrue) {
       near_keys_.push_back(far_keys_.emplace_back(Quantized(Rotate(key, t))));
+      unrotated_keys_.push_back(Quantized(Rotate(far_keys_.back(), -t, 1)));
     } else {  // A page holds the far key without the gain, and the window's is made from that.
       const Vector held = Quantized(Rotate(key, far, 1));
       near_keys_.push_back(Quantized(Rotate(held, t - far)));
       far_keys_.push_back(Rotate(held, 0));
+      unrotated_keys_.push_back(Rotate(Quantized(Rotate(held, -far, 1)), 0));
     }
     const float* first = &tokens_[t][model_.Value(slice_)];
     const Vector value(first, first + model_.head_size);
@@ -249,12 +259,13 @@ class Definition {
   }
 
   const AttentionModel& model_;
-  const AttentionRule& rule_;
+  const AttentionRule rule_;
   const Rotary rotary_;
   const std::span<const Token> tokens_;
   const int slice_;
   std::vector<Vector> near_keys_;
   std::vector<Vector> far_keys_;
+  std::vector<Vector> unrotated_keys_;
   std::vector<Vector> values_;
   std::vector<Vector> index_keys_;
   std::vector<Vector> importance_;  // [query head][position]

@@ -18,6 +18,14 @@ struct Attended {
   std::vector<std::vector<int32_t>> blocks;  // For each slice.
 };
 
+// How a sequence is read. Skimming gives way to retrieval at `skim_end`.
+struct Reading {
+  ReadRule read;
+  int skim_end = INT32_MAX;
+
+  ReadRule At(int position) const { return position < skim_end ? read : ReadRule(); }
+};
+
 struct AttentionModel {
   AttentionRule rule = {.block = 16};
   bool int8 = false;
@@ -27,6 +35,7 @@ struct AttentionModel {
   int rotated = 64;                    // Channels.
   float rotary_gain = 1;
   bool norms = false;
+  Reading reading;  // Of a rig's sequences, unless they are opened with another.
 
   static constexpr float kEpsilon = 1e-2F;  // Large enough to matter.
 

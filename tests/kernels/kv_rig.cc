@@ -69,7 +69,7 @@ KvRig::KvRig(Bench& bench, DType type, const AttentionModel& model, const RigOpt
     : bench_(bench),
       model_(model),
       options_(options),
-      replay_key_(NextRig() << 32),
+      replay_key_(NextRig()),
       shape_{type,           model.head_size, model.group_heads,
              model.Slices(), model.rule,      static_cast<int>(model.layer_heads.size()),
              model.int8},
@@ -111,12 +111,13 @@ KvRig::KvRig(Bench& bench, DType type, const AttentionModel& model, const RigOpt
   device_segments_ = bench.NewArray(std::vector<Segment>(options.max_rows));
   const int entries = options.max_context / model.rule.block + kStates * options.pages;
   device_pages_ = reinterpret_cast<PageRef*>(bench.NewBytes(entries * sizeof(PageRef)));
+  device_filled_ = bench.NewArray(std::vector<FilledPage>(options.max_rows));
   qkv_ = bench.NewTensor(DType::kF32, options.parts * options.max_rows, model.TokenSize());
   out_ = bench.NewTensor(type, options.max_rows, widest * model.group_heads * model.head_size);
 }
 
-int KvRig::Open() {
-  sequences_.push_back({.state = states_.Take()});
+int KvRig::Open(Reading reading) {
+  sequences_.push_back({.state = states_.Take(), .reading = reading});
   return static_cast<int>(sequences_.size()) - 1;
 }
 
@@ -134,7 +135,8 @@ int KvRig::Reach(int sequence) const {
   if (rule.selector == Selector::kRepresentatives) {
     return rule.block - sequences_[sequence].length % rule.block;
   }
-  return rule.summarizes() ? rule.window : options_.max_rows;
+  const int skimmed = sequences_[sequence].reading.skim_end - sequences_[sequence].length;
+  return skimmed > 0 ? std::min(skimmed, options_.max_rows) : options_.max_rows;
 }
 
 bool KvRig::OnHost(int sequence, int block) const {
@@ -156,23 +158,44 @@ void KvRig::Release(std::optional<int>& place, Pool& pool) {
   place.reset();
 }
 
-int KvRig::FirstUnsealedPage(int position) const {
-  return model_.rule.sinks / model_.rule.block + model_.rule.SealedBlocks(position);
+Range KvRig::FarPages(const Sequence& sequence, int position) const {
+  const AttentionRule& rule = model_.rule;
+  const AttentionRule own = rule.For(sequence.reading.At(position));
+  const int unsealed = rule.sinks / rule.block + rule.SealedBlocks(position);
+  if (own.retrieves()) return {rule.sinks / rule.block, unsealed};
+  return {std::max(rule.sinks, own.sinks) / rule.block,
+          std::min(unsealed, own.WindowEdge(position) / rule.block)};
+}
+
+bool KvRig::SummarizesInPass(const Work& work) const {
+  return model_.rule.summarizes() && work.parents.empty() &&
+         std::ssize(work.tokens) > model_.rule.window;
+}
+
+std::vector<FilledPage> KvRig::FilledInPass(const std::vector<Work>& works) const {
+  std::vector<FilledPage> filled;
+  for (int index = 0; index < std::ssize(works); ++index) {
+    const Segment& segment = segments_[index];
+    const int end = SummarizesInPass(works[index]) ? segment.committed + segment.rows : 0;
+    for (int page = segment.stored / model_.rule.block; page < end / model_.rule.block; ++page) {
+      filled.push_back({index, page});
+    }
+  }
+  return filled;
 }
 
 void KvRig::Upload(const std::vector<Work>& works) {
   std::vector<Row> rows;
   segments_.clear();
   tokens_.clear();
-  batch_ = {device_rows_, device_segments_, device_pages_, 0, true};
+  batch_ = {device_rows_, device_segments_, device_pages_};
   for (const Work& work : works) {
     Sequence& sequence = sequences_[work.sequence];
     const int count = static_cast<int>(work.tokens.size());
     const int index = static_cast<int>(segments_.size());
     segments_.push_back({static_cast<int>(rows.size()), count, sequence.length,
                          std::max(sequence.imported, sequence.length + work.stored_nodes), 0,
-                         sequence.state});
-    batch_.short_segments &= count <= kMaxTreeNodes;
+                         sequence.state, sequence.reading.At(sequence.length)});
     for (int i = 0; i < count; ++i) {
       rows.push_back(MakeRow(work, i, sequence.length, index));
       tokens_.push_back(&work.tokens[i]);
@@ -191,6 +214,11 @@ void KvRig::Upload(const std::vector<Work>& works) {
     }
   }
   table.push_back({kNowhere, kNowhere, 1});
+  const std::vector<FilledPage> filled = FilledInPass(works);
+  if (!filled.empty()) Send(bench_.backend(), device_filled_, filled);
+  batch_.filled_pages = device_filled_;
+  batch_.filled_count = static_cast<int>(filled.size());
+  batch_.Survey(model_.rule, segments_);
   batch_.row_count = bench_.backend().PadRows(static_cast<int>(rows.size()));
   LONGLEAF_CHECK(batch_.row_count <= options_.max_rows);
   rows.resize(batch_.row_count);
@@ -218,8 +246,7 @@ void KvRig::RunLayer(int layer, bool attend) {
   const int first = model_.Query(slices.first_slice, 0);
   const int outputs = slices.heads * model_.group_heads * model_.head_size;
   const Range rows = {0, batch_.row_count};
-  const uint64_t key = replay_key_ | batch_.row_count << 8 | layer << 2 |
-                       int{batch_.short_segments} << 1 | int{attend};
+  const uint64_t key = Mix(Mix(replay_key_, layer << 1 | int{attend}), batch_.Key());
   bench_.backend().Replay(key, [&] {
     if (layer == 0) kv_->Prepare(batch_);
     const int end = first + model_.LayerSize(slices.heads);
@@ -242,7 +269,8 @@ void KvRig::Commit(const std::vector<Work>& works) {
     const int count = work.parents.empty() ? segment.rows : static_cast<int>(work.path.size());
     for (int i = 0; i < count; ++i) {
       kept.push_back(segment.first_row + (work.parents.empty() ? i : work.path[i] - first_node));
-      if (++sequence.length % block == 0 && sequence.length > sequence.imported) {
+      if (++sequence.length % block == 0 && sequence.length > sequence.imported &&
+          !SummarizesInPass(work)) {
         filled.push_back({index, sequence.length / block - 1});
       }
     }
@@ -262,10 +290,9 @@ void KvRig::Evict(Sequence& sequence) {
   }
   if (options_.eviction == Eviction::kNever) return;
   const bool early = options_.eviction == Eviction::kEarly;
-  const int unsealed = FirstUnsealedPage(sequence.length);
+  const auto [first, unsealed] = FarPages(sequence, sequence.length);
   std::vector<PageCopy> copies;
-  for (int index = rule.sinks / rule.block;
-       index < (early ? sequence.length / rule.block : unsealed); ++index) {
+  for (int index = first; index < (early ? sequence.length / rule.block : unsealed); ++index) {
     Page& page = sequence.pages[index];
     if (!page.host) copies.push_back({*page.device, page.host.emplace(host_places_.Take())});
     if (index < unsealed) Release(page.device, device_places_);
@@ -380,8 +407,8 @@ int KvRig::Import(const std::vector<PageBytes>& pages, int resume) {
   const int opened = Open();
   Sequence& sequence = sequences_[opened];
   for (int index = 0; index < std::ssize(pages); ++index) {
-    const bool sealed =
-        rule.retrieves() && index >= rule.sinks / rule.block && index < FirstUnsealedPage(resume);
+    const Range far = FarPages(sequence, resume);
+    const bool sealed = rule.retrieves() && index >= far.begin && index < far.end;
     sequence.pages.push_back(NewPage(!sealed));
     kv_->Import(sequence.pages.back().ref, index * rule.block, pages[index]);
   }

@@ -51,7 +51,8 @@ class KvRig {
 
   PagedKv& kv() { return *kv_; }
 
-  int Open();
+  int Open() { return Open(model_.reading); }
+  int Open(Reading reading);
   void Close(int sequence);
   // The longest chain that the rule allows the sequence's next step.
   int Reach(int sequence) const;
@@ -85,6 +86,7 @@ class KvRig {
     int length = 0;
     int imported = 0;
     int state = 0;
+    Reading reading;
   };
   // Hands out what was given back last.
   struct Pool {
@@ -94,7 +96,11 @@ class KvRig {
 
   Page NewPage(bool on_device);
   void Release(std::optional<int>& place, Pool& pool);
-  int FirstUnsealedPage(int position) const;
+  // The pages that rows from `position` on do not need on the device.
+  Range FarPages(const Sequence& sequence, int position) const;
+  // Those that a chain fills and may also choose, so that the pass must summarize them.
+  std::vector<FilledPage> FilledInPass(const std::vector<Work>& works) const;
+  bool SummarizesInPass(const Work& work) const;
   void Upload(const std::vector<Work>& works);
   void UploadTokens();
   void RunLayer(int layer, bool attend);
@@ -122,6 +128,7 @@ class KvRig {
   Row* device_rows_;
   Segment* device_segments_;
   PageRef* device_pages_;
+  FilledPage* device_filled_;
   Batch batch_;
   Tensor qkv_;
   Tensor out_;

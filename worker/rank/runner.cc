@@ -117,6 +117,7 @@ absl::Status Runner::Forward(const StepPlan& plan) {
   const size_t rows_at = inputs.Add(plan.rows, rows);
   const size_t segments_at = inputs.Add(plan.segments, rows);
   const size_t picks_at = picks_all ? 0 : inputs.Add(plan.picks, picks);
+  const size_t filled_at = inputs.Add(plan.filled_in_pass, plan.filled_in_pass.size());
   std::array<size_t, kMaxPools> edits_at{};
   for (size_t pool = 0; pool < pools_.size(); ++pool) {
     const std::vector<PageTableEdit>& edits = plan.pools[pool].table_edits;
@@ -127,18 +128,22 @@ absl::Status Runner::Forward(const StepPlan& plan) {
 
   Row* const device_rows = pass_inputs_.At<Row>(rows_at);
   const int32_t* const picked = picks_all ? nullptr : pass_inputs_.At<int32_t>(picks_at);
-  Batch batch{.rows = device_rows,
-              .segments = pass_inputs_.At<Segment>(segments_at),
-              .row_count = rows,
-              .short_segments = std::ranges::all_of(plan.segments, [](const Segment& segment) {
-                return segment.rows <= kMaxTreeNodes;
-              })};
+  uint64_t key = pass_generation_;
   for (size_t pool = 0; pool < pools_.size(); ++pool) {
     backend_.EditPageTable(tables_[pool].At<PageRef>(),
                            pass_inputs_.At<PageTableEdit>(edits_at[pool]),
                            static_cast<int>(plan.pools[pool].table_edits.size()));
-    batch.pages = tables_[pool].At<PageRef>();
-    batches_[pool] = batch;
+    Batch& batch = batches_[pool];
+    batch = {.rows = device_rows,
+             .segments = pass_inputs_.At<Segment>(segments_at),
+             .pages = tables_[pool].At<PageRef>(),
+             .row_count = rows};
+    batch.Survey(layout_.shapes[pool].rule, plan.segments);
+    if (layout_.shapes[pool].rule.summarizes()) {
+      batch.filled_pages = pass_inputs_.At<FilledPage>(filled_at);
+      batch.filled_count = static_cast<int>(plan.filled_in_pass.size());
+    }
+    key = Mix(key, batch.Key());
   }
   if (std::ranges::any_of(plan.rows, [](const Row& row) { return row.token < 0; })) {
     backend_.FillDrawnTokens(device_rows, plan.RowCount(), results_.At<Sampled>());
@@ -151,8 +156,8 @@ absl::Status Runner::Forward(const StepPlan& plan) {
     model_.Forward({group_, pools_, batches_, layout_.layers, picked, picks});
   };
   // Only decoding and verification repeat their shapes often enough to be worth capturing.
-  if (batch.short_segments && picks_all) {
-    backend_.Replay(Mix(pass_generation_, rows), pass);
+  if (batches_[0].short_segments && picks_all) {
+    backend_.Replay(key, pass);
   } else {
     pass();
   }

@@ -15,6 +15,7 @@ void Transfer(Plan& plan, Codec& codec) {
   codec.Array(plan.kept_rows);
   codec.Array(plan.filled_pages);
   codec.Array(plan.segments);
+  codec.Array(plan.filled_in_pass);
   codec.Array(plan.picks);
   codec.Value(plan.table_entries);
   codec.Value(plan.overlapped);

@@ -37,7 +37,8 @@ struct StepPlan {
 
   int32_t table_entries = 0;  // See RankTables.
   std::vector<Segment> segments;
-  std::vector<int32_t> picks;  // Rows whose logits are wanted, ascending.
+  std::vector<FilledPage> filled_in_pass;  // See Batch::filled_pages.
+  std::vector<int32_t> picks;              // Rows whose logits are wanted, ascending.
   // Only the leader has these. They reach the others through the collective.
   std::vector<Row> rows;
 
