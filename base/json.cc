@@ -1,5 +1,6 @@
 #include "base/json.h"
 
+#include <charconv>
 #include <string>
 #include <utility>
 #include <vector>
@@ -110,7 +111,34 @@ class TreeBuilder final : public Json::json_sax_t {
   std::vector<Level> levels_;
 };
 
+// The UTF-16 unit of an escape such as \u00e9 at the start of `text`, or else 0.
+int EscapedUnit(std::string_view text) {
+  if (text.size() < 6 || !text.starts_with("\\u")) return 0;
+  uint16_t unit = 0;
+  std::from_chars(text.data() + 2, text.data() + 6, unit, 16);
+  return unit;
+}
+
+// JavaScript and Python write half a surrogate pair where a text was cut inside a character.
+// Returns the text with U+FFFD for each, or nothing if it has none.
+std::string MendSurrogates(std::string_view text) {
+  std::string mended;
+  for (size_t at = text.find('\\'); at != text.npos; at = text.find('\\', at + 2)) {
+    const int unit = EscapedUnit(text.substr(at));
+    if ((unit & 0xF800) != 0xD800) continue;
+    if (unit < 0xDC00 && (EscapedUnit(text.substr(at + 6)) & 0xFC00) == 0xDC00) {
+      at += 6;
+      continue;
+    }
+    if (mended.empty()) mended = text;
+    mended.replace(at + 2, 4, "fffd");
+  }
+  return mended;
+}
+
 absl::StatusOr<Json> Build(std::string_view text, int64_t& allowance) {
+  const std::string mended = MendSurrogates(text);
+  if (!mended.empty()) text = mended;
   TreeBuilder builder(allowance);
   if (!Json::sax_parse(text, &builder)) return InvalidArgument("invalid JSON: ", builder.error);
   return std::move(builder.root);

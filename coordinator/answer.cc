@@ -58,7 +58,9 @@ void Answer::Add(const internal::ScoredToken& token, v1::Choice& piece) {
   Open(piece);
   tokens_.push_back(token.id());
   if (job_.request.return_token_ids()) piece.add_token_ids(token.id());
-  if (job_.request.has_logprobs()) *piece.add_logprobs() = DescribeToken(token, tokenizer_);
+  if (job_.request.has_logprobs()) {
+    *piece.add_logprobs() = DescribeToken(token, job_.request.logprobs(), tokenizer_);
+  }
 
   if (std::ranges::count(job_.sequence.stop_tokens(), token.id()) > 0) {
     piece.set_stop_token_id(token.id());
@@ -68,10 +70,13 @@ void Answer::Add(const internal::ScoredToken& token, v1::Choice& piece) {
   if (may_stop() &&
       (tokenizer_.IsSpecial(token.id()) || IsMarker(bytes, job_.prompt.reply_format)) &&
       std::ranges::count(job_.request.stop(), bytes) > 0) {
-    piece.set_stop_string(std::string(bytes));
-    return Finish(v1::FINISH_REASON_STOP, piece);
+    Finish(v1::FINISH_REASON_STOP, piece);
+    if (!stops_.match()) StopAt(bytes, piece);
+    return;
   }
+  const bool was_reasoning = parser_.in_reasoning();
   Put(parser_.Feed(Decode(token.id())), piece);
+  if (was_reasoning || parser_.in_reasoning()) ++reasoning_tokens_;
   const std::string_view space = parser_.held_space().substr(0, kMaxStopBytes);
   if (stops_.match() || (may_stop() && stops_.WouldMatch(space)))
     Finish(v1::FINISH_REASON_STOP, piece);
@@ -85,16 +90,21 @@ void Answer::Finish(v1::FinishReason reason, v1::Choice& piece) {
     piece.mutable_text()->append(stops_.Finish());
   }
   if (const auto stop = stops_.match()) {
-    piece.set_stop_string(job_.request.stop(static_cast<int>(*stop)));
+    StopAt(job_.request.stop(static_cast<int>(*stop)), piece);
     reason = v1::FINISH_REASON_STOP;
   }
   reason_ = reason == v1::FINISH_REASON_STOP && calls_ > 0 ? v1::FINISH_REASON_TOOL_CALLS : reason;
   piece.set_finish_reason(reason_);
 }
 
+void Answer::StopAt(std::string_view stop, v1::Choice& piece) const {
+  piece.set_stop_string(std::string(stop));
+  if (job_.request.include_stop_string()) piece.mutable_text()->append(stop);
+}
+
 void Answer::Put(const Reply& reply, v1::Choice& piece) {
   piece.mutable_text()->append(may_stop() ? stops_.Add(reply.content) : reply.content);
-  piece.mutable_reasoning()->append(reply.reasoning);
+  if (!job_.request.hide_reasoning()) piece.mutable_reasoning()->append(reply.reasoning);
   for (const ToolCall& found : reply.tool_calls) {
     // Like the rest of the answer it follows from the seed, yet differs from turn to turn.
     const std::string unique =
@@ -117,10 +127,12 @@ v1::TokenLogprob DescribeToken(int32_t id, const Tokenizer& tokenizer) {
   return described;
 }
 
-v1::TokenLogprob DescribeToken(const internal::ScoredToken& token, const Tokenizer& tokenizer) {
+v1::TokenLogprob DescribeToken(const internal::ScoredToken& token, int alternatives,
+                               const Tokenizer& tokenizer) {
   v1::TokenLogprob described = DescribeToken(token.id(), tokenizer);
   described.set_logprob(token.logprob());
-  const int count = std::min(token.alternative_ids_size(), token.alternative_logprobs_size());
+  const int count =
+      std::min({alternatives, token.alternative_ids_size(), token.alternative_logprobs_size()});
   for (int i = 0; i < count; ++i) {
     v1::TokenLogprob& alternative = *described.add_alternatives();
     alternative = DescribeToken(token.alternative_ids(i), tokenizer);

@@ -25,11 +25,14 @@ class Answer {
   const Tokens& tokens() const { return tokens_; }
   bool finished() const { return reason_ != v1::FINISH_REASON_UNSPECIFIED; }
   v1::FinishReason reason() const { return reason_; }
+  // With those that open and close the reasoning.
+  int reasoning_tokens() const { return reasoning_tokens_; }
 
  private:
   void Open(v1::Choice& piece);
   bool may_stop() const { return std::ssize(tokens_) > job_.request.min_tokens(); }
   std::string Decode(int32_t id);
+  void StopAt(std::string_view stop, v1::Choice& piece) const;
   void Put(const Reply& reply, v1::Choice& piece);
 
   const Job& job_;
@@ -41,11 +44,13 @@ class Answer {
   Tokens tokens_;
   bool opened_ = false;
   int calls_ = 0;
+  int reasoning_tokens_ = 0;
   v1::FinishReason reason_ = v1::FINISH_REASON_UNSPECIFIED;
 };
 
 // A token with its text, and no log-probability.
 v1::TokenLogprob DescribeToken(int32_t id, const Tokenizer& tokenizer);
-v1::TokenLogprob DescribeToken(const internal::ScoredToken& token, const Tokenizer& tokenizer);
+v1::TokenLogprob DescribeToken(const internal::ScoredToken& token, int alternatives,
+                               const Tokenizer& tokenizer);
 
 }  // namespace longleaf

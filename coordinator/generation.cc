@@ -164,6 +164,7 @@ void Generation::OnUpdate(Leg& leg, Update update) {
       stream->Read([stream](const Update&) { stream->Cancel(); });
     }
     EndTry(leg);
+    usage_.set_reasoning_tokens(usage_.reasoning_tokens() + leg.answer.reasoning_tokens());
     for (Leg& other : legs_) other.failover.ExtendWait();
     if (--unfinished_ == 0) Complete();
   }
@@ -209,7 +210,9 @@ void Generation::TakePrompt(Leg& leg, const internal::SequenceUpdate& update) {
   if (scored_ == 0) pass_on(DescribeToken(job_.prompt.tokens.front(), tokenizer));
   for (const internal::ScoredToken& score : update.prompt_scores()) {
     // A second group starts again from the beginning.
-    if (++leg.scores == scored_ && scored_ < length) pass_on(DescribeToken(score, tokenizer));
+    if (++leg.scores == scored_ && scored_ < length) {
+      pass_on(DescribeToken(score, job_.prompt_alternatives(), tokenizer));
+    }
   }
   if (answering) scored_ = length;
   if (scored_ == length) SendOtherChoices();

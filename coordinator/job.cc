@@ -36,7 +36,7 @@ absl::Status CheckCount(std::string_view field, size_t count, size_t most, std::
 absl::Status CheckSampling(const v1::Sampling& sampling, const Prompter& prompter) {
   RETURN_IF_ERROR(CheckRange("sampling.temperature", sampling.temperature(), 0.F, 100.F));
   RETURN_IF_ERROR(CheckRange("sampling.top_k", sampling.top_k(), -1, kMaxInt));
-  if (sampling.has_top_p()) RETURN_IF_ERROR(CheckPositive("sampling.top_p", sampling.top_p(), 1));
+  RETURN_IF_ERROR(CheckRange("sampling.top_p", sampling.top_p(), 0.F, 1.F));
   RETURN_IF_ERROR(CheckRange("sampling.min_p", sampling.min_p(), 0.F, 1.F));
   if (sampling.has_repetition_penalty()) {
     RETURN_IF_ERROR(
@@ -73,6 +73,10 @@ internal::SequenceRequest MakeSequence(const v1::GenerateRequest& request,
   sampling = model.default_sampling();
   sampling.MergeFrom(request.sampling());
   if (sampling.top_k() < 0) sampling.set_top_k(0);
+  if (sampling.has_top_p() && sampling.top_p() == 0) {  // Only the likeliest token is left.
+    sampling.clear_top_p();
+    sampling.set_temperature(0);
+  }
   // 53 bits survive a client that keeps JSON numbers as doubles.
   if (!sampling.has_seed()) sampling.set_seed(RandomBits() >> 11);
 
@@ -80,13 +84,39 @@ internal::SequenceRequest MakeSequence(const v1::GenerateRequest& request,
   sequence.set_min_tokens(request.min_tokens());
   *sequence.mutable_stop_tokens() = request.stop_token_ids();
   if (!request.ignore_eos()) sequence.mutable_stop_tokens()->MergeFrom(model.end_token_ids());
-  if (request.has_logprobs() || request.prompt_logprobs())
-    sequence.set_logprobs(request.logprobs());
+  if (request.has_logprobs()) sequence.set_logprobs(request.logprobs());
+  if (request.prompt_logprobs()) {
+    sequence.set_logprobs(std::max(request.logprobs(), request.prompt_alternatives()));
+  }
   sequence.set_cache_salt(setting.cache_salt);
   sequence.set_priority(request.priority());
   sequence.set_request_id(setting.caller.request_id);
   sequence.set_traceparent(setting.caller.traceparent);
   return sequence;
+}
+
+absl::Status CheckTruncation(const v1::GenerateRequest& request) {
+  constexpr std::string_view kField = "truncate_prompt_tokens";
+  if (!request.has_truncate_prompt_tokens()) return absl::OkStatus();
+  if (request.has_context()) return InvalidField(kField, "cannot go with a context");
+  const int count = request.truncate_prompt_tokens();
+  if (count > 0 || count == -1) return absl::OkStatus();
+  return InvalidField(kField, "must be at least 1, or -1 for as many as fit, not ", count);
+}
+
+// Drops the prompt's start. Returns whether it was long enough for that.
+bool Truncate(const v1::GenerateRequest& request, int max_sequence, Prompt& prompt) {
+  int kept = request.truncate_prompt_tokens();
+  if (kept == -1) {
+    const bool answer_fits = request.has_max_tokens() && request.max_tokens() < max_sequence;
+    kept = max_sequence - (answer_fits ? request.max_tokens() : std::max(request.min_tokens(), 1));
+  }
+  const int length = static_cast<int>(prompt.tokens.size());
+  if (kept < 1 || kept >= length) return false;
+  prompt.tokens.erase(prompt.tokens.begin(), prompt.tokens.end() - kept);
+  prompt.opening = std::max(prompt.opening - (length - kept), 0);
+  prompt.question = std::min(prompt.question, kept);
+  return true;
 }
 
 }  // namespace
@@ -100,6 +130,9 @@ absl::Status CheckRequest(const v1::GenerateRequest& request, const Prompter& pr
   RETURN_IF_ERROR(CheckRange("min_tokens", request.min_tokens(), 0,
                              request.has_max_tokens() ? request.max_tokens() : kMaxInt));
   RETURN_IF_ERROR(CheckRange("logprobs", request.logprobs(), 0, kMaxAlternatives));
+  RETURN_IF_ERROR(
+      CheckRange("prompt_alternatives", request.prompt_alternatives(), 0, kMaxAlternatives));
+  RETURN_IF_ERROR(CheckTruncation(request));
   RETURN_IF_ERROR(CheckCount("cache_salt", request.cache_salt().size(), kMaxNameBytes, "bytes"));
   if (request.has_context() && !request.cache_salt().empty()) {
     return InvalidField("cache_salt", "cannot go with a context, which has its own");
@@ -115,18 +148,25 @@ absl::Status CheckFits(size_t length, const Router& router, std::string_view fie
   ASSIGN_OR_RETURN(int max_sequence, router.max_sequence());
   max_sequence = std::min<int>(max_sequence, kMaxSequenceTokens);
   if (std::cmp_less_equal(length, max_sequence)) return absl::OkStatus();
-  return InvalidField(field, "this needs ", length, " tokens, but the maximum context length is ",
-                      max_sequence,
-                      "; shorten it, or raise the workers' --max-context or KV memory");
+  // Clients tell an overflow from other errors by Anthropic's words or by OpenAI's.
+  return InvalidField(field, "prompt is too long: ", length, " tokens > ", max_sequence,
+                      " maximum. This model's maximum context length is ", max_sequence,
+                      " tokens; shorten it, or raise the workers' --max-context or KV memory");
 }
 
 absl::StatusOr<Job> MakeJob(v1::GenerateRequest request, const JobSetting& setting) {
-  const Content content = Content::Of(request);
+  Content content = Content::Of(request);
+  content.wants_parts = request.attention() == v1::ATTENTION_SKIM;
   Job job{.sequence = MakeSequence(request, setting)};
   ASSIGN_OR_RETURN(job.prompt, setting.prompter.Encode(content, setting.context));
   Tokens& tokens = job.prompt.tokens;
   tokens.insert(tokens.begin(), setting.context.begin(), setting.context.end());
   if (tokens.empty()) return InvalidField(content.field(), "the prompt is empty");
+  bool truncated = false;
+  if (request.has_truncate_prompt_tokens()) {
+    ASSIGN_OR_RETURN(const int max_sequence, setting.router.max_sequence());
+    truncated = Truncate(request, max_sequence, job.prompt);
+  }
   const size_t least_answer = std::max(request.min_tokens(), job.sequence.max_tokens() > 0 ? 1 : 0);
   RETURN_IF_ERROR(CheckFits(tokens.size() + least_answer, setting.router, content.field()));
   const size_t choices = std::max(request.n(), 1);
@@ -134,11 +174,15 @@ absl::StatusOr<Job> MakeJob(v1::GenerateRequest request, const JobSetting& setti
       CheckCount("n", choices * tokens.size(), kMaxSequenceTokens, "prompt tokens in all"));
 
   if (request.echo()) {
-    const bool verbatim = content.text && setting.context.empty();
+    const bool verbatim = content.text && setting.context.empty() && !truncated;
     job.echo = verbatim ? *content.text : setting.prompter.tokenizer().Decode(tokens, false);
     RETURN_IF_ERROR(
         CheckCount("echo", choices * job.echo.size(), kMaxRequestBytes, "bytes in all"));
   }
+  internal::ReadRule& read = *job.sequence.mutable_read();
+  read.set_attention(request.attention());
+  read.set_opening(job.prompt.opening);
+  read.set_question(job.prompt.question);
   job.key = PrefixKey(tokens, setting.cache_salt);
   job.opening.set_id(setting.caller.request_id);
   job.opening.set_model(request.model());

@@ -28,6 +28,9 @@ struct Job {
   std::function<void(Tokens answer)> discard;
 
   int choices() const { return request.has_n() ? request.n() : 1; }
+  int prompt_alternatives() const {
+    return request.has_prompt_alternatives() ? request.prompt_alternatives() : request.logprobs();
+  }
   int prompt_length() const { return static_cast<int>(prompt.tokens.size()); }
 };
 

@@ -1,6 +1,7 @@
 #include "coordinator/prompter.h"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -139,6 +140,7 @@ absl::StatusOr<Chat> ToChat(const v1::Chat& given, bool awaits_reply) {
     ASSIGN_OR_RETURN(chat.kwargs, ParseObject(given.template_kwargs_json(),
                                               "chat.template_kwargs_json", allowance));
   }
+  chat.reasoning_effort = given.reasoning_effort();
   chat.add_generation_prompt = given.has_add_generation_prompt()
                                    ? given.add_generation_prompt()
                                    : awaits_reply && !chat.continue_final_message;
@@ -149,6 +151,17 @@ absl::StatusOr<Chat> ToChat(const v1::Chat& given, bool awaits_reply) {
 size_t Overlap(std::span<const int32_t> before, std::span<const int32_t> closing) {
   size_t count = std::min(before.size(), closing.size());
   while (!std::ranges::equal(before.last(count), closing.first(count))) --count;
+  return count;
+}
+
+// How many of the first tokens it takes to spell so many bytes.
+template <class Ids>
+int CountTokens(const Ids& ids, size_t bytes, const Tokenizer& tokenizer) {
+  int count = 0;
+  size_t spelt = 0;
+  for (auto id = ids.begin(); id != ids.end() && spelt < bytes; ++id, ++count) {
+    spelt += tokenizer.TokenBytes(*id).size();
+  }
   return count;
 }
 
@@ -226,12 +239,8 @@ absl::StatusOr<Prompt> Prompter::EncodeChat(const Content& content,
   if (chat.escape) chat.escape(required_tool);
   const bool with_tools = !chat.tools.is_null();
   if (with_tools && !model_.calls_tools()) RETURN_IF_ERROR(CheckToolsAreShown(chat));
-  Sequel rendered;
-  if (before.empty()) {
-    ASSIGN_OR_RETURN(rendered.text, InField(template_.Render(std::move(chat)), field));
-  } else {
-    ASSIGN_OR_RETURN(rendered, InField(RenderSequel(std::move(chat)), field));
-  }
+  Chat copy = content.wants_parts ? chat : Chat{};
+  ASSIGN_OR_RETURN(Sequel rendered, InField(Render(std::move(chat), !before.empty()), field));
 
   Prompt prompt{.reply_format = template_.FormatOfReply(rendered.text, with_tools)};
   if (ForcesCall(*content.chat)) {
@@ -247,7 +256,33 @@ absl::StatusOr<Prompt> Prompter::EncodeChat(const Content& content,
   ASSIGN_OR_RETURN(Tokens closing, Tokenize(rendered.closing, false));
   closing.erase(std::ranges::mismatch(closing, prompt.tokens).in1, closing.end());
   prompt.tokens.erase(prompt.tokens.begin(), prompt.tokens.begin() + Overlap(before, closing));
+  if (content.wants_parts) FindParts(std::move(copy), !before.empty(), prompt);
   return prompt;
+}
+
+// Renders the chat again, with a mark at the start of two messages' text.
+void Prompter::FindParts(Chat chat, bool follows_tokens, Prompt& prompt) const {
+  constexpr std::string_view kFirst = "LONGLEAF_FIRST_TURN";
+  constexpr std::string_view kLast = "LONGLEAF_LAST_TURN";
+  constexpr int kRoleTokens = 8;  // Enough for what templates put before a message's text.
+  Json& messages = chat.messages;
+  if (messages.empty()) return;
+  const auto first = std::find_if(messages.begin(), messages.end(), [](const Json& message) {
+    return message["role"] != "system" && message["role"] != "developer";
+  });
+  const bool opens = !follows_tokens && (first != messages.begin() || !chat.tools.is_null());
+  messages.back()["content"].get_ref<std::string&>().insert(0, kLast);
+  if (first != messages.end()) (*first)["content"].get_ref<std::string&>().insert(0, kFirst);
+  const absl::StatusOr<Sequel> marked = Render(std::move(chat), follows_tokens);
+  if (!marked.ok()) return;
+
+  const std::string& text = marked->text;
+  if (opens) prompt.opening = CountTokens(prompt.tokens, text.find(kFirst), tokenizer_);
+  if (const size_t last = text.rfind(kLast); last != text.npos) {
+    const size_t bytes = text.size() - last - kLast.size();
+    const int count = CountTokens(std::views::reverse(prompt.tokens), bytes, tokenizer_);
+    prompt.question = std::min(count + kRoleTokens, static_cast<int>(prompt.tokens.size()));
+  }
 }
 
 absl::Status Prompter::CheckToolsAreShown(const Chat& chat) const {
@@ -259,6 +294,12 @@ absl::Status Prompter::CheckToolsAreShown(const Chat& chat) const {
   return InvalidField("chat.tools_json",
                       "this model's chat template ignores tools; leave them out, or serve a model "
                       "that can call them");
+}
+
+absl::StatusOr<Prompter::Sequel> Prompter::Render(Chat chat, bool follows_tokens) const {
+  if (follows_tokens) return RenderSequel(std::move(chat));
+  ASSIGN_OR_RETURN(std::string text, template_.Render(std::move(chat)));
+  return Sequel{.text = std::move(text)};
 }
 
 // Renders the messages after stand-ins for the earlier turns, and cuts where those end.

@@ -44,12 +44,17 @@ struct Content {
   const v1::TokenIds* tokens = nullptr;
   std::optional<bool> add_special;
   bool awaits_reply = true;  // The default of Chat.add_generation_prompt.
+  bool wants_parts = false;  // Prompt's `opening` and `question`, which cost a second rendering.
 };
 
 struct Prompt {
   Tokens tokens;
   ReplyFormat reply_format;
   std::string forced_reply;  // The end of the prompt, which counts as the start of the reply.
+  // The tokens up to the end of a chat's leading system message and tools, and those from the start
+  // of its last message on. Each may be a few too many, and is 0 if there is no such part.
+  int opening = 0;
+  int question = 0;
 };
 
 // All that a checkpoint says about text and generation. Immutable; any thread may call.
@@ -81,7 +86,9 @@ class Prompter {
     std::string closing;  // What ends the turn before.
     std::string text;     // Starts with that.
   };
+  absl::StatusOr<Sequel> Render(Chat chat, bool follows_tokens) const;
   absl::StatusOr<Sequel> RenderSequel(Chat chat) const;
+  void FindParts(Chat chat, bool follows_tokens, Prompt& prompt) const;
 
   Tokenizer tokenizer_;
   bool reads_text_;

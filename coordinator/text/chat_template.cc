@@ -154,6 +154,16 @@ void Normalize(Json& message) {
   }
 }
 
+void AddEffort(Chat& chat, const std::optional<ReasoningTags>& tags) {
+  const bool reasons = chat.reasoning_effort != "none";
+  chat.kwargs.emplace("reasoning_effort", chat.reasoning_effort);
+  chat.kwargs.emplace("enable_thinking", reasons);
+  // DeepSeek's templates have a variable of this name too, with other values.
+  if (tags && tags->open == kMiniMaxTags.open) {
+    chat.kwargs.emplace("thinking_mode", reasons ? "enabled" : "disabled");
+  }
+}
+
 void EscapeAll(Json& json, const std::function<void(std::string&)>& escape) {
   if (json.is_string()) escape(json.get_ref<std::string&>());
   if (json.is_array()) {
@@ -242,6 +252,7 @@ absl::StatusOr<std::string> ChatTemplate::Render(Chat chat) const {
   }
   RETURN_IF_ERROR(Validate(chat));
   for (Json& message : chat.messages) Normalize(message);
+  if (!chat.reasoning_effort.empty()) AddEffort(chat, parts_->reasoning_tags);
   // Only now, since the JSON text of a call's arguments may spell a token with escapes of its own.
   if (chat.escape) {
     for (Json* part : {&chat.messages, &chat.tools, &chat.kwargs}) EscapeAll(*part, chat.escape);

@@ -25,6 +25,8 @@ struct Chat {
   // Templates pass over the calls and roles that they do not know. With this, Render finds a form
   // in which the template shows them, or fails.
   bool must_show_all = false;
+  // Sets the variables by which templates choose how much to reason, unless `kwargs` does.
+  std::string reasoning_effort;
 };
 
 // Immutable and cheap to copy; any thread may call it.

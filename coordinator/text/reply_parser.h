@@ -69,6 +69,8 @@ class ReplyParser {
   // The space at the end of the content so far, which is held back since a call may follow.
   std::string_view held_space() const;
 
+  bool in_reasoning() const { return state_ == State::kReasoning; }
+
   // Releases what was held back. Call it once, last.
   Reply Finish();
 

@@ -9,6 +9,12 @@ namespace {
 
 using ::testing::HasSubstr;
 
+TEST(Json, ReadsALoneSurrogateAsTheReplacementCharacter) {
+  EXPECT_EQ(*ParseJson(R"(["\ud83c", "\uDF32\ud83c\ud83c\udf32\udf32", "\ud83c\n", "\\ud83c"])"),
+            Json({"\uFFFD", "\uFFFD\uFFFD🌲\uFFFD", "\uFFFD\n", "\\ud83c"}));
+  EXPECT_FALSE(ParseJson(R"("\ud83)").ok());
+}
+
 TEST(Json, AgreesWithTheLibrarysParser) {
   const char* text = R"({"b":[1,-2,3.5,null,true,{}],"a":{"x":[[]],"y":"é"},"b":[{"k":0},7]})";
   EXPECT_EQ(ParseJson(text)->dump(), Json::parse(text).dump());

@@ -114,6 +114,70 @@ TEST_F(GenerationTest, ScoresAndEchoesThePrompt) {
   EXPECT_EQ(response.prompt_logprobs(2).alternatives(0).text(), "a");
 }
 
+TEST_F(GenerationTest, ThePromptHasItsOwnNumberOfAlternatives) {
+  for (const int count : {0, 1}) {
+    const auto response =
+        Ask(Cat("text: 'ab' max_tokens: 1 prompt_logprobs: true logprobs: ", 1 - count,
+                " prompt_alternatives: ", count));
+    EXPECT_EQ(response.prompt_logprobs(2).alternatives_size(), count);
+    EXPECT_EQ(response.choices(0).logprobs(0).alternatives_size(), 1 - count);
+  }
+}
+
+TEST_F(GenerationTest, KeepsThePromptsEnd) {
+  const std::string request = "text: 'abc' max_tokens: 0 echo: true truncate_prompt_tokens: ";
+  EXPECT_EQ(Ask(request + "2").choices(0).text(), "bc");
+  EXPECT_EQ(LastPrompt(), "bc");
+  EXPECT_EQ(Ask(request + "4").choices(0).text(), "abc");
+}
+
+TEST_F(GenerationTest, TopPOfZeroIsGreedy) {
+  Ask("text: 'x' max_tokens: 1 sampling { top_p: 0 temperature: 1 }");
+  EXPECT_EQ(LastSent().sampling().temperature(), 0);
+  EXPECT_FALSE(LastSent().sampling().has_top_p());
+}
+
+TEST_F(GenerationTest, LeavesTheStopStringIfAsked) {
+  workers[0]->Play({.reply = Join({Bytes("a.b"), {kTurnStart}})});
+  EXPECT_EQ(Ask("text: 'x' include_stop_string: true stop: '.'").choices(0).text(), "a.");
+  EXPECT_EQ(Ask("text: 'x' include_stop_string: true stop: '<|start|>'").choices(0).text(),
+            "a.b<|start|>");
+}
+
+TEST_F(GenerationTest, CountsReasoningThatItHides) {
+  workers[0]->Play({.reply = Join({Bytes("hm</think>ok"), {kTurnEnd}})});
+  const auto response = Ask(R"(hide_reasoning: true n: 2 chat {
+      messages { role: 'user' } template_kwargs_json: '{"think": true}' })");
+  EXPECT_EQ(response.choices(0).reasoning(), "");
+  EXPECT_EQ(response.choices(0).text(), "ok");
+  EXPECT_EQ(response.usage().reasoning_tokens(), 2 * 10);
+}
+
+TEST_F(GenerationTest, GivesTheTemplateTheReasoningEffort) {
+  std::ofstream(folder / "chat_template.jinja") << "{{ reasoning_effort }} {{ enable_thinking }}";
+  Start(0);
+  const auto prompt = [&](const char* fields) {
+    Ask(Cat("max_tokens: 0 chat { messages { role: 'user' } ", fields, "}"));
+    return LastPrompt();
+  };
+  EXPECT_EQ(prompt("reasoning_effort: 'low'"), "low True");
+  EXPECT_EQ(prompt("reasoning_effort: 'none'"), "none False");
+  EXPECT_EQ(prompt(R"(reasoning_effort: 'low' template_kwargs_json: '{"enable_thinking": 0}')"),
+            "low 0");
+}
+
+TEST_F(GenerationTest, FindsAChatsOpeningAndQuestionForSkimming) {
+  const std::string turns = Cat("messages { role: 'user' content: '", std::string(100, 'x'),
+                                "' } messages { role: 'user' content: 'Why?' } }");
+  Ask("max_tokens: 0 attention: ATTENTION_SKIM chat { messages { role: 'system' content: 'Be.' }" +
+      turns);
+  // "<s><|start|>system:Be.<|end|>;" and the next role; "Why?<|end|>;<|start|>assistant:" and 8.
+  EXPECT_EQ(LastSent().read().opening(), 14 + 6);
+  EXPECT_EQ(LastSent().read().question(), 17 + 8);
+  Ask("max_tokens: 0 attention: ATTENTION_SKIM chat {" + turns);
+  EXPECT_EQ(LastSent().read().opening(), 0);
+}
+
 TEST_F(GenerationTest, ParsesReasoningAndCalls) {
   workers[0]->Play({.reply = Join({Bytes("hm</think>"),
                                    {kCallStart},
@@ -175,7 +239,10 @@ TEST_F(GenerationTest, NamesTheFieldAtFault) {
       {"text: 'x' stop: ''", "stop"},
       {"text: 'x' stop_token_ids: 320", "stop_token_ids"},
       {"text: 'x' sampling { temperature: nan }", "sampling.temperature"},
-      {"text: 'x' sampling { top_p: 0 }", "sampling.top_p"},
+      {"text: 'x' sampling { top_p: -0.1 }", "sampling.top_p"},
+      {"text: 'x' prompt_alternatives: 21", "prompt_alternatives"},
+      {"text: 'x' truncate_prompt_tokens: 0", "truncate_prompt_tokens"},
+      {"context { name: 'c' } truncate_prompt_tokens: 1", "truncate_prompt_tokens"},
       {"text: 'x' sampling { repetition_penalty: 0 }", "sampling.repetition_penalty"},
       {"text: 'x' sampling { logit_bias { key: 999 value: 1 } }", "sampling.logit_bias"},
       {"context { name: 'c' } cache_salt: 's'", "cache_salt"},
@@ -195,7 +262,13 @@ TEST_F(GenerationTest, KeepsWithinTheLongestSequence) {
     state.set_incarnation(1);
   });
   ASSERT_TRUE(Eventually([&] { return coordinator->model().max_context() == 8; }));
-  EXPECT_THAT(Generate(Proto{"text: '1234567'"}).status().ToString(), HasSubstr("length is 8"));
+  EXPECT_THAT(Generate(Proto{"text: '1234567'"}).status().ToString(),
+              testing::AllOf(HasSubstr("prompt is too long"),
+                             HasSubstr("This model's maximum context length is 8 tokens")));
+  Ask("text: '123456789' truncate_prompt_tokens: -1");
+  EXPECT_EQ(LastPrompt(), "3456789");
+  Ask("text: '123456789' truncate_prompt_tokens: -1 max_tokens: 3");
+  EXPECT_EQ(LastPrompt(), "56789");
   const auto response = Ask("text: '1234' max_tokens: 100");
   EXPECT_EQ(response.usage().completion_tokens(), 3);
   EXPECT_EQ(response.choices(0).finish_reason(), v1::FINISH_REASON_LENGTH);
