@@ -29,6 +29,8 @@ struct ContextArguments {
   int length = 0;
   int begin = 0;
   int end = 0;
+  std::string old_text;
+  std::string new_text;
   std::optional<int> expected_length;
   std::optional<absl::Duration> ttl;
   bool as_text = false;
@@ -137,7 +139,14 @@ absl::Status Erase(const Client& client, const ContextArguments& arguments) {
   auto request = Named<v1::EraseContextRequest>(arguments);
   request.set_begin(arguments.begin);
   request.set_end(arguments.end);
+  request.set_text(arguments.old_text);
+  request.set_new_text(arguments.new_text);
   return ReportChange(client, arguments, client.Call(&Stub::EraseContext, request));
+}
+
+absl::Status Replace(const Client& client, const ContextArguments& arguments) {
+  if (arguments.old_text.empty()) return InvalidArgument("OLD_TEXT cannot be empty");
+  return Erase(client, arguments);
 }
 
 absl::Status Show(const Client& client, const ContextArguments& arguments) {
@@ -246,6 +255,9 @@ Command ContextCommand() {
   const Flag length{"LENGTH", Integer(arguments->length, 0), "How many tokens to keep"};
   const Flag begin{"BEGIN", Integer(arguments->begin, 0), "The first token to remove, from 0"};
   const Flag end{"END", Integer(arguments->end, 0), "The token after the last to remove"};
+  const Flag replacement{"replacement", Text(arguments->new_text), "Text to put in their place"};
+  const Flag old_text{"OLD_TEXT", Text(arguments->old_text), "Must stand in the context just once"};
+  const Flag new_text{"NEW_TEXT", Text(arguments->new_text), "What takes its place; may be empty"};
   const Flag text{"text", Switch(arguments->as_text), "Print its tokens as text"};
   return {
       .name = "context",
@@ -261,7 +273,10 @@ Command ContextCommand() {
           subcommand("fork", "Copy it, sharing its memory", Fork,
                      {name, new_name, expect, ttl, json}),
           subcommand("truncate", "Keep its first tokens", Truncate, {name, length, expect, json}),
-          subcommand("erase", "Remove a range of tokens", Erase, {name, begin, end, expect, json}),
+          subcommand("erase", "Remove a range of tokens", Erase,
+                     {name, begin, end, replacement, expect, json}),
+          subcommand("replace", "Replace a passage, given its text", Replace,
+                     {name, old_text, new_text, expect, json}),
           subcommand("show", "Show one context", Show, {name, text, json}),
           subcommand("list", "Show all, with their memory by tier", ListAll, {json}),
           subcommand("delete", "Remove a context", Delete, {name, expect}),

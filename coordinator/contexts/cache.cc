@@ -5,7 +5,6 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
-#include "base/log.h"
 #include "coordinator/contexts/pages.h"
 #include "coordinator/generation.h"
 
@@ -91,13 +90,6 @@ absl::StatusOr<int> ContextCache::CheckSaved(const StoredContext& context,
   return head.pages() * head.page_tokens();
 }
 
-void ContextCache::NoteTrouble(const absl::Status& status) {
-  if (!IsDiskError(status) && !absl::IsDataLoss(status)) return;
-  CoordinatorMetrics& metrics = services_.metrics;
-  (absl::IsDataLoss(status) ? metrics.context_damage : metrics.context_disk_errors).Increment();
-  Log(Severity::kError, "trouble in the context folder", {{"error", status}});
-}
-
 void ContextCache::Restore(const OperationPtr& operation, const ContextPtr& context,
                            const std::function<void(GroupPtr)>& then, RouteWish wish) {
   Router& router = services_.router;
@@ -113,9 +105,8 @@ void ContextCache::Restore(const OperationPtr& operation, const ContextPtr& cont
     return then(group);
 
   transfers_.Post(operation->owner(), [this, operation, context, group, then] {
-    const absl::Status status = LoadSaved(*operation, *group, *context);
+    const absl::Status status = store_.Noted(LoadSaved(*operation, *group, *context));
     if (!status.ok() && operation->Hold().ok()) {
-      NoteTrouble(status);
       operation->Warn(context->head.name(),
                       Cat("the saved KV cannot be used, so it is recomputed: ", status.message()));
     }
@@ -194,7 +185,7 @@ void ContextCache::Warm(const OperationPtr& operation, const ContextPtr& context
 absl::StatusOr<int64_t> ContextCache::Save(Operation& operation, const Group& group,
                                            const StoredContext& context) {
   ASSIGN_OR_RETURN(const int64_t allowance, store_.KvAllowance(context.id()));
-  ASSIGN_OR_RETURN(const auto file, AtomicFile::Create(store_.KvFile(context.id())));
+  ASSIGN_OR_RETURN(const auto file, store_.Noted(AtomicFile::Create(store_.KvFile(context.id()))));
   ASSIGN_OR_RETURN(PageExport source,
                    PageExport::Start(operation, group, context, PageExport::Destination::kFolder));
   while (true) {
@@ -205,7 +196,7 @@ absl::StatusOr<int64_t> ContextCache::Save(Operation& operation, const Group& gr
                                               " bytes are left of the quota for saved KV; delete "
                                               "other contexts"));
     }
-    RETURN_IF_ERROR(file->Append(bytes));
+    RETURN_IF_ERROR(store_.Noted(file->Append(bytes)));
   }
   RETURN_IF_ERROR(store_.CommitKv(context, *file));
   return file->size();

@@ -43,9 +43,6 @@ class ContextCache {
   absl::StatusOr<int64_t> Save(Operation& operation, const Group& group,
                                const StoredContext& context);
 
-  // Logs and counts a failure of the disk or a damaged file, and ignores any other status.
-  void NoteTrouble(const absl::Status& status);
-
   // Lets the groups evict the pages of `gone`, apart from those that a stored context shares.
   void Release(const StoredContext& gone);
 

@@ -36,8 +36,7 @@ struct Contexts::Parts {
                 std::function<absl::Status(const OperationPtr&, const Done<T>&)> work) {
     const OperationPtr operation = Operation::Admit(services.admission, std::move(caller));
     const absl::StatusOr<Admission::Ticket> ticket = operation->Hold();
-    const Done<T> finish = [this, operation, ticket, done](absl::StatusOr<T> result) {
-      cache.NoteTrouble(result.status());
+    const Done<T> finish = [operation, ticket, done](absl::StatusOr<T> result) {
       operation->Cancel();
       done(std::move(result));
     };
@@ -96,7 +95,6 @@ struct Contexts::Parts {
     job.keep = [this, operation, joined](const Tokens& answer, const Done<v1::Context>& done) {
       chores.Post(operation->owner(), [this, operation, whole = joined(answer), done] {
         const absl::StatusOr<StoredContext> after = editor.Replace(whole);
-        cache.NoteTrouble(after.status());
         after.ok() ? done(operation->Describe(*after)) : done(after.status());
       });
     };
@@ -161,8 +159,12 @@ Contexts::Contexts(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
 Contexts::~Contexts() = default;
 
 absl::StatusOr<std::unique_ptr<Contexts>> Contexts::Open(Services& services) {
-  ASSIGN_OR_RETURN(auto store, ContextStore::Open(services.options.contexts,
-                                                  services.prompter.tokenizer().Fingerprint()));
+  const auto count = [&metrics = services.metrics](const absl::Status& trouble) {
+    (absl::IsDataLoss(trouble) ? metrics.context_damage : metrics.context_disk_errors).Increment();
+  };
+  ASSIGN_OR_RETURN(auto store,
+                   ContextStore::Open(services.options.contexts,
+                                      services.prompter.tokenizer().Fingerprint(), count));
   auto parts = std::make_unique<Parts>(services, std::move(store));
   parts->sweeper.PostAt(absl::Now(), [parts = parts.get()] { parts->Sweep(); });
   return std::unique_ptr<Contexts>(new Contexts(std::move(parts)));
@@ -227,7 +229,6 @@ Contexts::CallPtr Contexts::List(Caller caller, v1::ListContextsRequest /*reques
         *response.add_contexts() = parts_->Inspect(operation, *context);
         continue;
       }
-      parts_->cache.NoteTrouble(context.status());
       v1::Context& described = *response.add_contexts() = operation.Describe(listed);
       described.set_damaged(absl::IsDataLoss(context.status()));
       described.add_warnings(std::string(context.status().message()));
@@ -279,7 +280,6 @@ std::shared_ptr<Stream<v1::ContextBytes>> Contexts::Export(Caller caller,
   const auto source = [this, operation, request = std::move(request)](
                           const Done<std::pair<ContextPtr, GroupPtr>>& done) {
     absl::StatusOr<StoredContext> read = parts_->editor.Use(*operation, request.name());
-    parts_->cache.NoteTrouble(read.status());
     if (!read.ok()) return done(read.status());
     const ContextPtr context = Share(*std::move(read));
     parts_->cache.Warm(operation, context, [context, done](const absl::StatusOr<GroupPtr>& group) {
@@ -297,7 +297,6 @@ std::shared_ptr<Upload<v1::ImportContextRequest, v1::Context>> Contexts::Import(
   };
   sink.create = [this, operation](StoredContext draft, const Done<v1::Context>& done) {
     absl::StatusOr<StoredContext> context = parts_->store->Create(std::move(draft));
-    parts_->cache.NoteTrouble(context.status());
     if (!context.ok()) return done(context.status());
     parts_->Acknowledge(operation, Share(*std::move(context)), done);
   };
@@ -342,7 +341,6 @@ void Contexts::SaveGrown(absl::Time deadline) {
   for (const ContextId& id : parts_->store->ListSaved()) {
     if (absl::Now() >= deadline) break;
     const absl::Status status = parts_->SaveIfGrown(*operation, id);
-    parts_->cache.NoteTrouble(status);
     if (!status.ok()) operation->Warn(id.name, Cat("it was not saved again: ", status.message()));
   }
   timers.Cancel(timer);

@@ -23,6 +23,14 @@ absl::StatusOr<ContextId> IdOf(const Operation& operation, const std::string& na
   return ContextId{operation.owner(), name};
 }
 
+absl::StatusOr<size_t> Offset(std::string_view field, int offset, size_t least,
+                              const Tokens& tokens) {
+  if (std::cmp_less(offset, least) || std::cmp_greater(offset, tokens.size())) {
+    return InvalidField(field, "must be from ", least, " to the length, ", tokens.size());
+  }
+  return static_cast<size_t>(offset);
+}
+
 template <class Request>
 std::optional<int64_t> TtlOf(const Request& request) {
   return request.has_ttl_seconds() ? std::optional(request.ttl_seconds()) : std::nullopt;
@@ -82,55 +90,82 @@ absl::StatusOr<ContextEditor::Edit> ContextEditor::Apply(const Operation& operat
 
 absl::StatusOr<ContextEditor::Edit> ContextEditor::Apply(const Operation& operation,
                                                          const v1::AppendContextRequest& request) {
-  ASSIGN_OR_RETURN(const StoredContext seen, Use(operation, request.name()));
-  RETURN_IF_ERROR(CheckLength(seen, ExpectedLength(request)));
-  // Tokenizing can take seconds, so it is done under the lock only if another change came first.
-  ASSIGN_OR_RETURN(Tokens added, Encode(Content::Of(request), seen.tokens));
-  if (added.empty()) return Edit{seen};
-  const auto append = [&](StoredContext& context) -> absl::Status {
-    if (context.head.revision() != seen.head.revision()) {
-      RETURN_IF_ERROR(CheckLength(context, ExpectedLength(request)));
-      ASSIGN_OR_RETURN(added, Encode(Content::Of(request), context.tokens));
-    }
-    context.tokens.insert(context.tokens.end(), added.begin(), added.end());
-    return absl::OkStatus();
+  const auto plan = [&](const Tokens& tokens) -> absl::StatusOr<Splice> {
+    ASSIGN_OR_RETURN(Tokens added, Encode(Content::Of(request), tokens));
+    return Splice{tokens.size(), tokens.size(), std::move(added)};
   };
-  ASSIGN_OR_RETURN(StoredContext after, store_.Change(seen.id(), append));
-  return Edit{std::move(after)};
+  return Change(operation, request.name(), ExpectedLength(request), plan);
 }
 
 absl::StatusOr<ContextEditor::Edit> ContextEditor::Apply(
     const Operation& operation, const v1::TruncateContextRequest& request) {
   if (!request.has_length()) return InvalidField("length", "say how many tokens to keep");
-  return Cut(operation, request.name(), ExpectedLength(request), request.length(), std::nullopt);
+  const auto plan = [&](const Tokens& tokens) -> absl::StatusOr<Splice> {
+    ASSIGN_OR_RETURN(const size_t length, Offset("length", request.length(), 0, tokens));
+    return Splice{length, tokens.size()};
+  };
+  return Change(operation, request.name(), ExpectedLength(request), plan);
 }
 
 absl::StatusOr<ContextEditor::Edit> ContextEditor::Apply(const Operation& operation,
                                                          const v1::EraseContextRequest& request) {
-  return Cut(operation, request.name(), ExpectedLength(request), request.begin(), request.end());
+  if (!request.text().empty() && (request.begin() != 0 || request.end() != 0)) {
+    return InvalidField("text", "cannot go with begin and end");
+  }
+  RETURN_IF_ERROR(services_.prompter.CheckIds(AsSpan(request.new_tokens().ids()), "new_tokens"));
+  return Change(operation, request.name(), ExpectedLength(request),
+                [&](const Tokens& tokens) { return PlanErase(request, tokens); });
 }
 
-absl::StatusOr<ContextEditor::Edit> ContextEditor::Cut(const Operation& operation,
-                                                       const std::string& name,
-                                                       std::optional<int> expected_length,
-                                                       int begin, std::optional<int> end) {
-  ASSIGN_OR_RETURN(const ContextId id, IdOf(operation, name));
+absl::StatusOr<Splice> ContextEditor::PlanErase(const v1::EraseContextRequest& request,
+                                                const Tokens& tokens) const {
+  const Prompter& prompter = services_.prompter;
+  TextRange range;
+  if (request.text().empty()) {
+    ASSIGN_OR_RETURN(range.begin, Offset("begin", request.begin(), 0, tokens));
+    ASSIGN_OR_RETURN(range.end, Offset("end", request.end(), range.begin, tokens));
+  } else {
+    ASSIGN_OR_RETURN(range, FindText(tokens, request.text(), prompter.tokenizer()));
+  }
+  Splice splice{range.begin, range.end};
+  if (request.has_new_tokens()) {
+    ASSIGN_OR_RETURN(splice.tokens, EncodeInside(range.before, prompter));
+    ASSIGN_OR_RETURN(const Tokens after, EncodeInside(range.after, prompter));
+    const auto& ids = request.new_tokens().ids();
+    splice.tokens.insert(splice.tokens.end(), ids.begin(), ids.end());
+    splice.tokens.insert(splice.tokens.end(), after.begin(), after.end());
+  } else {
+    ASSIGN_OR_RETURN(splice.tokens,
+                     EncodeInside(Cat(range.before, request.new_text(), range.after), prompter));
+  }
+  const size_t length = tokens.size() - (range.end - range.begin) + splice.tokens.size();
+  // Only a context that grows needs a ready group.
+  if (length > tokens.size()) {
+    const char* field = request.has_new_tokens() ? "new_tokens" : "new_text";
+    RETURN_IF_ERROR(CheckFits(length, services_.router, field));
+  }
+  return splice;
+}
+
+absl::StatusOr<ContextEditor::Edit> ContextEditor::Change(
+    const Operation& operation, const std::string& name, std::optional<int> expected_length,
+    const std::function<absl::StatusOr<Splice>(const Tokens&)>& plan) {
+  ASSIGN_OR_RETURN(StoredContext seen, Use(operation, name));
+  RETURN_IF_ERROR(CheckLength(seen, expected_length));
+  // Tokenizing can take seconds, so it is done under the lock only if another change came first.
+  ASSIGN_OR_RETURN(Splice splice, plan(seen.tokens));
+  if (splice.begin == splice.end && splice.tokens.empty()) return Edit{std::move(seen)};
   Edit edit;
-  const auto cut = [&](StoredContext& context) -> absl::Status {
-    RETURN_IF_ERROR(CheckLength(context, expected_length));
-    const int length = context.head.length();
-    const int last = end.value_or(length);
-    if (begin < 0 || begin > length) {
-      return InvalidField(end ? "begin" : "length", "must be from 0 to the length, ", length);
+  const auto change = [&](StoredContext& context) -> absl::Status {
+    if (context.head.revision() != seen.head.revision()) {
+      RETURN_IF_ERROR(CheckLength(context, expected_length));
+      ASSIGN_OR_RETURN(splice, plan(context.tokens));
     }
-    if (last < begin || last > length) {
-      return InvalidField("end", "must be from ", begin, " to the length, ", length);
-    }
-    edit.replaced = context;
-    context.tokens.erase(context.tokens.begin() + begin, context.tokens.begin() + last);
+    if (splice.begin < context.tokens.size()) edit.replaced = context;
+    splice.Apply(context.tokens);
     return absl::OkStatus();
   };
-  ASSIGN_OR_RETURN(edit.after, store_.Change(id, cut));
+  ASSIGN_OR_RETURN(edit.after, store_.Change(seen.id(), change));
   return edit;
 }
 

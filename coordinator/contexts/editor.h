@@ -1,9 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 
 #include "coordinator/contexts/operation.h"
+#include "coordinator/contexts/splice.h"
 #include "coordinator/contexts/store.h"
 #include "coordinator/services.h"
 
@@ -15,7 +17,7 @@ class ContextEditor {
  public:
   struct Edit {
     StoredContext after;
-    std::optional<StoredContext> replaced;  // If tokens were taken away.
+    std::optional<StoredContext> replaced;  // If it is no longer a prefix of that.
   };
 
   // Both outlive it.
@@ -51,9 +53,12 @@ class ContextEditor {
                                       std::optional<int64_t> ttl_seconds,
                                       std::string_view field = "name") const;
   absl::StatusOr<Tokens> Encode(Content content, const Tokens& before) const;
-  // An `end` of nullopt is the context's.
-  absl::StatusOr<Edit> Cut(const Operation& operation, const std::string& name,
-                           std::optional<int> expected_length, int begin, std::optional<int> end);
+  absl::StatusOr<Splice> PlanErase(const v1::EraseContextRequest& request,
+                                   const Tokens& tokens) const;
+  // Makes the splice that `plan` gives for the context's tokens.
+  absl::StatusOr<Edit> Change(const Operation& operation, const std::string& name,
+                              std::optional<int> expected_length,
+                              const std::function<absl::StatusOr<Splice>(const Tokens&)>& plan);
 
   const Services& services_;
   ContextStore& store_;

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "absl/time/clock.h"
+#include "base/log.h"
 #include "coordinator/access.h"
 
 namespace longleaf {
@@ -22,15 +23,24 @@ absl::Status CheckLength(const StoredContext& context, std::optional<int> expect
 }
 
 absl::StatusOr<std::unique_ptr<ContextStore>> ContextStore::Open(const ContextOptions& options,
-                                                                 uint64_t tokenizer_fingerprint) {
+                                                                 uint64_t tokenizer_fingerprint,
+                                                                 TroubleListener on_trouble) {
   ASSIGN_OR_RETURN(std::unique_ptr<Shelf> shelf,
                    options.folder.empty() ? Shelf::InMemory() : Shelf::InFolder(options.folder));
   return std::unique_ptr<ContextStore>(
-      new ContextStore(options, tokenizer_fingerprint, std::move(shelf)));
+      new ContextStore(options, tokenizer_fingerprint, std::move(shelf), std::move(on_trouble)));
+}
+
+absl::Status ContextStore::Noted(absl::Status status) const {
+  if (IsDiskError(status) || absl::IsDataLoss(status)) {
+    Log(Severity::kError, "trouble in the context folder", {{"error", status}});
+    if (on_trouble_) on_trouble_(status);
+  }
+  return status;
 }
 
 absl::StatusOr<StoredContext> ContextStore::Read(const ContextId& id) const {
-  absl::StatusOr<StoredContext> context = shelf_->Read(id);
+  absl::StatusOr<StoredContext> context = Noted(shelf_->Read(id));
   if (absl::IsNotFound(context.status()) || (context.ok() && Expired(*context))) {
     return absl::NotFoundError(Cat("there is no context named \"", id.name, "\""));
   }
@@ -43,7 +53,8 @@ absl::StatusOr<StoredContext> ContextStore::Read(const ContextId& id) const {
 }
 
 absl::StatusOr<std::vector<StoredContext>> ContextStore::List(const std::string& owner) const {
-  ASSIGN_OR_RETURN(std::vector<StoredContext> contexts, shelf_->List(owner));
+  ASSIGN_OR_RETURN(std::vector<StoredContext> contexts, Noted(shelf_->List(owner)));
+  for (const StoredContext& context : contexts) Noted(context.damage).IgnoreError();
   std::erase_if(contexts, Expired);
   std::ranges::sort(contexts, {}, [](const auto& context) -> auto& { return context.head.name(); });
   return contexts;
@@ -81,7 +92,7 @@ absl::Status ContextStore::Write(StoredContext& context) {
   context.head.set_length(static_cast<int32_t>(context.tokens.size()));
   context.head.set_update_time(absl::ToUnixSeconds(context.used));
   context.head.set_revision(RandomBits());
-  return shelf_->Write(context);
+  return Noted(shelf_->Write(context));
 }
 
 absl::Status ContextStore::CheckNew(const StoredContext& context) const {
@@ -97,9 +108,9 @@ absl::Status ContextStore::CheckNew(const StoredContext& context) const {
 
 absl::StatusOr<StoredContext> ContextStore::Create(StoredContext context, const ContextId* parent) {
   const ContextId id = context.id();
-  ASSIGN_OR_RETURN(const auto lock, shelf_->Lock(id.owner));
+  ASSIGN_OR_RETURN(const auto lock, Noted(shelf_->Lock(id.owner)));
   RETURN_IF_ERROR(CheckNew(context));
-  RETURN_IF_ERROR(shelf_->Remove(id));  // One that has expired.
+  RETURN_IF_ERROR(Noted(shelf_->Remove(id)));  // One that has expired.
   context.head.set_tokenizer_fingerprint(fingerprint_);
   context.head.set_create_time(absl::ToUnixSeconds(absl::Now()));
   RETURN_IF_ERROR(Write(context));
@@ -114,7 +125,7 @@ absl::StatusOr<StoredContext> ContextStore::Create(StoredContext context, const 
 
 absl::StatusOr<StoredContext> ContextStore::Change(
     const ContextId& id, const std::function<absl::Status(StoredContext&)>& edit) {
-  ASSIGN_OR_RETURN(const auto lock, shelf_->Lock(id.owner));
+  ASSIGN_OR_RETURN(const auto lock, Noted(shelf_->Lock(id.owner)));
   ASSIGN_OR_RETURN(StoredContext context, Read(id));
   RETURN_IF_ERROR(edit(context));
   if (std::ssize(context.tokens) > context.head.length()) RETURN_IF_ERROR(CheckQuota(context));
@@ -124,11 +135,11 @@ absl::StatusOr<StoredContext> ContextStore::Change(
 
 absl::StatusOr<StoredContext> ContextStore::Remove(const ContextId& id,
                                                    std::optional<int> expected_length) {
-  ASSIGN_OR_RETURN(const auto lock, shelf_->Lock(id.owner));
+  ASSIGN_OR_RETURN(const auto lock, Noted(shelf_->Lock(id.owner)));
   absl::StatusOr<StoredContext> context = Read(id);
   if (!context.ok() && (expected_length || absl::IsNotFound(context.status()))) return context;
   if (context.ok()) RETURN_IF_ERROR(CheckLength(*context, expected_length));
-  RETURN_IF_ERROR(shelf_->Remove(id));
+  RETURN_IF_ERROR(Noted(shelf_->Remove(id)));
   return std::move(context).value_or(StoredContext());
 }
 
@@ -158,10 +169,10 @@ absl::StatusOr<int64_t> ContextStore::KvAllowance(const ContextId& id) const {
 }
 
 absl::Status ContextStore::CommitKv(const StoredContext& context, AtomicFile& file) {
-  RETURN_IF_ERROR(file.Flush());
-  ASSIGN_OR_RETURN(const auto lock, shelf_->Lock(context.owner));
+  RETURN_IF_ERROR(Noted(file.Flush()));
+  ASSIGN_OR_RETURN(const auto lock, Noted(shelf_->Lock(context.owner)));
   RETURN_IF_ERROR(Read(context.id()).status());
-  return file.Commit();
+  return Noted(file.Commit());
 }
 
 }  // namespace longleaf

@@ -16,8 +16,12 @@ namespace longleaf {
 // nothing. Changes to one owner's contexts take turns, across coordinators too.
 class ContextStore {
  public:
+  // Told of each failure of the disk, and of each read of a damaged file, which is DATA_LOSS.
+  using TroubleListener = std::function<void(const absl::Status&)>;
+
   static absl::StatusOr<std::unique_ptr<ContextStore>> Open(const ContextOptions& options,
-                                                            uint64_t tokenizer_fingerprint);
+                                                            uint64_t tokenizer_fingerprint,
+                                                            TroubleListener on_trouble = nullptr);
 
   // NOT_FOUND also once it has expired.
   absl::StatusOr<StoredContext> Read(const ContextId& id) const;
@@ -48,9 +52,22 @@ class ContextStore {
   // Commits a new KvFile, unless the context has gone meanwhile.
   absl::Status CommitKv(const StoredContext& context, AtomicFile& file);
 
+  // Returns its argument, having logged and reported it if it is trouble. The store's own calls do
+  // this themselves; it is for those who read or write a KvFile.
+  absl::Status Noted(absl::Status status) const;
+  template <class T>
+  absl::StatusOr<T> Noted(absl::StatusOr<T> result) const {
+    Noted(result.status()).IgnoreError();
+    return result;
+  }
+
  private:
-  ContextStore(ContextOptions options, uint64_t fingerprint, std::unique_ptr<Shelf> shelf)
-      : options_(std::move(options)), fingerprint_(fingerprint), shelf_(std::move(shelf)) {}
+  ContextStore(ContextOptions options, uint64_t fingerprint, std::unique_ptr<Shelf> shelf,
+               TroubleListener on_trouble)
+      : options_(std::move(options)),
+        fingerprint_(fingerprint),
+        shelf_(std::move(shelf)),
+        on_trouble_(std::move(on_trouble)) {}
 
   absl::Status CheckQuota(const StoredContext& context) const;
   absl::Status Write(StoredContext& context);
@@ -58,6 +75,7 @@ class ContextStore {
   const ContextOptions options_;
   const uint64_t fingerprint_;
   const std::unique_ptr<Shelf> shelf_;
+  const TroubleListener on_trouble_;
 };
 
 // ABORTED if the context has another length.

@@ -109,6 +109,23 @@ TEST_F(ContextsTest, RefusesBadChangesAndLeavesTheContext) {
   EXPECT_EQ(TextOf("c"), "<s>abc");
 }
 
+TEST_F(ContextsTest, ReplacesARangeByItsOffsetsOrItsText) {
+  ASSERT_TRUE(Do(&Contexts::Create, "name: 'c' text: 'one two two'").ok());
+  ASSERT_TRUE(Do(&Contexts::Erase, "name: 'c' text: 'one' new_text: 'three'").ok());
+  ASSERT_TRUE(Do(&Contexts::Erase, "name: 'c' text: 'o t' new_tokens { ids: 45 }").ok());
+  ASSERT_TRUE(Do(&Contexts::Erase, "name: 'c' begin: 1 end: 1 new_text: '>'").ok());
+  const std::pair<std::string, std::string> refused[] = {
+      {"text: 'four'", "text"},
+      {"text: 'e'", "text"},
+      {"text: '<s'", "text"},
+      {"text: 'three' end: 1", "text"},
+      {"text: 'three' new_tokens { ids: 320 }", "new_tokens"}};
+  for (const auto& [request, field] : refused) {
+    EXPECT_EQ(FieldOf(Do(&Contexts::Erase, "name: 'c' " + request).status()), field) << request;
+  }
+  EXPECT_EQ(TextOf("c"), "<s>>three tw-wo");
+}
+
 TEST_F(ContextsTest, BelongsToItsKey) {
   CreateDocument();
   caller.tenant = "second";
