@@ -19,8 +19,16 @@ struct LogitEdit {
   float bias = 0;
 };
 
-// Log-probabilities come from the logits as they are. Tokens are drawn after the edits, the
-// temperature, top-k, top-p (of what top-k left) and min-p, in that order. Each filter is a
+// A mask has a bit for each token, which is set if the token may be drawn.
+using MaskWord = uint32_t;
+inline constexpr int kMaskWordBits = 32;
+
+LONGLEAF_SHARED inline bool Allows(const MaskWord* mask, unsigned token) {
+  return (mask[token / kMaskWordBits] >> token % kMaskWordBits & 1) != 0;
+}
+
+// Log-probabilities come from the logits as they are. Tokens are drawn after the mask, the edits,
+// the temperature, top-k, top-p (of what top-k left) and min-p, in that order. Each filter is a
 // threshold, so equal logits stay or go together, and the best token always stays.
 struct SampleRow {
   uint64_t noise = 0;     // From NoiseKey.
@@ -30,6 +38,7 @@ struct SampleRow {
   int32_t top_k = 0;  // 0 keeps all.
   int32_t first_edit = 0;
   int32_t edits = 0;
+  int32_t mask = -1;  // Its first word in `masks`; negative for none.
 
   // How many tokens to draw without replacement: the highest of logit / temperature + Gumbel,
   // ties going to the lower id. 0 in padding, and to score a token that is already known.
@@ -62,6 +71,7 @@ struct SampleBatch {
   const LogitEdit* edits = nullptr;
   Sampled* results = nullptr;
   Tensor distributions;  // float32; empty unless drafts are verified by residuals.
+  const MaskWord* masks = nullptr;
 };
 
 // SplitMix64's finaliser.

@@ -1,6 +1,7 @@
 #include "kernels/cpu/sampler.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -11,6 +12,24 @@ double Sum(std::span<const float> values) {
   return std::reduce(values.begin(), values.end(), 0.0, std::plus<double>());
 }
 
+// Most masks allow nearly all tokens or nearly none, so most words are full or empty.
+void ApplyMask(const MaskWord* mask, std::span<float> logits) {
+  const size_t whole = logits.size() / kMaskWordBits;
+  for (size_t word = 0; word < whole; ++word) {
+    float* const run = &logits[word * kMaskWordBits];
+    if (mask[word] == 0) {
+      std::fill_n(run, kMaskWordBits, -INFINITY);
+      continue;
+    }
+    for (MaskWord banned = ~mask[word]; banned != 0; banned &= banned - 1) {
+      run[std::countr_zero(banned)] = -INFINITY;
+    }
+  }
+  for (size_t token = whole * kMaskWordBits; token < logits.size(); ++token) {
+    if (!Allows(mask, token)) logits[token] = -INFINITY;
+  }
+}
+
 }  // namespace
 
 void RowSampler::Sample(std::span<const float> logits, const SampleBatch& batch, int row) {
@@ -18,8 +37,7 @@ void RowSampler::Sample(std::span<const float> logits, const SampleBatch& batch,
   Sampled& result = batch.results[row];
   std::ranges::fill(result.draws, -1);
   if (request.draws > 0) {
-    const auto edited =
-        Edit(logits, {batch.edits + request.first_edit, static_cast<size_t>(request.edits)});
+    const auto edited = Edit(logits, batch, request);
     const std::span draws(result.draws, std::min<size_t>(request.draws, logits.size()));
     const int count = static_cast<int>(logits.size());
     const float peak = request.temperature > 0 ? device_.kernels.peak(edited.data(), count) : NAN;
@@ -43,11 +61,12 @@ void RowSampler::Sample(std::span<const float> logits, const SampleBatch& batch,
   if (request.top_logprobs >= 0) Score(logits, request, result);
 }
 
-std::span<const float> RowSampler::Edit(std::span<const float> logits,
-                                        std::span<const LogitEdit> edits) {
-  if (edits.empty()) return logits;
+std::span<const float> RowSampler::Edit(std::span<const float> logits, const SampleBatch& batch,
+                                        const SampleRow& request) {
+  if (request.edits == 0 && request.mask < 0) return logits;
   edited_.assign(logits.begin(), logits.end());
-  for (const LogitEdit& edit : edits) {
+  if (request.mask >= 0) ApplyMask(batch.masks + request.mask, edited_);
+  for (const LogitEdit& edit : std::span(batch.edits + request.first_edit, request.edits)) {
     float& logit = edited_[edit.token];
     logit = (logit > 0 ? logit / edit.penalty : logit * edit.penalty) + edit.bias;
   }

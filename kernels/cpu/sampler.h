@@ -16,7 +16,9 @@ class RowSampler {
   void Sample(std::span<const float> logits, const SampleBatch& batch, int row);
 
  private:
-  std::span<const float> Edit(std::span<const float> logits, std::span<const LogitEdit> edits);
+  // Applies the row's mask and edits.
+  std::span<const float> Edit(std::span<const float> logits, const SampleBatch& batch,
+                              const SampleRow& request);
   // Leaves in `weights_` the probabilities, not normalised, with zeros for filtered tokens.
   void Filter(std::span<const float> logits, float peak, const SampleRow& request);
   float TopKBar(std::span<const float> logits, int k);

@@ -32,7 +32,7 @@ __device__ void UndoEdits(float* logits, const LogitEdit* edits, int count,
 
 __global__ void __launch_bounds__(kSamplerThreads)
     SampleKernel(Tensor all_logits, SampleBatch batch, Tensor scratch) {
-  float* originals = scratch.Row<float>(blockIdx.x);
+  float* spare = scratch.Row<float>(blockIdx.x);
   for (int index = blockIdx.x; index < all_logits.rows; index += gridDim.x) {
     const SampleRow& row = batch.rows[index];
     float* logits = all_logits.Row<float>(index);
@@ -47,10 +47,18 @@ __global__ void __launch_bounds__(kSamplerThreads)
       WriteTopLogprobs(pool, own_best, row.top_logprobs, normaliser, result);
     }
     if (row.draws > 0) {
-      if (row.edits > 0) Edit(logits, batch.edits + row.first_edit, row.edits, originals);
+      // A mask may change every logit, so it works on a copy. Edits alone are few, and are undone.
+      const bool in_place = row.mask < 0 && row.edits > 0;
+      if (in_place) Edit(logits, batch.edits + row.first_edit, row.edits, spare);
+      if (row.mask >= 0) {
+        __syncthreads();
+        CopyAndEdit(logits, {0, all_logits.columns}, row, batch, spare);
+      }
+      const float* edited = row.mask >= 0 ? spare : logits;
+      const TokenPool choices(edited, {0, all_logits.columns}, Shared().pool);
       const auto top_p = [](TokenPool& left, float p, Distribution& d) { ApplyTopP(left, p, d); };
-      Draw(pool, pool.OwnBest(ByLogit()), logits, row, top_p, batch.distributions, result);
-      if (row.edits > 0) UndoEdits(logits, batch.edits + row.first_edit, row.edits, originals);
+      Draw(choices, choices.OwnBest(ByLogit()), edited, row, top_p, batch.distributions, result);
+      if (in_place) UndoEdits(logits, batch.edits + row.first_edit, row.edits, spare);
     }
     if (row.top_logprobs >= 0) WriteLogprob(logits, row, normaliser, result);
   }

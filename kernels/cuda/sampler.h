@@ -20,7 +20,8 @@ class CudaSampler {
   CudaDevice& device_;
   SplitSampler split_;
   Buffer memory_;
-  Tensor scratch_;  // For edits: a row as wide as the vocabulary for each row being sampled.
+  Tensor
+      scratch_;  // For masks and edits: a row as wide as the vocabulary for each row being sampled.
 };
 
 }  // namespace longleaf

@@ -101,6 +101,23 @@ __device__ inline float Edited(float logit, const LogitEdit& edit) {
   return __fadd_rn(logit > 0 ? logit / edit.penalty : logit * edit.penalty, edit.bias);
 }
 
+// Copies some of a row's logits, with its mask and its edits applied.
+__device__ inline void CopyAndEdit(const float* from, Range tokens, const SampleRow& row,
+                                   const SampleBatch& batch, float* to) {
+  const MaskWord* mask = row.mask >= 0 ? batch.masks + row.mask : nullptr;
+  ForEachInRow(from + tokens.begin, tokens.size(), [&](int i, float logit) {
+    const int token = tokens.begin + i;
+    to[token] = mask == nullptr || Allows(mask, token) ? logit : -INFINITY;
+  });
+  __syncthreads();
+  for (int i = threadIdx.x; i < row.edits; i += blockDim.x) {
+    const LogitEdit edit = batch.edits[row.first_edit + i];
+    if (edit.token < tokens.begin || edit.token >= tokens.end) continue;
+    to[edit.token] = Edited(to[edit.token], edit);
+  }
+  __syncthreads();
+}
+
 __device__ inline bool HasTopK(const SampleRow& row, int vocabulary) {
   return row.top_k > 0 && row.top_k < vocabulary;
 }

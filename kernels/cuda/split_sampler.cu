@@ -1,6 +1,6 @@
 // Each block takes a split of a row, in three launches that each need the whole of the last:
 //
-// 1. BestKernel applies the edits and finds the best logits.
+// 1. BestKernel applies the mask and the edits, and finds the best logits.
 // 2. MassKernel sums probabilities, for log-probabilities and top-p.
 // 3. ShortlistKernel lists the tokens that can still matter. The last block to finish then takes
 //    the one-block sampler's steps over that list, or over the whole row if the list overflowed.
@@ -70,7 +70,7 @@ struct Split {
       : row(arguments.batch.rows[blockIdx.y]),
         tally(arguments.tallies[blockIdx.y]),
         raw(arguments.logits.Row<float>(blockIdx.y)),
-        logits(row.edits > 0 ? arguments.edited.Row<float>(blockIdx.y) : raw),
+        logits(row.edits > 0 || row.mask >= 0 ? arguments.edited.Row<float>(blockIdx.y) : raw),
         vocabulary(arguments.logits.columns) {}
 
   __device__ Range tokens() const {
@@ -104,19 +104,6 @@ __device__ int BinOf(float log_weight) {
   return static_cast<int>(fminf(-log_weight * kBinsPerNat, Histogram::kBins - 1));
 }
 
-__device__ void CopyAndEdit(const Split& split, const LogitEdit* edits) {
-  const Range tokens = split.tokens();
-  ForEachInRow(split.raw + tokens.begin, tokens.size(),
-               [&](int i, float logit) { split.logits[tokens.begin + i] = logit; });
-  __syncthreads();
-  for (int i = threadIdx.x; i < split.row.edits; i += blockDim.x) {
-    const LogitEdit edit = edits[i];
-    if (edit.token < tokens.begin || edit.token >= tokens.end) continue;
-    split.logits[edit.token] = Edited(split.raw[edit.token], edit);
-  }
-  __syncthreads();
-}
-
 __global__ void __launch_bounds__(kSamplerThreads) BestKernel(Arguments arguments) {
   LaunchDependents();
   const Split split(arguments);
@@ -124,7 +111,9 @@ __global__ void __launch_bounds__(kSamplerThreads) BestKernel(Arguments argument
     atomicMax(&split.tally.raw_bests[threadIdx.x], split.Pool(split.raw).OwnBest(ByLogit()));
   }
   if (split.row.draws > 0) {
-    if (split.row.edits > 0) CopyAndEdit(split, arguments.batch.edits + split.row.first_edit);
+    if (split.logits != split.raw) {
+      CopyAndEdit(split.raw, split.tokens(), split.row, arguments.batch, split.logits);
+    }
     atomicMax(&split.tally.bests[threadIdx.x], split.Pool(split.logits).OwnBest(ByLogit()));
   }
 }

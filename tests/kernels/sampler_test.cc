@@ -111,8 +111,8 @@ class SamplerTest : public BackendTest {
     const Tensor tensor{reinterpret_cast<std::byte*>(bench().NewArray(padded)), DType::kF32, count,
                         size, stride};
     auto* results = reinterpret_cast<Sampled*>(bench().NewBytes(count * sizeof(Sampled)));
-    backend().Sample(tensor,
-                     {bench().NewArray(rows), bench().NewArray(edits), results, distributions_});
+    backend().Sample(tensor, {bench().NewArray(rows), bench().NewArray(edits), results,
+                              distributions_, bench().NewArray(masks_)});
     return bench().ReadArray(results, count);
   }
 
@@ -165,6 +165,7 @@ class SamplerTest : public BackendTest {
   void CheckFiltersAndDraws(const std::vector<float>& logits, std::vector<SampleRow> rows);
 
   Tensor distributions_;
+  std::vector<MaskWord> masks_;
 };
 INSTANTIATE_FOR_BACKENDS(SamplerTest);
 
@@ -273,6 +274,51 @@ TEST_P(SamplerTest, EditsChangeTheDrawsButNotTheLogprobs) {
   EXPECT_EQ(edited.logprob, plain.logprob);
   EXPECT_EQ(edited.top_tokens[0], 0);
   EXPECT_EQ(edited.top_logprobs[1], plain.top_logprobs[1]);
+}
+
+// The long rows go to the CUDA sampler that splits them.
+TEST_P(SamplerTest, AMaskDoesWhatBanningEachTokenDoes) {
+  for (const auto& [size, count] : {std::pair(77, 24), std::pair(25003, 2)}) {
+    std::normal_distribution<float> normal(0, 3);
+    std::vector<float> logits(size);
+    for (float& logit : logits) logit = normal(random_);
+    std::vector<SampleRow> masked;
+    std::vector<SampleRow> banned;
+    std::vector<LogitEdit> edits = {{.token = 3, .penalty = 2, .bias = 50}, {40, 1, 9}};
+    masks_.clear();
+    for (int r = 0; r < count; ++r) {
+      SampleRow row{.noise = random_(), .temperature = r % 3 == 2 ? 0.F : 0.9F, .top_p = 0.9F};
+      row.top_k = r % 4 == 1 ? 5 : 0;
+      row.draws = kMaxDraws;
+      row.top_logprobs = 3;
+      SampleRow& twin = banned.emplace_back(row);
+      row.edits = 2;
+      row.mask = static_cast<int32_t>(masks_.size());
+      masked.push_back(row);
+      for (int word = 0; word < CeilDiv(size, kMaskWordBits); ++word) {
+        const std::array<MaskWord, 3> kinds = {static_cast<MaskWord>(random_() | 1), 0, ~0U};
+        masks_.push_back(kinds[word == 0 ? 0 : random_() % 3]);
+      }
+      twin.first_edit = static_cast<int32_t>(edits.size());
+      for (int token = 0; token < size; ++token) {
+        if (!Allows(&masks_[row.mask], token)) {
+          edits.push_back({.token = token, .bias = -INFINITY});
+        } else if (token == 3 || token == 40) {
+          edits.push_back(LogitEdit(edits[token == 3 ? 0 : 1]));
+        }
+      }
+      twin.edits = static_cast<int32_t>(edits.size()) - twin.first_edit;
+    }
+    const std::vector<Sampled> expected = Sample(logits, size, banned, edits);
+    const std::vector<Sampled> results = Sample(logits, size, masked, edits);
+    for (int r = 0; r < count; ++r) {
+      SCOPED_TRACE(Cat("row ", r, " of ", size, " tokens"));
+      EXPECT_TRUE(Allows(&masks_[masked[r].mask], results[r].draws[0]));
+      EXPECT_EQ(Draws(results[r], kMaxDraws), Draws(expected[r], kMaxDraws));
+      EXPECT_EQ(results[r].logprob, expected[r].logprob);
+      EXPECT_EQ(results[r].top_tokens[0], std::ranges::max_element(logits) - logits.begin());
+    }
+  }
 }
 
 TEST_P(SamplerTest, EqualLogitsStayOrGoTogether) {
