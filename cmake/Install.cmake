@@ -14,6 +14,11 @@ install(DIRECTORY docs examples DESTINATION ${CMAKE_INSTALL_DOCDIR}
 # The docs link to the chart. An image is built without it.
 install(DIRECTORY deploy/chart DESTINATION ${CMAKE_INSTALL_DOCDIR}/deploy OPTIONAL)
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR} RENAME copyright)
+# xgrammar is compiled in, with the two headers that it brings. picojson's licence is in its header.
+set(notices ${CMAKE_INSTALL_DOCDIR}/third-party)
+install(FILES ${XGRAMMAR_SOURCE}/LICENSE ${XGRAMMAR_SOURCE}/NOTICE DESTINATION ${notices}/xgrammar)
+install(FILES ${XGRAMMAR_SOURCE}/3rdparty/dlpack/LICENSE DESTINATION ${notices}/dlpack)
+install(FILES ${XGRAMMAR_SOURCE}/3rdparty/picojson/picojson.h DESTINATION ${notices}/picojson)
 
 set(CPACK_GENERATOR DEB)
 set(CPACK_STRIP_FILES ON)

@@ -1,0 +1,56 @@
+# xgrammar turns grammars into token masks. No distribution packages its C++ library, so its sources
+# are fetched once into the user's cache, where every checkout finds them.
+set(requirement ${CMAKE_CURRENT_LIST_DIR}/xgrammar.txt)
+file(STRINGS ${requirement} pin REGEX "^xgrammar")
+string(REGEX REPLACE "==([^ ]+).*" "-\\1" release "${pin}")
+set(cache "$ENV{XDG_CACHE_HOME}")
+if(NOT cache)
+  set(cache "$ENV{HOME}/.cache")
+endif()
+set(XGRAMMAR_SOURCE "" CACHE PATH "An unpacked ${release}.tar.gz, to build without a network")
+
+if(NOT XGRAMMAR_SOURCE)
+  set(XGRAMMAR_SOURCE ${cache}/longleaf/${release})
+  set(scratch ${XGRAMMAR_SOURCE}.partial)
+  file(LOCK ${XGRAMMAR_SOURCE}.lock GUARD FILE)
+  if(NOT EXISTS ${XGRAMMAR_SOURCE})
+    message(NOTICE "Fetching ${release} into ${XGRAMMAR_SOURCE}")
+    execute_process(
+      COMMAND python3 -m pip download --quiet --no-deps --no-binary xgrammar
+              --requirement ${requirement} --dest ${scratch}
+      RESULT_VARIABLE failed)
+    if(failed)
+      message(FATAL_ERROR "pip could not fetch ${release}. Check that python3 has pip and can "
+                          "reach its index, or pass -DXGRAMMAR_SOURCE=FOLDER")
+    endif()
+    file(ARCHIVE_EXTRACT INPUT ${scratch}/${release}.tar.gz DESTINATION ${scratch})
+    file(RENAME ${scratch}/${release} ${XGRAMMAR_SOURCE})
+    file(REMOVE_RECURSE ${scratch})
+  endif()
+endif()
+
+# Its own CMake files build Python bindings, with link-time optimisation and -Werror.
+set(cpp ${XGRAMMAR_SOURCE}/cpp)
+file(GLOB sources ${cpp}/*.cc ${cpp}/converter_ext/*.cc ${cpp}/support/*.cc)
+
+# A string with a minLength or a maxLength would admit control characters, which JSON forbids.
+file(READ ${cpp}/json_schema_converter.cc text)
+set(excluded [[{'"', '"'}, {'\\', '\\'}, {'\r', '\r'}, {'\n', '\n'}}, true);]])
+string(REPLACE "({${excluded}" "({{0, 0x1f}, ${excluded}" text "${text}")
+set(mended ${PROJECT_BINARY_DIR}/xgrammar/json_schema_converter.cc)
+file(WRITE ${mended}.new "${text}")
+file(COPY_FILE ${mended}.new ${mended} ONLY_IF_DIFFERENT)
+list(TRANSFORM sources REPLACE ".*/json_schema_converter\\.cc" ${mended})
+
+add_library(xgrammar STATIC ${sources})
+target_include_directories(xgrammar SYSTEM
+  PUBLIC ${XGRAMMAR_SOURCE}/include ${XGRAMMAR_SOURCE}/3rdparty/dlpack/include
+  PRIVATE ${XGRAMMAR_SOURCE}/3rdparty/picojson)
+target_compile_definitions(xgrammar PRIVATE XGRAMMAR_ENABLE_CPPTRACE=0)
+target_compile_options(xgrammar PRIVATE -w)
+set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 EXPORT_COMPILE_COMMANDS OFF)
+# These read a grammar's text once, and optimising them triples their time to compile.
+list(FILTER sources INCLUDE REGEX
+  "(converter|converter_ext/[^/]*|grammar_parser|printer|structural_tag|testing)\\.cc$")
+set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -Og)
+set_source_files_properties(${mended} PROPERTIES INCLUDE_DIRECTORIES ${cpp})
