@@ -2,11 +2,16 @@ add_subdirectory(text)
 longleaf_library(longleaf_call SOURCES call.cc wire.cc
   DEPS longleaf_base longleaf_proto_longleaf absl::cord)
 add_subdirectory(http)
+longleaf_library(longleaf_constraint
+  SOURCES constraint.cc schema/keywords.cc schema/pattern.cc schema/scalars.cc schema/schema.cc
+  DEPS longleaf_call longleaf_tokenizer)
+# These run once for a request, and optimising them doubles their time to compile.
+target_compile_options(longleaf_constraint PRIVATE -Og)
 longleaf_library(longleaf_generation
   SOURCES access.cc admission.cc affinity.cc answer.cc executor.cc failover.cc fair_executor.cc
           generation.cc job.cc leader.cc metrics.cc prompter.cc router.cc
-  DEPS longleaf_call longleaf_channel longleaf_chat longleaf_grpc_worker longleaf_protocol
-       longleaf_tokenizer PkgConfig::crypto PkgConfig::prometheus PkgConfig::xxhash)
+  DEPS longleaf_call longleaf_channel longleaf_chat longleaf_constraint longleaf_grpc_worker
+       longleaf_protocol longleaf_tokenizer PkgConfig::crypto PkgConfig::prometheus PkgConfig::xxhash)
 add_subdirectory(contexts)
 longleaf_library(longleaf_coordinator SOURCES coordinator.cc membership.cc DEPS longleaf_contexts)
 longleaf_library(longleaf_grpc_server SOURCES grpc_call.cc grpc_server.cc
