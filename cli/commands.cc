@@ -4,6 +4,7 @@
 
 #include "cli/signals.h"
 #include "proto/channel.h"
+#include "worker/grammar/trial.h"
 
 namespace longleaf::cli {
 namespace {
@@ -19,6 +20,7 @@ void AllowAllDescriptors() {
 }  // namespace
 
 int Main(int argc, const char* const* argv) {
+  if (argc > 1 && std::string_view(argv[argc - 1]) == kTrialArgument) return RunTrials();
   WatchSignals();
   AllowAllDescriptors();
   RouteGrpcLogs();

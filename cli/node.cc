@@ -9,6 +9,7 @@
 #include "coordinator/grpc_server.h"
 #include "coordinator/http/openai_routes.h"
 #include "coordinator/http/probe_routes.h"
+#include "coordinator/text/tokenizer.h"
 #include "worker/server/metrics.h"
 
 namespace longleaf::cli {
@@ -17,6 +18,13 @@ namespace {
 constexpr absl::Duration kReadinessPoll = absl::Milliseconds(5);
 // For the last bytes of answers that have already ended.
 constexpr auto kFlushGrace = std::chrono::seconds(2);
+
+absl::StatusOr<TokenTexts> ReadTokenTexts(const std::filesystem::path& model) {
+  ASSIGN_OR_RETURN(const Tokenizer tokenizer, Tokenizer::Load(model));
+  TokenTexts texts;
+  for (int32_t id = 0; id < tokenizer.size(); ++id) texts.emplace_back(tokenizer.TokenBytes(id));
+  return texts;
+}
 
 }  // namespace
 
@@ -46,6 +54,7 @@ absl::Status Node::StartWorkers() {
   WorkerOptions settings = options_.worker;
   MemberOptions member = options_.member;
   member.metrics = worker_metrics_.get();
+  member.read_tokens = std::bind_front(ReadTokenTexts, settings.model);
   for (int replica = 0; replica < options_.replicas; ++replica, settings.gpu += settings.ranks) {
     member.group = Cat(replica);
     ASSIGN_OR_RETURN(std::unique_ptr<Worker> worker, Worker::Start(settings, member));

@@ -1,6 +1,7 @@
 add_subdirectory(model)
 add_subdirectory(kv)
 add_subdirectory(rank)
+add_subdirectory(grammar)
 add_subdirectory(draft)
 add_subdirectory(engine)
 add_subdirectory(server)

@@ -10,6 +10,7 @@
 #include "kernels/sampling.h"
 #include "worker/draft/step_costs.h"
 #include "worker/draft/token_tree.h"
+#include "worker/grammar/matcher.h"
 
 namespace longleaf {
 
@@ -22,6 +23,7 @@ struct Draft {
   int max_depth = 0;
   // Appends the edits that the target makes to its logits after a path of drafted tokens.
   std::function<void(std::span<const int32_t> path, std::vector<LogitEdit>& edits)> write_edits;
+  Matcher* matcher = nullptr;  // If the sequence has a grammar.
 
   // The drafter's answer; both start at just the root.
   TokenTree tree;

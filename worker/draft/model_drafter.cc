@@ -189,7 +189,9 @@ class ModelDrafter final : public Drafter {
     }
     std::vector<LogitEdit>& edits = samples_.edits;
     const auto first_edit = std::ssize(edits);
-    draft.write_edits(draft.tree.Path(node), edits);
+    const std::vector<int32_t> path = draft.tree.Path(node);
+    draft.write_edits(path, edits);
+    if (draft.matcher) sample.mask = draft.matcher->WriteMask(path, samples_.masks);
     // The target may pad its vocabulary further.
     const auto unknown = [&](const LogitEdit& edit) {
       return edit.token >= setup_.spec.vocabulary;

@@ -11,16 +11,20 @@ namespace {
 
 constexpr double kLeastChance = 0.03;  // Of a node's whole path.
 
-// How often guesses come true, by how long the match is and how many occurrences agree.
+// How often guesses come true, by how long the match is and how many occurrences agree. A grammar's
+// suggestions are two more kinds.
 class Calibration {
  public:
   Calibration() {
-    for (size_t kind = 0; kind < rates_.size(); ++kind) {
+    for (int kind = 0; kind < kMatchKinds; ++kind) {
       const double length = kLengths[kind / kShares];
       rates_[kind] = length / (length + 3) * static_cast<double>(kind % kShares + 1) / kShares;
     }
+    rates_[KindOf({.forced = false})] = 0.7;
+    rates_[KindOf({.forced = true})] = 0.85;
   }
 
+  static int KindOf(Matcher::Suggestion suggestion) { return kMatchKinds + suggestion.forced; }
   static int KindOf(int matched, double share) {
     const auto length = std::ranges::upper_bound(kLengths, matched) - kLengths.begin() - 1;
     return static_cast<int>(length) * kShares +
@@ -34,8 +38,9 @@ class Calibration {
  private:
   static constexpr std::array kLengths = {1, 2, 3, 4, 6, 9, 16, 32};
   static constexpr int kShares = 4;
+  static constexpr int kMatchKinds = kLengths.size() * kShares;
 
-  std::array<double, kLengths.size() * kShares> rates_;
+  std::array<double, kMatchKinds + 2> rates_;
 };
 
 // A possible next node, with the occurrences that speak for it.
@@ -146,15 +151,22 @@ class SuffixDrafter final : public Drafter {
     const int node = guess.tree.size() - 1;
     const int depth = guess.tree[node].depth();
     if (depth >= draft.max_depth) return;
+    const std::vector<int32_t> path =
+        draft.matcher ? guess.tree.Path(node) : std::vector<int32_t>();
     const size_t first = frontier.size();
+    const auto find_child = [&](int32_t token) {
+      return std::ranges::find(frontier.begin() + first, frontier.end(), token, &Candidate::token);
+    };
     double total = 0;
     for (const Occurrence& occurrence : occurrences) {
       // An occurrence that runs into the end is a loop, and goes round again.
       const int period = static_cast<int>(draft.tokens.size()) - occurrence.next;
       const int32_t token = draft.tokens[occurrence.next + depth % period];
-      auto child =
-          std::ranges::find(frontier.begin() + first, frontier.end(), token, &Candidate::token);
-      if (child == frontier.end()) child = frontier.insert(child, {node, token});
+      auto child = find_child(token);
+      if (child == frontier.end()) {
+        if (draft.matcher && !draft.matcher->Allows(path, token)) continue;
+        child = frontier.insert(child, {node, token});
+      }
       child->occurrences.push_back(occurrence);
       // One long match outweighs many short ones.
       const double weight = std::pow(occurrence.matched, 3);
@@ -166,6 +178,14 @@ class SuffixDrafter final : public Drafter {
       child.kind = Calibration::KindOf(matched + depth, child.chance / total);
       child.chance = guess.chances[node] * calibration_.Chance(child.kind);
     }
+
+    const auto suggestion = draft.matcher ? draft.matcher->Suggest(path) : std::nullopt;
+    if (!suggestion) return;
+    auto child = find_child(suggestion->token);
+    if (child == frontier.end()) child = frontier.insert(child, {node, suggestion->token});
+    const int kind = Calibration::KindOf(*suggestion);
+    const double chance = guess.chances[node] * calibration_.Chance(kind);
+    if (chance > child->chance) std::tie(child->chance, child->kind) = std::pair(chance, kind);
   }
 
   absl::flat_hash_map<uint64_t, State> states_;

@@ -9,7 +9,8 @@ LogitEdits::LogitEdits(const Request& request)
                  request.sampling.frequency_penalty != 0) {
   const std::span<const int32_t> tokens = request.tokens;
   for (const LogitBias& bias : request.sampling.logit_bias) tokens_[bias.token].bias = bias.bias;
-  if (request.min_tokens > 0) {
+  // Under a grammar the mask does this, since a stop token may be all that is allowed.
+  if (request.min_tokens > 0 && !request.grammar) {
     for (const int32_t token : request.stop_tokens) tokens_[token].stops = true;
   }
   if (request.sampling.repetition_penalty != 1) {

@@ -65,6 +65,9 @@ absl::Status CheckRequest(const Request& request, const EngineInfo& info) {
   for (const int32_t token : request.stop_tokens) {
     RETURN_IF_ERROR(CheckToken("the stop ids", token, info.vocabulary));
   }
+  if (request.grammar && request.stop_tokens.empty()) {
+    return InvalidArgument("a constraint needs an end token, and the model has none");
+  }
   RETURN_IF_ERROR(CheckNumber("logprobs", static_cast<float>(request.logprobs.value_or(0)), 0,
                               kMaxTopLogprobs));
   return CheckSampling(request.sampling, info.vocabulary);

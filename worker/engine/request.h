@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "worker/engine/stats.h"
+#include "worker/grammar/compiler.h"
 
 namespace longleaf {
 
@@ -40,6 +41,7 @@ struct Request {
   int min_tokens = 0;                // Stop tokens are not drawn before this many.
   std::vector<int32_t> stop_tokens;  // Delivered, as the last token.
   Sampling sampling;
+  std::shared_ptr<const Grammar> grammar;  // What the output must match; it needs a stop token.
   std::optional<int> logprobs;      // Asks for log-probabilities, with this many alternatives.
   bool score_prompt = false;        // Also for the prompt, which then cannot hit the prefix cache.
   std::string cache_salt;           // Requests share pages only under equal salts.

@@ -7,6 +7,7 @@
 #include "absl/time/clock.h"
 #include "worker/engine/logit_edits.h"
 #include "worker/engine/request.h"
+#include "worker/grammar/matcher.h"
 #include "worker/kv/page_store.h"
 
 namespace longleaf {
@@ -23,6 +24,10 @@ struct Sequence {
         edits(request),
         table{HashChain(request.cache_salt, info.page_tokens), request.keep} {
     table.hashes.Extend(request.tokens);
+    if (!request.grammar) return;
+    matcher = std::make_unique<Matcher>(*request.grammar, request.stop_tokens, request.min_tokens);
+    // An error stays, and ends the sequence at its first token.
+    for (const int32_t token : tokens().last(request.resumed)) matcher->Accept(token).IgnoreError();
   }
   Sequence(const Sequence&) = delete;
   Sequence& operator=(const Sequence&) = delete;
@@ -47,6 +52,7 @@ struct Sequence {
   const int given;  // Tokens that came with the request.
   const int limit;  // Tokens at which it ends for length.
   LogitEdits edits;
+  std::unique_ptr<Matcher> matcher;  // If it has a grammar.
   const absl::Time arrival = absl::Now();
 
   int tenant = 0;  // The scheduler's number for request.tenant.

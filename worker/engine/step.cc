@@ -56,12 +56,13 @@ absl::StatusOr<Step::Proposal> Step::Propose(const Speculation& speculation) {
     rows += item.chain.size();
     const int levels =
         std::min(sequence.limit - sequence.known(), store_.MostLevels(sequence.computed));
-    if (sequence.gap() > 1 || levels < 2) continue;
+    Matcher* const matcher = sequence.matcher.get();
+    if (sequence.gap() > 1 || levels < 2 || (matcher && !matcher->quick())) continue;
     item.drafted = true;
     proposal.owners.push_back(&item);
     proposal.drafts.push_back({sequence.id, sequence.tokens(), FiltersOf(sampling), sampling.seed,
                                sampling.choice, levels - 1,
-                               std::bind_front(&LogitEdits::Write, &sequence.edits),
+                               std::bind_front(&LogitEdits::Write, &sequence.edits), matcher,
                                TokenTree(sequence.tokens().back())});
   }
   if (proposal.drafts.empty()) return proposal;
@@ -156,7 +157,9 @@ void Step::AddSample(const Item& item, int node, SamplePlan& samples) {
       sample.children[sample.child_count++] = item.tree[child].token;
     }
   }
-  sequence.edits.Write(item.tree.Path(node), samples.edits);
+  const std::vector<int32_t> path = item.tree.Path(node);
+  sequence.edits.Write(path, samples.edits);
+  if (sequence.matcher) sample.mask = sequence.matcher->WriteMask(path, samples.masks);
   samples.Add(sample);
 }
 
@@ -192,7 +195,7 @@ std::vector<Step::Outcome> Step::Settle(std::span<const Sampled> sampled, Drafte
     const bool is_full = item.ends || (item.generates && sequence.known() >= sequence.limit);
     if (update.finish == Finish::kNotYet && is_full) update.finish = Finish::kLength;
     // Reading it all again after a preemption is no news to the client.
-    if (sequence.known() > sequence.given && update.tokens.empty()) continue;
+    if (sequence.known() > sequence.given && !item.generates) continue;
     update.prompt_done = std::min(item.chain.end, sequence.given);
     update.usage = sequence.usage;
     outcomes.push_back({&sequence, std::move(update)});
@@ -208,8 +211,13 @@ std::vector<int> Step::Accept(const Item& item, std::span<const Sampled> sampled
   for (std::optional<int> node = 0; node;) {
     const int32_t token = sampled[*node].draws[0];
     path.push_back(*node);
-    update.tokens.push_back(TokenOf(token, sampled[*node], request.logprobs));
     request.tokens.push_back(token);
+    if (sequence.matcher) update.error = sequence.matcher->Accept(token);
+    if (!update.error.ok()) {
+      update.finish = Finish::kError;
+      break;
+    }
+    update.tokens.push_back(TokenOf(token, sampled[*node], request.logprobs));
     sequence.edits.AddOutput(token);
     if (std::ranges::count(request.stop_tokens, token) > 0) {
       update.finish = Finish::kStop;

@@ -172,9 +172,12 @@ absl::Status Runner::Sample(const SamplePlan& plan) {
   const size_t edits_at = inputs.Add(plan.edits, plan.edits.size());
   RETURN_IF_ERROR(Grow(results_, rows * sizeof(Sampled), sample_generation_));
   RETURN_IF_ERROR(Upload(sample_inputs_, inputs.bytes(), sample_generation_));
+  if (!plan.masks.empty()) {
+    RETURN_IF_ERROR(Upload(masks_, std::as_bytes(std::span(plan.masks)), sample_generation_));
+  }
   const SampleBatch batch{sample_inputs_.At<SampleRow>(rows_at),
                           sample_inputs_.At<LogitEdit>(edits_at), results_.At<Sampled>(),
-                          distributions_};
+                          distributions_, masks_.At<MaskWord>()};
 
   Tensor logits = model_.Logits(rows);
   // A draft model may pad its vocabulary further than its target does.

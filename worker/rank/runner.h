@@ -70,6 +70,7 @@ class Runner {
   Array pass_inputs_;
   std::vector<Array> tables_;  // By pool. They last from step to step.
   Array sample_inputs_;
+  Array masks_;
   Array results_;
   Tensor distributions_;
   // Captured work holds addresses, so its keys change whenever an array moves.

@@ -58,6 +58,7 @@ struct StepPlan {
 struct SamplePlan {
   std::vector<SampleRow> rows;  // One for each pick.
   std::vector<LogitEdit> edits;
+  std::vector<MaskWord> masks;
 
   // The row's edits are those appended since the last row's.
   void Add(SampleRow row) {

@@ -12,6 +12,7 @@
 #include "proto/channel.h"
 #include "proto/worker.grpc.pb.h"
 #include "worker/engine/engine.h"
+#include "worker/grammar/grammar_cache.h"
 #include "worker/server/group_metrics.h"
 #include "worker/server/task_thread.h"
 
@@ -30,6 +31,7 @@ using CallSet = absl::flat_hash_set<std::shared_ptr<ServedCall>>;
 struct Desk {
   TaskThread& loop;
   GroupMetrics& metrics;
+  GrammarCache grammars;
   absl::Status readiness;
   Engine* engine = nullptr;  // While the group is formed, even if it is draining.
   std::string kv_signature;

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "absl/time/clock.h"
 #include "base/log.h"
 #include "worker/server/call.h"
 
@@ -81,6 +82,7 @@ class GenerateCall final : public LoopCall<grpc::ServerWriteReactor<internal::Se
                const internal::SequenceRequest& request)
       : LoopCall(desk),
         request_(ToRequest(request, context.deadline())),
+        tag_(request.grammar()),
         request_id_(request.request_id()),
         traceparent_(request.traceparent()) {}
 
@@ -89,6 +91,24 @@ class GenerateCall final : public LoopCall<grpc::ServerWriteReactor<internal::Se
   using Ending = longleaf::Finish;
 
   void Begin() override {
+    if (tag_.empty() || !desk_.readiness.ok()) return Submit();
+    grammar_receiver_ = std::make_shared<GrammarCache::Receiver>(
+        [this, self = shared_from_this(), start = absl::Now()](const GrammarCache::Result& result) {
+          desk_.metrics.ObserveGrammarWait(absl::ToDoubleSeconds(absl::Now() - start));
+          Post([this, result] { OnGrammar(result); });
+        });
+    desk_.grammars.Get(std::exchange(tag_, {}), desk_.engine->info().vocabulary, request_.tenant,
+                       grammar_receiver_);
+  }
+
+  void OnGrammar(const GrammarCache::Result& grammar) {
+    if (outcome_) return;
+    if (!grammar.ok()) return Conclude(grammar.status());
+    request_.grammar = *grammar;
+    Submit();
+  }
+
+  void Submit() {
     if (!desk_.readiness.ok()) return Conclude(desk_.readiness);
     const absl::StatusOr<RequestId> id =
         desk_.engine->Submit(std::move(request_), [this, self = shared_from_this()](Update update) {
@@ -100,7 +120,7 @@ class GenerateCall final : public LoopCall<grpc::ServerWriteReactor<internal::Se
 
   void Interrupt(const absl::Status& reason) override {
     if (outcome_) return;
-    desk_.engine->Cancel(id_);
+    if (id_ != 0) desk_.engine->Cancel(id_);
     Conclude(reason);
   }
 
@@ -129,6 +149,7 @@ class GenerateCall final : public LoopCall<grpc::ServerWriteReactor<internal::Se
   // What the engine has already produced is still delivered.
   void Conclude(const absl::Status& outcome) {
     outcome_ = outcome;
+    grammar_receiver_.reset();
     Log(absl::IsUnavailable(outcome) && started_ ? Severity::kInfo : Severity::kDebug,
         "sequence ended",
         {{"request_id", request_id_}, {"traceparent", traceparent_}, {"error", outcome}});
@@ -154,6 +175,8 @@ class GenerateCall final : public LoopCall<grpc::ServerWriteReactor<internal::Se
   }
 
   Request request_;
+  std::string tag_;  // The grammar's text.
+  std::shared_ptr<GrammarCache::Receiver> grammar_receiver_;
   const std::string request_id_;
   const std::string traceparent_;
 

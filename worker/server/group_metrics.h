@@ -26,6 +26,7 @@ class GroupMetrics {
 
   void ObserveStep(double seconds) { step_seconds_.Observe(seconds); }
   void ObserveQueueTime(double seconds) { queue_seconds_.Observe(seconds); }
+  void ObserveGrammarWait(double seconds) { grammar_seconds_.Observe(seconds); }
 
   // With no prefix and no group label.
   std::vector<prometheus::MetricFamily> Collect() const;
@@ -35,6 +36,7 @@ class GroupMetrics {
   std::atomic<bool> ready_ = false;
   prometheus::Histogram step_seconds_;
   prometheus::Histogram queue_seconds_;
+  prometheus::Histogram grammar_seconds_;
 
   mutable absl::Mutex mutex_;
   const Engine* engine_ = nullptr;

@@ -32,7 +32,7 @@ class Leader final : public Member {
  public:
   Leader(const WorkerOptions& options, const MemberOptions& member, grpc::ServerBuilder& builder)
       : Member(options, member),
-        service_(loop_, *metrics_, options),
+        service_(loop_, *metrics_, options, member.read_tokens),
         roster_(loop_, options.ranks,
                 {.on_joined = [this] { TryToForm(); },
                  .on_lost = [this](const absl::Status& reason) { Break(reason); },

@@ -97,7 +97,10 @@ std::vector<MetricFamily> EngineFamilies(const EngineStats& stats, const EngineI
 }  // namespace
 
 GroupMetrics::GroupMetrics(bool leads)
-    : leads_(leads), step_seconds_(Buckets(1000, 5)), queue_seconds_(Buckets(1000, 6)) {}
+    : leads_(leads),
+      step_seconds_(Buckets(1000, 5)),
+      queue_seconds_(Buckets(1000, 6)),
+      grammar_seconds_(Buckets(1000, 5)) {}
 
 void GroupMetrics::Attach(const Engine& engine) {
   const absl::MutexLock lock(&mutex_);
@@ -127,6 +130,10 @@ std::vector<MetricFamily> GroupMetrics::Collect() const {
                       "Time a sequence waited for its first step.",
                       MetricType::Histogram,
                       {queue_seconds_.Collect()}});
+  families.push_back({"grammar_wait_seconds",
+                      "Time a constrained sequence waited for its grammar to compile.",
+                      MetricType::Histogram,
+                      {grammar_seconds_.Collect()}});
   return families;
 }
 

@@ -55,8 +55,12 @@ class WorkerService::WatchCall final
   bool stale_ = false;
 };
 
-WorkerService::WorkerService(TaskThread& loop, GroupMetrics& metrics, const WorkerOptions& options)
-    : desk_{.loop = loop, .metrics = metrics, .readiness = absl::UnavailableError("starting")} {
+WorkerService::WorkerService(TaskThread& loop, GroupMetrics& metrics, const WorkerOptions& options,
+                             TokenReader read_tokens)
+    : desk_{.loop = loop,
+            .metrics = metrics,
+            .grammars = GrammarCache(std::move(read_tokens)),
+            .readiness = absl::UnavailableError("starting")} {
   state_.set_protocol_version(kProtocolVersion);
   state_.set_ranks(options.ranks);
   state_.set_max_queue(options.max_queue);

@@ -13,7 +13,8 @@ namespace longleaf {
 // Lives on the leader's loop, and is called only there, except where noted.
 class WorkerService final : public internal::Worker::CallbackService {
  public:
-  WorkerService(TaskThread& loop, GroupMetrics& metrics, const WorkerOptions& options);
+  WorkerService(TaskThread& loop, GroupMetrics& metrics, const WorkerOptions& options,
+                TokenReader read_tokens);
 
   // Once the model has loaded.
   void Describe(const Rank& rank, const std::string& config_fingerprint);

@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "proto/channel.h"
+#include "worker/grammar/compiler.h"
 #include "worker/options.h"
 
 namespace longleaf {
@@ -37,6 +38,9 @@ struct MemberOptions {
   // How long a step may go on after its group was aborted. Then the process exits with status 1,
   // since a thread that is stuck cannot be ended in any other way.
   absl::Duration abort_timeout = absl::Minutes(2);
+
+  // Called when the first grammar comes. With it, the program must honour kTrialArgument.
+  TokenReader read_tokens;
 
   WorkerMetrics* metrics = nullptr;  // Outlives the worker.
   std::string group = "0";           // Labels its metrics and logs.

@@ -99,6 +99,13 @@ std::vector<Request> Requests() {
   requests[2].sampling.frequency_penalty = 0.05F;
   requests[2].sampling.repetition_penalty = 1.1F;
   requests[2].score_prompt = true;
+  // Two are constrained, and could end at many points but for min_tokens.
+  for (Request& request : std::span(requests).last(2)) {
+    request.grammar = TestGrammar(
+        R"json({"type": "regex", "pattern": "\\[[ab]{2,5}(\\], \\[(key=[0-9]|[ab]{1,3}[c-z]?))*"})json");
+    request.stop_tokens = {kTestStop};
+    request.min_tokens = kOutput;
+  }
   return requests;
 }
 

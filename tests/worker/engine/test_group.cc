@@ -58,6 +58,20 @@ std::vector<int32_t> RandomTokens(int count, uint64_t seed, int vocabulary) {
   return tokens;
 }
 
+const TokenTexts& TestTokenTexts() {
+  static const TokenTexts texts = [] {
+    TokenTexts all = {"a", "b", "ab", "], [", "key", "\":"};
+    for (char character = ' '; character <= '~'; ++character) all.emplace_back(1, character);
+    return all;
+  }();
+  return texts;
+}
+
+std::shared_ptr<const Grammar> TestGrammar(const std::string& format) {
+  static const GrammarCompiler compiler(TestTokenTexts());
+  return compiler.Compile(R"({"type": "structural_tag", "format": )" + format + "}").value();
+}
+
 bool Answer::Add(Update update) {
   std::ranges::move(update.prompt_scores, std::back_inserter(prompt_scores));
   std::ranges::move(update.tokens, std::back_inserter(tokens));

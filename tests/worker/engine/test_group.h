@@ -21,6 +21,13 @@ inline constexpr int64_t kTinyPageBytes = 2 * 3 * 2 * 16 * 64 * 2;
 
 std::vector<int32_t> RandomTokens(int count, uint64_t seed, int vocabulary = kTestVocabulary);
 
+// Ends a constrained answer, and is "~" to a grammar. The others are "a", "b", "ab", "], [", "key"
+// and "\":", and then the characters from the space to "}".
+inline constexpr int32_t kTestStop = kTestVocabulary - 1;
+const TokenTexts& TestTokenTexts();
+// From a structural tag's format.
+std::shared_ptr<const Grammar> TestGrammar(const std::string& format);
+
 struct Answer {
   std::vector<Token> prompt_scores;
   std::vector<Token> tokens;
