@@ -64,6 +64,10 @@ class CudaKv final : public PagedKv {
   void Write(const Batch& batch, const AttentionLayer& layer, PartialSums qkv) override {
     device_.Check(WriteRows(queue(), store_, memory_.rotation, batch, Locate(layer), qkv),
                   "writing keys and values");
+    if (batch.filled_count == 0 || !store_.rule.summarizes()) return;
+    device_.Check(SummarizePages(queue(), store_, batch, batch.filled_pages, batch.filled_count,
+                                 {layer.first_slice, layer.first_slice + layer.heads}),
+                  "summarising a layer's pages");
   }
 
   void Attend(const Batch& batch, const AttentionLayer& layer, Tensor out) override {
@@ -94,7 +98,7 @@ class CudaKv final : public PagedKv {
     LONGLEAF_CHECK(std::ssize(pages) <= max_rows_);
     device_.Upload(memory_.filled_pages, pages.data(), pages.size_bytes());
     device_.Check(SummarizePages(queue(), store_, batch, memory_.filled_pages,
-                                 static_cast<int>(pages.size())),
+                                 static_cast<int>(pages.size()), {0, store_.slices}),
                   "summarising pages");
   }
 

@@ -246,10 +246,11 @@ __device__ void SumRepresentatives(const Store& store, PageKeys keys, const floa
 }
 
 __global__ void __launch_bounds__(kThreads)
-    SummarizeKernel(Store store, Batch batch, const FilledPage* pages) {
+    SummarizeKernel(Store store, Batch batch, const FilledPage* pages, int first_slice) {
   const FilledPage page = pages[blockIdx.x];
-  const int slice = static_cast<int>(blockIdx.y);
+  const int slice = first_slice + static_cast<int>(blockIdx.y);
   const Segment segment = batch.segments[page.segment];
+  if (batch.rows[segment.first_row].segment < 0) return;  // After an aborted broadcast.
   const PageRef* table = batch.pages + segment.first_entry;
   Bf16* summary = store.Summary(table[page.index].id, slice);
   const int first = (page.index - store.rule.SummaryLag()) * store.rule.block;
@@ -282,10 +283,10 @@ cudaError_t AddImportance(Queue queue, const Store& store, const Batch& batch, K
 }
 
 cudaError_t SummarizePages(Queue queue, const Store& store, const Batch& batch,
-                           const FilledPage* pages, int count) {
+                           const FilledPage* pages, int count, Range slices) {
   const size_t smem = std::max(store.rule.block * sizeof(bool), sizeof(SketchSmem));
-  return Launch(SummarizeKernel, {Grid(count, store.slices), kThreads, smem, queue.stream}, store,
-                batch, pages);
+  return Launch(SummarizeKernel, {Grid(count, slices.size()), kThreads, smem, queue.stream}, store,
+                batch, pages, slices.begin);
 }
 
 }  // namespace longleaf::cuda_kv

@@ -1,4 +1,5 @@
-// The work between passes. Lists are in device memory and are not empty.
+// The work between passes, and the summaries that a layer makes itself. Lists are in device
+// memory and are not empty.
 #pragma once
 
 #include "kernels/cuda/kv/store.h"
@@ -14,6 +15,6 @@ cudaError_t MoveKeptRows(Queue queue, const Store& store, const Batch& batch, Ke
 // Comes after MoveKeptRows.
 cudaError_t AddImportance(Queue queue, const Store& store, const Batch& batch, KeptRows kept);
 cudaError_t SummarizePages(Queue queue, const Store& store, const Batch& batch,
-                           const FilledPage* pages, int count);
+                           const FilledPage* pages, int count, Range slices);
 
 }  // namespace longleaf::cuda_kv
