@@ -46,8 +46,9 @@ struct Turn {
   }
 };
 
-// The most sinks that a skimming row may have.
+// The most sinks that a skimming row may have, and all the skimming segments of a step together.
 inline constexpr int kMaxSkimSinks = 4096;
+inline constexpr int kMaxStepSinks = 4 * kMaxSkimSinks;
 
 // A slice is one KV head of one layer. The order of the numbers within a slice is the back end's.
 struct KvShape {
@@ -109,6 +110,7 @@ struct KvConfig {
   int max_heads = 0;                      // KV heads in one layer on this rank.
   int max_context = 0;                    // Positions.
   std::vector<int32_t> summary_of_slice;  // Which of a page's summaries goes with each slice.
+  int64_t scratch_bytes = 512 << 20;      // On a GPU, a step that needs more goes in waves.
 };
 
 // One layer's share of the slices. `heads` is at least 1.
@@ -181,7 +183,7 @@ class PagedKv {
   // Copies full pages to the host after all that is queued, beside the next pass.
   virtual void CopyInBackground(std::span<const PageCopy> copies) = 0;
 
-  // These wait for the queue.
+  // These may wait for the queue.
 
   // A full page's bytes: for each slice, SliceBytes() and then its summary. Index keys so
   // repeat for each head of a layer, which lets any number of ranks import them.

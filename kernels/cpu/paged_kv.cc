@@ -179,7 +179,7 @@ absl::Status Reserve(PerRow<T>& array, int heads, int rows, int width) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<PagedKv>> CreateCpuKv(CpuDevice& device, const KvConfig& config) {
-  const auto& [shape, capacity, rotary, rows, heads, max_context, summaries] = config;
+  const auto& [shape, capacity, rotary, rows, heads, max_context, summaries, scratch] = config;
   ASSIGN_OR_RETURN(KvPools pools, KvPools::Create(shape, capacity));
   KvState kv{device, shape.int8 ? device.kernels.int8_attention : device.kernels.attention, config,
              std::move(pools)};

@@ -9,7 +9,8 @@ set(sources
   collective_kernels.cu communicator.cc cuda_backend.cc cuda_collective.cc device.cc graphs.cc
   lockstep.cc nccl_defaults.cc paged_kv.cc roll_call.cc router.cu row_ops.cu sampler.cu
   self_check.cc split_sampler.cu step_inputs.cu tensor_map.cc weights.cc
-  kv/attention.cu kv/index.cu kv/memory.cc kv/merge.cu kv/pinned_pool.cc kv/plan.cu
+  kv/attention.cu kv/flat_copies.cu
+  kv/index.cu kv/memory.cc kv/merge.cu kv/pinned_pool.cc kv/plan.cu
   kv/retrieved.cu kv/selection.cu kv/upkeep.cu kv/visits.cu kv/write.cu
   matmul/cublas.cc matmul/matmul.cc matmul/mma.cu matmul/persistent_plan.cc matmul/ring_plan.cc)
 set(hopper_sources kv/prefill_sm90.cu matmul/persistent_sm90.cu matmul/ring_sm90.cu)

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <numeric>
 
 #include "base/check.h"
 #include "base/status.h"
 #include "kernels/cuda/kv/attention.h"
+#include "kernels/cuda/kv/flat_copies.h"
 #include "kernels/cuda/kv/memory.h"
 #include "kernels/cuda/kv/upkeep.h"
 
@@ -54,9 +56,10 @@ class CudaKv final : public PagedKv {
   void Prepare(const Batch& batch) override {
     if (empty()) return;
     LONGLEAF_CHECK(batch.row_count > 0 && batch.row_count <= max_rows_);
+    rows_ = batch.rows;
     device_.Check(ComputeTurns(queue(), store_, memory_.rotation, batch), "computing angles");
     device_.Check(MakePlan(queue(), store_, memory_.attention.plan, batch), "planning attention");
-    if (store_.ChoosesBlocks()) {
+    if (Retrieves(batch)) {
       device_.Check(BeginCacheStep(queue(), memory_.retrieval.cache), "ageing retrieved blocks");
     }
   }
@@ -72,9 +75,12 @@ class CudaKv final : public PagedKv {
 
   void Attend(const Batch& batch, const AttentionLayer& layer, Tensor out) override {
     const Scratch scratch = memory_.scratch;
+    device_.Check(
+        MakeFlatCopies(queue(), store_, memory_.rotation, memory_.attention.plan, batch, layer),
+        "copying sinks and windows");
     device_.Check(AttendPlanned(queue(), store_, memory_.attention, scratch, batch, layer, out),
                   "attending");
-    if (!store_.ChoosesBlocks()) return;
+    if (!Retrieves(batch)) return;
     const Retrieval& retrieval = memory_.retrieval;
     device_.Check(SelectBlocks(queue(), store_, retrieval.selection, scratch, batch, Locate(layer)),
                   "selecting blocks");
@@ -105,10 +111,12 @@ class CudaKv final : public PagedKv {
   void Copy(std::span<const PageCopy> copies) override {
     if (empty()) return;
     AwaitBackground();
+    std::map<int, int> arrived;
     for (const PageCopy& copy : copies) {
       CopyPage(copy, device_.stream());
-      if (copy.to_device != 0) Rebuild(copy.device_place, copy.first_position);
+      if (copy.to_device != 0) arrived[copy.device_place] = copy.first_position;
     }
+    Rebuild(arrived);
   }
 
   void CopyInBackground(std::span<const PageCopy> copies) override {
@@ -146,16 +154,21 @@ class CudaKv final : public PagedKv {
         std::memcpy(piece, &bytes[offset], size);
       }
     });
-    if (page.on_device()) Rebuild(page.home, first_position);
+    if (page.on_device()) Rebuild({{page.home, first_position}});
   }
 
   std::vector<int32_t> SelectedBlocks(int row, int head) override {
     if (!store_.ChoosesBlocks()) return {};
+    SegmentPlan plan;
+    Row own;
     std::vector<int32_t> blocks(store_.rule.retrieve, -1);
+    device_.Download(&own, rows_ + row, sizeof(own));
+    if (!device_.Check(device_.Wait()) || own.segment < 0) return {};
+    device_.Download(&plan, memory_.attention.plan.segments + own.segment, sizeof(plan));
     device_.Download(blocks.data(), memory_.retrieval.selection.List(row, head),
                      std::span(blocks).size_bytes());
     device_.Check(device_.Wait());
-    std::erase(blocks, -1);
+    blocks.resize(std::min(store_.rule.SealedBlocks(own.position), plan.rule.retrieve));
     return blocks;
   }
 
@@ -165,6 +178,7 @@ class CudaKv final : public PagedKv {
 
  private:
   bool empty() const { return shape_.slices == 0; }
+  bool Retrieves(const Batch& batch) const { return batch.retrieves && store_.ChoosesBlocks(); }
   Queue queue() { return QueueOf(device_, hopper_); }
   Layer Locate(const AttentionLayer& layer) const {
     return {layer, summary_of_slice_[layer.first_slice]};
@@ -186,10 +200,16 @@ class CudaKv final : public PagedKv {
                   "copying a page between the tiers");
   }
 
-  void Rebuild(int place, int first_position) {
-    if (!store_.rule.moves_far_keys()) return;
-    device_.Check(RebuildNearKeys(queue(), store_, memory_.rotation, place, first_position),
-                  "rotating a page's keys");
+  // `first_positions` is by device place.
+  void Rebuild(const std::map<int, int>& first_positions) {
+    if (!store_.rule.moves_far_keys() || first_positions.empty()) return;
+    std::vector<ArrivedPage> pages;
+    pages.reserve(first_positions.size());
+    for (const auto& [place, position] : first_positions) pages.push_back({place, position});
+    device_.Upload(memory_.arrived_pages, pages.data(), std::span(pages).size_bytes());
+    device_.Check(RebuildNearKeys(queue(), store_, memory_.rotation, memory_.arrived_pages,
+                                  static_cast<int>(pages.size())),
+                  "rotating pages' keys");
   }
 
   // Lets the host touch its tier. Returns whether there is a page's worth of work to do.
@@ -222,6 +242,7 @@ class CudaKv final : public PagedKv {
   const Memory memory_;
   const Store& store_;
   const Background background_;
+  const Row* rows_ = nullptr;  // Of the batches.
   bool copying_ = false;  // Whether the device's stream has yet to wait for `background_.done`.
 };
 
@@ -270,6 +291,10 @@ absl::StatusOr<std::unique_ptr<PagedKv>> Create(CudaDevice& device, const KvConf
   Memory memory;
   if (config.shape.slices > 0) {
     ASSIGN_OR_RETURN(memory, AllocateMemory(device, config));
+  }
+  if (memory.rotation.sink_turns != nullptr) {
+    RETURN_IF_ERROR(CudaStatus(ComputeSinkTurns(queue, memory.store, memory.rotation),
+                               "computing the sinks' angles"));
   }
   return std::make_unique<CudaKv>(device, config, std::move(memory), std::move(background));
 }

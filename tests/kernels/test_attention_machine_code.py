@@ -55,7 +55,9 @@ def test_decoding_keeps_its_loop(head):
     assert work == (head // 2, head // 4, head // 4, 2)
 
 
-@pytest.mark.parametrize("source", ["attention", "merge", "prefill_sm90", "retrieved", "write"])
+@pytest.mark.parametrize(
+    "source", ["attention", "flat_copies", "merge", "prefill_sm90", "retrieved", "write"]
+)
 def test_nothing_spills(source):
     kernels = kernels_of(f"kv/{source}.cu")
     # Double-precision sines keep a table in local memory; they run once a step.

@@ -20,14 +20,15 @@ struct AttendParams {
 
   // Resident blocks take tickets until none is left, so the grid need not know the lengths. There
   // is one for each task and KV head, and a block's first is its own number.
-  __device__ __forceinline__ int Tickets(bool wide) const {
+  __device__ __forceinline__ int Tickets(TaskKind first_kind) const {
     const int* tasks = plan.counters->tasks;
-    return heads *
-           (wide ? tasks[kWideTask] : tasks[kNarrowTask] + tasks[kNodeTask] + tasks[kDecodeTask]);
+    return heads * (tasks[first_kind] +
+                    (first_kind == kNarrowTask ? tasks[kNodeTask] + tasks[kDecodeTask] : 0));
   }
   // By one thread. Each ticket ends with one call, so the count wraps to 0 with the last.
-  __device__ __forceinline__ int NextTicket(bool wide) const {
-    return static_cast<int>(gridDim.x + atomicInc(&plan.counters->taken[wide], Tickets(wide) - 1));
+  __device__ __forceinline__ int NextTicket(TaskKind first_kind) const {
+    return static_cast<int>(gridDim.x +
+                            atomicInc(&plan.counters->taken[first_kind], Tickets(first_kind) - 1));
   }
 
   __device__ __forceinline__ int QueryHeads() const { return heads * store.group_heads; }

@@ -46,33 +46,41 @@ struct PagedKeys {
 };
 
 // Leaves the total of the task's parts in `flash`.
-template <class Ring, bool kGathers, class TaskFlash>
+template <class Ring, TaskKind kKind, class TaskFlash>
 __device__ __forceinline__ void FoldParts(const AttendParams& params, const Task& task, int head,
                                           TaskFlash& flash) {
+  constexpr bool kGathers = kKind == kNarrowTask || kKind == kNodeTask;
+  constexpr bool kMaySkim = kKind == kNarrowTask || kKind == kWideTask;
   const Store& store = params.store;
+  const AttentionRule& rule = task.plan.rule;
   const int slice = params.first_slice + head;
   float* spot = params.parking + size_t{blockIdx.x} * blockDim.x * Flash<Ring>::kParkedFloats;
   bool first = true;
   for (int index = task.parts.begin; index < task.parts.end; ++index) {
-    const Part part(store.rule, task.plan, index);
+    const Part part(task.plan, index);
     const Range any = {part.Visible(task.lowest).begin, part.Visible(task.highest).end};
     if (any.begin >= any.end) continue;
-    if (first || store.rule.moves_far_keys()) {
-      const Bf16* queries = part.far() ? store.FarQueries(params.first_slice, head)
-                                       : store.NearQueries(params.first_slice, head);
+    if (first || rule.has_far_queries()) {
+      const Bf16* queries = store.Queries(part.has_far_queries(), params.first_slice, head);
       flash.LoadQueries(
           [&](int member) { return queries + int64_t{task.members.begin + member} * Ring::kHead; });
     }
     if (!first) flash.Park(spot);
     flash.Clear();
-    const PagedKeys<Ring, kGathers> keys = {
+    PagedKeys<Ring, kGathers> keys = {
         .any = any,
-        .keys = part.far() ? store.FarKeys(slice) : store.NearKeys(slice),
+        .keys = part.far() ? store.FarKeys(slice) : store.WindowKeys(rule, slice),
         .values = store.Values(slice),
         .layout = store.Layout(),
         .table = params.batch.pages + task.first_entry,
         .in_order = task.ancestors == 0 ? INT_MAX : task.committed,
         .ancestors = task.ancestors};
+    if (kMaySkim && part.has_unrotated_keys()) {
+      const int64_t offset = Ring::Plane().Find(task.plan.sinks_at).run;
+      keys.keys = params.plan.sinks.Keys(head) + offset;
+      keys.values = params.plan.sinks.Values(head) + offset;
+      keys.layout = {.page_runs = 0, .block = kMaxSkimSinks};  // One page, whatever the table says.
+    }
     flash.Fold(keys, [&](int member) {
       return part.Visible(params.batch.rows[params.Row(task.members.begin + member)].position);
     });
@@ -81,11 +89,11 @@ __device__ __forceinline__ void FoldParts(const AttendParams& params, const Task
   }
 }
 
-template <template <class> class TaskFlash, class Ring, bool kGathers>
+template <template <class> class TaskFlash, class Ring, TaskKind kKind>
 __device__ __forceinline__ void RunTask(const AttendParams& params, const Task& task, int head,
                                         typename TaskFlash<Ring>::Shared& shared) {
   TaskFlash<Ring> flash(shared, task.members.size(), params.store.score_scale);
-  FoldParts<Ring, kGathers>(params, task, head, flash);
+  FoldParts<Ring, kKind>(params, task, head, flash);
   const auto row = [&](int member) { return params.Row(task.members.begin + member); };
   const auto query_head = [&](int member) {
     return params.QueryHead(head, task.members.begin + member);
@@ -119,7 +127,7 @@ struct AttendSmem {
     kind = kTaskKinds;
     int index = ticket / params.heads;
 #pragma unroll
-    for (int list = 0; list < kTaskKinds; ++list) {
+    for (int list = kWideTask; list < kTaskKinds; ++list) {
       if ((list == kWideTask) != kIsWide<Ring>) continue;
       if (index >= 0 && index < counters.tasks[list]) {
         kind = list;
@@ -132,11 +140,10 @@ struct AttendSmem {
 
 template <TaskKind kKind, template <class> class TaskFlash, class Ring>
 __device__ __forceinline__ void RunTasksOfKind(const AttendParams& params, AttendSmem<Ring>& smem) {
-  constexpr bool kGathers = kKind == kNarrowTask || kKind == kNodeTask;
   while (smem.kind == kKind) {
-    RunTask<TaskFlash, Ring, kGathers>(params, smem.task, smem.head, smem.tiles);
+    RunTask<TaskFlash, Ring, kKind>(params, smem.task, smem.head, smem.tiles);
     __syncthreads();
-    if (Thread() == 0) smem.Take(params, params.NextTicket(kIsWide<Ring>));
+    if (Thread() == 0) smem.Take(params, params.NextTicket(kIsWide<Ring> ? kWideTask : kNarrowTask));
     __syncthreads();
   }
 }
@@ -225,10 +232,11 @@ cudaError_t AttendPlanned(Queue queue, const Store& store, const Attention& atte
                                .first_slice = layer.first_slice,
                                .heads = layer.heads,
                                .out = out};
-  if (!batch.short_segments) {
-    const cudaError_t error = attention.prefill ? RunPrefill(queue, *attention.prefill, params)
-                                                : RunTasks(queue, params, /*wide=*/true);
-    if (error != cudaSuccess) return error;
+  if (!batch.short_segments && attention.prefill) {
+    if (const cudaError_t error = RunPrefill(queue, *attention.prefill, params)) return error;
+  }
+  if (!batch.short_segments && (!attention.prefill || store.int8)) {
+    if (const cudaError_t error = RunTasks(queue, params, /*wide=*/true)) return error;
   }
   if (const cudaError_t error = RunTasks(queue, params, /*wide=*/false)) return error;
   return NeverSpreads(store.rule) ? cudaSuccess : MergeParts(queue, params);

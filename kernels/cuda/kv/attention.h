@@ -1,5 +1,5 @@
-// Attention over the keys that a row's position alone decides: all of them, or its window and,
-// with a selector, the sinks and the unsealed rest.
+// Attention over the keys that a row's position alone decides: all of them, or its window, any
+// sinks and, with a selector, the unsealed rest.
 #pragma once
 
 #include <optional>
@@ -12,14 +12,11 @@ namespace longleaf::cuda_kv {
 struct Attention {
   Plan plan;
   float* parking = nullptr;            // For the mma.sync kernels' totals between parts.
-  std::optional<PrefillMaps> prefill;  // If wide tasks go to Hopper's kernel.
+  std::optional<PrefillMaps> prefill;  // If there are Hopper tasks.
 };
 
 // Once on each device, before the first launch.
 cudaError_t SetUpAttention(Queue queue, PlaneFormat format);
-
-// Members in a wide task of the mma.sync kernel.
-inline constexpr int kWideMembers = 128;
 
 // In floats.
 int64_t ParkingSize(PlaneFormat format, int multiprocessors);

@@ -5,17 +5,12 @@
 #include <numbers>
 
 #include "base/status.h"
+#include "kernels/cuda/kv_workspace.h"
 
 namespace longleaf::cuda_kv {
 namespace {
 
-constexpr int64_t kScratchFloats = kScratchBytes / sizeof(float);
 constexpr int64_t kMaxSlots = 1 << 15;  // More would only lengthen the lists of tasks.
-
-// How many of `wanted` things of `size` floats the scratch should hold at once.
-int64_t Room(int64_t wanted, int64_t size) {
-  return std::clamp<int64_t>(kScratchFloats / size, 1, wanted);
-}
 
 // Keeps the first failure, and allocates nothing after it.
 class Allocator {
@@ -27,13 +22,16 @@ class Allocator {
     AddStore();
     AddRotation();
     AddPlan();
+    AddFlatCopies();
     if (memory_.store.ChoosesBlocks()) AddRetrieval();
     memory_.scratch.data = Array<float>(memory_.scratch.size, "attention's scratch");
     memory_.kept_rows = Array<int32_t>(config_.max_rows, "the kept rows");
     memory_.filled_pages = Array<FilledPage>(config_.max_rows, "the filled pages");
+    memory_.arrived_pages = Array<ArrivedPage>(capacity_.device_pages, "the copied pages");
     RETURN_IF_ERROR(failure_);
-    if (UsesPrefill()) {
-      ASSIGN_OR_RETURN(memory_.attention.prefill, SetUpPrefill(memory_.store, query_vectors_));
+    if (Plan& plan = memory_.attention.plan; device_.hopper() && PrefillTakes(memory_.store, plan)) {
+      plan.hopper_members = PrefillMembers(shape_.head_size);
+      ASSIGN_OR_RETURN(memory_.attention.prefill, SetUpPrefill(memory_.store, plan, query_vectors_));
     }
     if (capacity_.host_pages > 0) {
       ASSIGN_OR_RETURN(memory_.host_pool,
@@ -75,7 +73,12 @@ class Allocator {
     return array == nullptr ? nullptr : array + kMargin;
   }
 
-  bool UsesPrefill() const { return device_.hopper() && PrefillTakes(memory_.store); }
+  // How many of `wanted` things of `size` floats the scratch should hold at once.
+  int64_t Room(int64_t wanted, int64_t size) const {
+    return std::clamp<int64_t>(config_.scratch_bytes / SizeOf(DType::kF32) / size, 1, wanted);
+  }
+
+  int64_t BytesOf(const FlatKv& flat) const { return 2 * flat.PlaneBytes() * config_.max_heads; }
 
   void NeedScratch(int64_t floats) {
     memory_.scratch.size = std::max(memory_.scratch.size, floats);
@@ -95,8 +98,12 @@ class Allocator {
              .query_rows = config_.max_rows,
              .score_scale = static_cast<float>(std::numbers::log2e / std::sqrt(shape_.head_size))};
     const int64_t slices = shape_.slices;
-    store.device_pool =
-        WithMargin<std::byte>(capacity_.device_pages * store.DevicePageBytes(), "the KV pool");
+    // The sinks follow the pages, so that one tensor map covers both.
+    FlatKv& sinks = memory_.attention.plan.sinks;
+    sinks = {.format = store.Format(), .tokens = SinkTokens(config_)};
+    const int64_t pool_bytes = capacity_.device_pages * store.DevicePageBytes();
+    store.device_pool = WithMargin<std::byte>(pool_bytes + BytesOf(sinks), "the KV pool");
+    if (failure_.ok()) sinks.data = store.device_pool + pool_bytes;
     store.summaries =
         Array<Bf16>(int64_t{capacity_.page_ids} * store.page_summaries * store.summary_width,
                     "the blocks' summaries");
@@ -112,9 +119,9 @@ class Allocator {
     const int64_t layer_members = store.FirstMember(0, config_.max_heads);
     const int64_t members =
         store.KeepsQueries() ? store.FirstMember(0, store.slices) : layer_members;
-    query_vectors_ = members + (store.rule.moves_far_keys() ? layer_members : 0);
+    query_vectors_ = members + (store.rule.has_far_queries() ? layer_members : 0);
     store.near_queries = WithMargin<Bf16>(query_vectors_ * store.head_size, "the queries");
-    if (store.rule.moves_far_keys() && failure_.ok()) {
+    if (store.rule.has_far_queries() && failure_.ok()) {
       store.far_queries = store.near_queries + members * store.head_size;
     }
     store.index_queries = Array<Bf16>(
@@ -132,6 +139,9 @@ class Allocator {
         .pairs = static_cast<int>(pairs),
         .gain = config_.rotary.gain,
         .turns = Array<float2>(pairs * config_.max_rows * Turn::Count(shape_.rule), "the angles")};
+    if (shape_.rule.skim_window > 0) {
+      memory_.rotation.sink_turns = Array<float2>(pairs * kMaxSkimSinks, "the angles");
+    }
   }
 
   void AddPlan() {
@@ -142,7 +152,6 @@ class Allocator {
     Plan& plan = memory_.attention.plan;
     plan.slots = static_cast<int>(Room(std::min(config_.max_rows * parts, kMaxSlots), slot_size));
     plan.max_heads = config_.max_heads;
-    plan.wide_members = UsesPrefill() ? PrefillMembers(shape_.head_size) : kWideMembers;
     NeedScratch(plan.slots * slot_size);
     plan.counters = Array<PlanCounters>(1, "attention's plan");
     plan.segments = Array<SegmentPlan>(config_.max_rows, "attention's plan");
@@ -151,6 +160,14 @@ class Allocator {
     memory_.attention.parking =
         Array<float>(ParkingSize(memory_.store.Format(), device_.multiprocessors()),
                      "attention's running totals");
+  }
+
+  void AddFlatCopies() {
+    Plan& plan = memory_.attention.plan;
+    plan.copies = Array<FlatCopy>(config_.max_rows, "attention's plan");
+    if (!device_.hopper() || DecodedTokens(config_) == 0) return;
+    plan.decoded = {.format = {shape_.head_size}, .tokens = DecodedTokens(config_)};
+    plan.decoded.data = WithMargin<std::byte>(BytesOf(plan.decoded), "the decoded keys");
   }
 
   void AddRetrieval() {

@@ -23,13 +23,11 @@ struct Memory {
   Scratch scratch;
   int32_t* kept_rows = nullptr;  // `max_rows` of each.
   FilledPage* filled_pages = nullptr;
+  ArrivedPage* arrived_pages = nullptr;  // One for each device page.
 
   std::vector<Buffer> buffers;
   std::unique_ptr<PinnedPool> host_pool;
 };
-
-// Scratch stays under this, unless a single row needs more. Larger steps go in waves.
-inline constexpr int64_t kScratchBytes = 256 << 20;
 
 // There is at least one slice.
 absl::StatusOr<Memory> AllocateMemory(CudaDevice& device, const KvConfig& config);

@@ -13,11 +13,19 @@ class SegmentPlanner {
         plan_(plan),
         rows_(batch.rows),
         segment_(segment),
+        rule_(store.rule.For(segment.read)),
         wide_(segment.rows > kMaxTreeNodes),
         tree_(!wide_ && HasBranches()) {}
 
   __device__ SegmentPlan Run(int multiprocessors) {
-    const SegmentPlan shared = Decide(multiprocessors);
+    const int2 positions = Extremes(segment_.first_row, segment_.first_row + segment_.rows - 1);
+    SegmentPlan shared = {.rule = rule_};
+    if (rule_.skims()) PlaceSinks(positions.y, shared);
+    hopper_ = wide_ && plan_.hopper_members > 0 && (!store_.int8 || PlaceWindow(positions, shared));
+    if (hopper_ && Lane() == 0) {
+      atomicMax(&plan_.counters->widest, positions.y - rule_.WindowEdge(positions.y));
+    }
+    Spread(positions, multiprocessors, shared);
     const Range all = {0, shared.parts};
     const Range members = {segment_.first_row * store_.group_heads,
                            (segment_.first_row + segment_.rows) * store_.group_heads};
@@ -28,8 +36,8 @@ class SegmentPlanner {
     // A tree's nodes share the parts that are wholly committed. In the others each node sees its
     // own ancestors, at the places where a chain would have them.
     const int committed_splits =
-        max(0, Splits(store_.rule).Containing(segment_.committed) - shared.first_split);
-    const int common = shared.spread ? FarParts(store_.rule) + committed_splits : 0;
+        max(0, Splits(rule_).Containing(segment_.committed) - shared.first_split);
+    const int common = shared.spread ? FarParts(rule_) + committed_splits : 0;
     if (common > 0) AddTasks(shared, members, members.size(), {0, common});
     AddTasks(shared, members, store_.group_heads, {common, all.end});
     return shared;
@@ -48,16 +56,18 @@ class SegmentPlanner {
   }
 
   __device__ TaskKind KindOf(int unit, bool gathers) const {
-    if (wide_) return kWideTask;
-    if (unit > kDecodeMembers) return kNarrowTask;
+    if (wide_) return hopper_ ? kHopperTask : kWideTask;
+    if (unit > kDecodeMembers || rule_.skims()) return kNarrowTask;
     return gathers ? kNodeTask : kDecodeTask;
   }
-  __device__ int TaskMembers() const { return wide_ ? plan_.wide_members : kNarrowMembers; }
+  __device__ int TaskMembers() const {
+    return hopper_ ? plan_.hopper_members : wide_ ? kWideMembers : kNarrowMembers;
+  }
 
   // How many parts a segment has, up to the one that holds a position.
   __device__ int PartsThrough(const SegmentPlan& shared, int position) const {
-    const int split = Splits(store_.rule).Containing(position);
-    return FarParts(store_.rule) + split + 1 - shared.first_split;
+    const int split = Splits(rule_).Containing(position);
+    return FarParts(rule_) + split + 1 - shared.first_split;
   }
 
   // The lowest and the highest position among some rows.
@@ -73,25 +83,48 @@ class SegmentPlanner {
     return __shfl_sync(kAllLanes, Lane() == 0 ? atomicAdd(counter, count) : 0, 0);
   }
 
+  __device__ void AddCopy(Range keys, bool sinks) const {
+    if (Lane() > 0) return;
+    plan_.copies[atomicAdd(&plan_.counters->copies, 1)] = {static_cast<int>(blockIdx.x), keys,
+                                                           sinks};
+  }
+
+  __device__ void PlaceSinks(int highest, SegmentPlan& shared) const {
+    const int sinks = min(rule_.sinks, rule_.WindowEdge(highest));
+    if (sinks == 0) return;
+    shared.sinks_at = Claim(&plan_.counters->sink_tokens, RoundUp(sinks, kRunTokens));
+    if (shared.sinks_at + sinks > plan_.sinks.tokens) __trap();  // Over kMaxStepSinks.
+    AddCopy({0, sinks}, /*sinks=*/true);
+  }
+
+  // Whether there is room to decode the keys in the rows' windows, from the start of their first
+  // page. Rows that retrieve have too few for that to pay.
+  __device__ bool PlaceWindow(int2 positions, SegmentPlan& shared) const {
+    const Range keys = {rule_.WindowEdge(positions.x) / rule_.block * rule_.block, positions.y + 1};
+    const int room = plan_.decoded.tokens - plan_.sinks.tokens;
+    if (rule_.retrieves() || keys.size() > room) return false;
+    const int first = Claim(&plan_.counters->decoded_tokens, keys.size());
+    if (first + keys.size() > room) return false;
+    shared.window_at = plan_.sinks.tokens + first - keys.begin;
+    AddCopy(keys, /*sinks=*/false);
+    return true;
+  }
+
   // Spreads the parts if the slots last. A prompt's partials are many bytes to write and
   // merge, so it is spread only if its rows would leave half of the GPU idle. Which segments
   // get the last slots is a race, and changes only the speed.
-  __device__ SegmentPlan Decide(int multiprocessors) const {
-    const int2 positions = Extremes(segment_.first_row, segment_.first_row + segment_.rows - 1);
-    SegmentPlan shared;
-    shared.first_split = Splits(store_.rule).Containing(store_.rule.WindowEdge(positions.x));
+  __device__ void Spread(int2 positions, int multiprocessors, SegmentPlan& shared) const {
+    shared.first_split = Splits(rule_).Containing(rule_.WindowEdge(positions.x));
     shared.parts = PartsThrough(shared, positions.y);
     const int slots = segment_.rows * shared.parts;
     const int blocks = CeilDiv(segment_.rows * store_.group_heads, TaskMembers()) * plan_.max_heads;
-    if (wide_ && Lane() == 0) atomicMax(&plan_.counters->highest, positions.y);
-    if (shared.parts == 1 || NeverSpreads(store_.rule) || slots > plan_.slots ||
+    if (shared.parts == 1 || NeverSpreads(rule_) || slots > plan_.slots ||
         (wide_ && 2 * blocks > multiprocessors)) {
-      return shared;
+      return;
     }
     const int first_slot = Claim(&plan_.counters->slots, slots);
     shared.spread = first_slot + slots <= plan_.slots;
     shared.first_slot = first_slot - segment_.first_row * shared.parts;
-    return shared;
   }
 
   // Covers `parts` for `members`, of which each run of `unit` can share tasks. Later rows and parts
@@ -129,8 +162,10 @@ class SegmentPlanner {
   const Plan& plan_;
   const Row* rows_;
   const Segment segment_;
+  const AttentionRule rule_;
   const bool wide_;
   const bool tree_;
+  bool hopper_ = false;
 };
 
 __global__ void PlanKernel(Store store, Plan plan, Batch batch, int multiprocessors) {

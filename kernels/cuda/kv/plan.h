@@ -1,8 +1,8 @@
 // How a step's attention is cut into tasks. The plan is made on the device, once for all layers.
 //
-// A row's keys fall into parts: with a selector the sinks and the unsealed rest, then the splits
-// that its window touches. Its result is its parts' partials, joined in order. Either one task
-// goes through them all, or each part has a task and a later kernel joins; the bits are the same.
+// A row's keys fall into parts: any sinks, with a selector the unsealed rest, then the splits that
+// its window touches. Its result is its parts' partials, joined in order. Either one task goes
+// through them all, or each part has a task and a later kernel joins; the bits are the same.
 #pragma once
 
 #include <algorithm>
@@ -53,7 +53,9 @@ class Splits {
 };
 
 // An index has neither sinks nor an unsealed rest.
-LONGLEAF_SHARED inline int FarParts(const AttentionRule& rule) { return rule.summarizes() ? 2 : 0; }
+LONGLEAF_SHARED inline int FarParts(const AttentionRule& rule) {
+  return rule.summarizes() ? 2 : int{rule.skims()};
+}
 
 // Where an index's only local block lies within a split, every row's keys are one part.
 LONGLEAF_SHARED inline bool NeverSpreads(const AttentionRule& rule) {
@@ -61,23 +63,29 @@ LONGLEAF_SHARED inline bool NeverSpreads(const AttentionRule& rule) {
          Splits(rule).Keys(0).size() % rule.block == 0;
 }
 
-// Each kind has its list in the plan. Long segments make wide tasks, whose size is their kernel's.
-// Short ones make the other kinds, which one kernel takes in this order.
+// Each kind has its list in the plan. Long segments make the first two, which have a kernel each.
+// Short ones make the others, which one kernel takes in this order.
 enum TaskKind : uint8_t {
-  kWideTask,
+  kHopperTask,  // Up to Plan::hopper_members.
+  kWideTask,    // Up to kWideMembers.
   kNarrowTask,  // Up to kNarrowMembers.
   kNodeTask,    // Up to kDecodeMembers, of a tree's node.
   kDecodeTask,  // Up to kDecodeMembers, whose keys all lie at their positions.
   kTaskKinds,
 };
+inline constexpr int kWideMembers = 128;
 inline constexpr int kNarrowMembers = 64;
 inline constexpr int kDecodeMembers = 8;
 
 // What all rows of a segment share.
 struct SegmentPlan {
+  AttentionRule rule;  // Its own.
   int first_split = 0;
   int parts = 0;
   int first_slot = 0;
+  // Added to a key's position, these give its place in a FlatKv: of a sink, and of another key.
+  int sinks_at = 0;
+  int window_at = 0;
   bool spread = false;  // Whether each part has its own tasks.
 
   // Where the partials of a spread segment wait to be joined.
@@ -87,12 +95,14 @@ struct SegmentPlan {
 // The keys of one of a segment's parts.
 class Part {
  public:
-  LONGLEAF_SHARED Part(const AttentionRule& rule, const SegmentPlan& plan, int index)
-      : rule_(rule),
+  LONGLEAF_SHARED Part(const SegmentPlan& plan, int index)
+      : rule_(plan.rule),
         index_(index),
-        split_(far() ? Range() : Splits(rule).Keys(plan.first_split + index - FarParts(rule))) {}
+        split_(far() ? Range() : Splits(rule_).Keys(plan.first_split + index - FarParts(rule_))) {}
 
   LONGLEAF_SHARED bool far() const { return index_ < FarParts(rule_); }
+  LONGLEAF_SHARED bool has_far_queries() const { return far() && rule_.has_far_queries(); }
+  LONGLEAF_SHARED bool has_unrotated_keys() const { return far() && rule_.skims(); }
   // Those that a row may see. Neither end falls as the position grows.
   LONGLEAF_SHARED Range Visible(int position) const {
     const int edge = rule_.WindowEdge(position);
@@ -119,21 +129,49 @@ struct Task {
   uint64_t ancestors = 0;  // 0 if every key that it reads lies at its position.
 };
 
+// Copies of some of one layer's keys and values, without pages: two planes for each KV head.
+struct FlatKv {
+  std::byte* data = nullptr;
+  PlaneFormat format;
+  int tokens = 0;  // In a plane; a multiple of kRunTokens.
+
+  LONGLEAF_SHARED int64_t PlaneBytes() const {
+    return int64_t{tokens / kRunTokens} * format.RunBytes();
+  }
+  LONGLEAF_SHARED std::byte* Keys(int head) const { return data + 2 * head * PlaneBytes(); }
+  LONGLEAF_SHARED std::byte* Values(int head) const { return Keys(head) + PlaneBytes(); }
+};
+
+// Keys of a segment that each layer copies to a FlatKv.
+struct FlatCopy {
+  int segment = 0;
+  Range keys;
+  bool sinks = false;
+};
+
 struct PlanCounters {
   int slots = 0;
-  int highest = 0;  // Position among the wide tasks.
+  int sink_tokens = 0;
+  int decoded_tokens = 0;
+  int copies = 0;
+  int widest = 0;  // The most keys in the window of a Hopper task's row.
   int tasks[kTaskKinds] = {};
-  unsigned taken[2] = {};  // By the narrow and the wide kernel, as they run; 0 between layers.
+  // By each kernel as it runs, under its first kind; 0 between layers.
+  unsigned taken[kNarrowTask + 1] = {};
 };
 
 struct Plan {
   PlanCounters* counters = nullptr;
   SegmentPlan* segments = nullptr;
-  Task* tasks = nullptr;  // `max_tasks` of each kind.
+  Task* tasks = nullptr;       // `max_tasks` of each kind.
+  FlatCopy* copies = nullptr;  // At most one for each row.
   int max_tasks = 0;
   int slots = 0;  // That the scratch has room for. A slot has a partial for each query head.
   int max_heads = 0;
-  int wide_members = 0;
+  int hopper_members = 0;  // 0 without that kernel.
+  FlatKv sinks;            // Of the segments that skim, unrotated, in the pool's format.
+  // Hopper's kernel cannot decode int8. It reads this bf16 copy of `sinks` and then of windows.
+  FlatKv decoded;
 
   LONGLEAF_SHARED Task* List(int kind) const { return tasks + kind * max_tasks; }
 };

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kThreads<kHead>, 1)
     PrefillKernel(const __grid_constant__ PrefillParams params) {
   auto& smem = Smem<PrefillSmem<kHead>>();
   LaunchDependents();
-  const bool idle = static_cast<int>(blockIdx.x) >= params.attend.Tickets(true);
+  const bool idle = static_cast<int>(blockIdx.x) >= params.attend.Tickets(kHopperTask);
   if (Thread() == 0) smem.InitBarriers();
   __syncthreads();
   WaitForPriorKernel();
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads<kHead>, 1)
   if (warp < kGroupWarps) {
     ShrinkRegisters<kGroups<kHead> == 2 ? 24 : 32>();
     if (warp < kPlannerWarp) CopyTiles(params.maps, smem, warp);
-    if (warp == kPlannerWarp) StepPlanner<kHead>(params.attend, params.maps.box_keys, smem).Run();
+    if (warp == kPlannerWarp) StepPlanner<kHead>(params.attend, params.maps, smem).Run();
   } else {
     GrowRegisters<kGroups<kHead> == 2 ? 240 : 160>();
     Consumer<kHead>(params.attend, smem, warp - kGroupWarps).Run();
@@ -62,7 +62,16 @@ Variant VariantFor(int head_size) {
 }
 
 int64_t PoolVectors(const Store& store) {
+  if (store.int8) return 0;
   return int64_t{store.capacity.device_pages} * store.DevicePagePlanes() * store.rule.block;
+}
+
+const FlatKv& FlatOf(const Store& store, const Plan& plan) {
+  return store.int8 ? plan.decoded : plan.sinks;
+}
+
+int64_t MapVectors(const Store& store, const Plan& plan) {
+  return PoolVectors(store) + int64_t{2} * plan.max_heads * FlatOf(store, plan).tokens;
 }
 
 // See CopyPanel.
@@ -79,21 +88,23 @@ absl::StatusOr<CUtensorMap> MakeMap(const void* first, int head_size, int64_t ve
 
 }  // namespace
 
-bool PrefillTakes(const Store& store) {
-  return !store.int8 && PoolVectors(store) > 0 && PoolVectors(store) < INT_MAX - kTileKeys;
+bool PrefillTakes(const Store& store, const Plan& plan) {
+  return MapVectors(store, plan) > 0 && MapVectors(store, plan) < INT_MAX - kTileKeys;
 }
 
 int PrefillMembers(int head_size) { return VariantFor(head_size).members; }
 
-absl::StatusOr<PrefillMaps> SetUpPrefill(const Store& store, int64_t queries) {
+absl::StatusOr<PrefillMaps> SetUpPrefill(const Store& store, const Plan& plan, int64_t queries) {
   const Variant variant = VariantFor(store.head_size);
   RETURN_IF_ERROR(
       CudaStatus(cudaFuncSetAttribute(variant.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                       static_cast<int>(variant.smem)),
                  "loading Hopper's attention"));
-  PrefillMaps maps = {.box_keys = std::gcd(store.rule.block, kTileKeys)};
-  ASSIGN_OR_RETURN(maps.pool,
-                   MakeMap(store.device_pool, store.head_size, PoolVectors(store), maps.box_keys));
+  PrefillMaps maps = {.box_keys = std::gcd(store.rule.block, kTileKeys),
+                      .flat_start = static_cast<int>(PoolVectors(store)),
+                      .flat_tokens = FlatOf(store, plan).tokens};
+  ASSIGN_OR_RETURN(maps.pool, MakeMap(store.int8 ? plan.decoded.data : store.device_pool,
+                                      store.head_size, MapVectors(store, plan), maps.box_keys));
   ASSIGN_OR_RETURN(maps.queries,
                    MakeMap(store.near_queries, store.head_size, queries, kGroupMembers));
   return maps;

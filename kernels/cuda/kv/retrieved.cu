@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kJoinThreads) JoinKernel(RetrievedParams param
   }
   const int row = params.wave.rows.begin + static_cast<int>(blockIdx.x);
   const int head = params.wave.heads.begin + static_cast<int>(blockIdx.y);
-  const int count = Selection::Count(store.rule, params.batch.rows[row]);
+  const int count = PickCount(store.rule, params.batch, row);
   if (count == 0) return;
 
   const int width = store.group_heads * store.head_size;

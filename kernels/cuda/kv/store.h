@@ -96,7 +96,7 @@ struct Store {
   Bf16* summaries = nullptr;
   float* importance = nullptr;
   Bf16* near_queries = nullptr;
-  Bf16* far_queries = nullptr;    // Only where far keys move; after the near ones.
+  Bf16* far_queries = nullptr;    // Where the pool's rule has them; after the near ones.
   Bf16* index_queries = nullptr;  // [row][KV head of the layer][channel]
   float* log_sums = nullptr;      // Of each member's weights, in base 2. Only with a selector.
 
@@ -119,6 +119,10 @@ struct Store {
   LONGLEAF_SHARED std::byte* Values(int slice) const { return FarKeys(slice) + PlaneBytes(); }
   LONGLEAF_SHARED std::byte* NearKeys(int slice) const {
     return rule.moves_far_keys() ? FarKeys(slices) + slice * PlaneBytes() : FarKeys(slice);
+  }
+  // For a row whose own rule is `own`. A dense row has its keys in the page proper.
+  LONGLEAF_SHARED std::byte* WindowKeys(const AttentionRule& own, int slice) const {
+    return own.moves_far_keys() ? NearKeys(slice) : FarKeys(slice);
   }
   LONGLEAF_SHARED PageLayout Layout() const {
     const auto block = static_cast<unsigned>(rule.block);
@@ -149,9 +153,12 @@ struct Store {
   LONGLEAF_SHARED Bf16* NearQueries(int first_slice, int head) const {
     return near_queries + FirstMember(first_slice, head) * head_size;
   }
+  LONGLEAF_SHARED Bf16* Queries(bool far, int first_slice, int head) const {
+    return far ? far_queries + FirstMember(0, head) * head_size : NearQueries(first_slice, head);
+  }
+  // Of the rows that retrieve.
   LONGLEAF_SHARED Bf16* FarQueries(int first_slice, int head) const {
-    return rule.moves_far_keys() ? far_queries + FirstMember(0, head) * head_size
-                                 : NearQueries(first_slice, head);
+    return Queries(rule.moves_far_keys(), first_slice, head);
   }
   LONGLEAF_SHARED float* LogSums(int first_slice, int head) const {
     return log_sums + FirstMember(first_slice, head);

@@ -65,8 +65,8 @@ class VisitPlanner {
     const Batch& batch = params_.batch;
     for (int pick = Thread(); pick < pick_count_; pick += kThreads) {
       const int row = params_.wave.rows.begin + pick / rule.retrieve;
+      if (pick % rule.retrieve >= PickCount(rule, batch, row)) continue;
       const int block = params_.selection.List(row, head_)[pick % rule.retrieve];
-      if (block < 0) continue;
       const int first_entry = batch.segments[batch.rows[row].segment].first_entry;
       use(pick, batch.pages[first_entry + rule.sinks / rule.block + block]);
     }

@@ -2,6 +2,8 @@
 // the books of the cache of host slices.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/cuda/kv/selection.h"
 #include "kernels/line_usage.h"
 
@@ -46,6 +48,13 @@ struct Visits {
   int32_t* ranks = nullptr;   // Of each pick within its visit.
   int32_t* missed = nullptr;  // Indices of visits.
 };
+
+// How many blocks a row has chosen, in a pool with `rule`.
+LONGLEAF_SHARED inline int PickCount(const AttentionRule& rule, const Batch& batch, int row) {
+  const Row& own = batch.rows[row];
+  if (own.segment < 0 || !rule.For(batch.segments[own.segment].read).retrieves()) return 0;
+  return std::min(rule.SealedBlocks(own.position), rule.retrieve);
+}
 
 // Lines that a step uses cannot be evicted until the next one begins.
 cudaError_t BeginCacheStep(Queue queue, const SliceCache& cache);

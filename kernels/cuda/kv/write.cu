@@ -1,50 +1,14 @@
 #include "base/check.h"
 #include "kernels/cuda/kv/plane.cuh"
+#include "kernels/cuda/kv/rotation.cuh"
 #include "kernels/cuda/kv/write.h"
 
 namespace longleaf::cuda_kv {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = kRotateThreads;
 constexpr int kBlockColumns = kThreads * kChunk;
-constexpr int kMaxPairs = 64;
 constexpr int kMaxParts = 4;
-
-struct RotationSmem {
-  float channels[kChunk][kThreads];
-  float2 turns[kMaxPairs];
-};
-
-// The cosine and sine for the calling thread's pair of channels.
-__device__ __forceinline__ float2 Angle(const AttentionRule& rule, const Rotation& rotation,
-                                        int turning, int position) {
-  const Turn turn = Turn::Of(rule, turning, position, rotation.gain);
-  double sine = 0;
-  double cosine = 0;
-  sincos(turn.position * rotation.frequencies[Thread()], &sine, &cosine);
-  return {static_cast<float>(cosine * turn.gain), static_cast<float>(sine * turn.gain)};
-}
-
-// By a whole warp, through shared memory: a channel's partner may be anywhere in another lane.
-__device__ __forceinline__ Octet Rotate(const Octet& x, int chunk, const float2* turns, int pairs) {
-  auto& channels = Smem<RotationSmem>().channels;
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) channels[i][Thread()] = x[i];
-  __syncwarp();
-  Octet rotated = x;
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    const int channel = chunk * kChunk + i;
-    if (channel >= 2 * pairs) continue;
-    const bool first_half = channel < pairs;
-    const int partner = first_half ? channel + pairs : channel - pairs;
-    const float2 turn = turns[min(channel, partner)];
-    rotated[i] = __fmaf_rn(channels[partner % kChunk][Thread() - chunk + partner / kChunk],
-                           first_half ? -turn.y : turn.y, __fmul_rn(x[i], turn.x));
-  }
-  __syncwarp();
-  return rotated;
-}
 
 // By a whole warp.
 __device__ __forceinline__ Octet Normalise(Octet x, const float* gain, int size, float epsilon) {
@@ -66,9 +30,17 @@ __device__ __forceinline__ float2* TurnsOf(const AttentionRule& rule, const Rota
 __global__ void TurnsKernel(AttentionRule rule, Rotation rotation, Batch batch) {
   const int row = static_cast<int>(blockIdx.x);
   const int turning = static_cast<int>(blockIdx.y);
-  if (Thread() >= rotation.pairs) return;
+  const Row own = batch.rows[row];
+  if (Thread() >= rotation.pairs || own.segment < 0) return;
   TurnsOf(rule, rotation, row, turning)[Thread()] =
-      Angle(rule, rotation, turning, batch.rows[row].position);
+      Angle(rule.For(batch.segments[own.segment].read), rotation, turning, own.position);
+}
+
+__global__ void SinkTurnsKernel(AttentionRule rule, Rotation rotation) {
+  const int position = static_cast<int>(blockIdx.x);
+  if (Thread() >= rotation.pairs) return;
+  rotation.sink_turns[position * rotation.pairs + Thread()] =
+      Angle(rule, rotation, kSinkKeyTurn, position);
 }
 
 struct WriteParams {
@@ -106,8 +78,10 @@ struct WriteParams {
   }
 };
 
-// Where a row's keys and values go.
+// Where a row's queries, keys and values go.
 struct Target {
+  bool has_far_queries = false;
+  bool moves_far_keys = false;
   const PageRef* table = nullptr;  // Null if they are stored already.
   int slot = 0;
   TokenPlace place;
@@ -115,9 +89,10 @@ struct Target {
 
 __device__ __forceinline__ Target TargetOf(const WriteParams& params, const Row& row) {
   const Segment& segment = params.batch.segments[row.segment];
-  if (row.slot < segment.stored) return {};
+  const AttentionRule rule = params.store.rule.For(segment.read);
+  if (row.slot < segment.stored) return {rule.has_far_queries(), rule.moves_far_keys()};
   const PageRef* table = params.batch.pages + segment.first_entry;
-  return {table, row.slot, params.store.Find(table, row.slot)};
+  return {rule.has_far_queries(), rule.moves_far_keys(), table, row.slot, params.store.Find(table, row.slot)};
 }
 
 // A thread takes one chunk of the row's queries, keys or values. All go through the same warp-wide
@@ -127,7 +102,7 @@ __device__ __forceinline__ void WriteHeads(const WriteParams& params, const Targ
   const Store& store = params.store;
   const Layer& layer = params.layer;
   const PlaneFormat format = store.Format();
-  const bool moves = store.rule.moves_far_keys();
+  const bool moves = target.moves_far_keys;
   const int head = column / store.head_size;
   const int channel = column % store.head_size;
   const int key_head = head - layer.heads * store.group_heads;
@@ -146,9 +121,9 @@ __device__ __forceinline__ void WriteHeads(const WriteParams& params, const Targ
     return is_query ? StoredChunk{Narrow(y)} : stored;
   };
   StoredChunk far;
-  if (moves) {
-    far = encoded(params.Rotated(x, channel, is_query ? kFarQueryTurn : kFarKeyTurn));
-    if (!is_query) x = Decode(format, far);
+  if (target.has_far_queries) {
+    far = encoded(params.Rotated(x, channel, is_query || !moves ? kFarQueryTurn : kFarKeyTurn));
+    if (moves && !is_query) x = Decode(format, far);
   }
   x = params.Rotated(x, channel, moves && !is_query ? kWindowKeyTurn : kNearTurn);
   if (value_head >= 0) x = loaded;
@@ -159,7 +134,9 @@ __device__ __forceinline__ void WriteHeads(const WriteParams& params, const Targ
     const int member = static_cast<int>(blockIdx.x) * store.group_heads + head % store.group_heads;
     const int at = member * store.head_size + channel;
     ChunkAt(store.NearQueries(layer.first_slice, group) + at) = near.words;
-    if (moves) ChunkAt(store.FarQueries(layer.first_slice, group) + at) = far.words;
+    if (target.has_far_queries) {
+      ChunkAt(store.Queries(/*far=*/true, layer.first_slice, group) + at) = far.words;
+    }
     return;
   }
   if (!inside || target.table == nullptr) return;
@@ -169,8 +146,8 @@ __device__ __forceinline__ void WriteHeads(const WriteParams& params, const Targ
     return;
   }
   const int slice = layer.first_slice + key_head;
-  StoredVector(format, store.NearKeys(slice), place).Write(channel, near);
-  if (moves) StoredVector(format, store.FarKeys(slice), place).Write(channel, far);
+  StoredVector(format, store.FarKeys(slice), place).Write(channel, moves ? far : near);
+  if (moves) StoredVector(format, store.NearKeys(slice), place).Write(channel, near);
 }
 
 // The same for the index queries and the index key.
@@ -214,10 +191,11 @@ __global__ void __launch_bounds__(kThreads) WriteKernel(WriteParams params) {
   }
 }
 
-// A block takes one token of the page, in every slice.
+// A block takes one token of one page, in every slice.
 __global__ void __launch_bounds__(kThreads)
-    RebuildKernel(Store store, Rotation rotation, int place, int first_position) {
-  const int token = static_cast<int>(blockIdx.x);
+    RebuildKernel(Store store, Rotation rotation, const ArrivedPage* pages) {
+  const auto [place, first_position] = pages[blockIdx.x];
+  const int token = static_cast<int>(blockIdx.y);
   float2* turns = Smem<RotationSmem>().turns;
   if (Thread() < rotation.pairs) {
     turns[Thread()] = Angle(store.rule, rotation, kWindowKeyTurn, first_position + token);
@@ -226,8 +204,9 @@ __global__ void __launch_bounds__(kThreads)
   const int chunks = store.head_size / kChunk;
   const int chunk = Thread() % chunks;
   const PlaneFormat format = store.Format();
+  const int64_t offset = place * store.DevicePageBytes();
   const auto key_in = [&](std::byte* plane) {
-    return StoredVector(format, plane + place * store.DevicePageBytes(), format.Find(token));
+    return StoredVector(format, plane + offset, format.Find(token));
   };
   for (int first = 0; first < store.slices; first += kThreads / chunks) {
     const int slice = first + Thread() / chunks;
@@ -248,6 +227,10 @@ cudaError_t ComputeTurns(Queue queue, const Store& store, const Rotation& rotati
   return Launch(TurnsKernel, {grid, kMaxPairs, 0, queue.stream}, store.rule, rotation, batch);
 }
 
+cudaError_t ComputeSinkTurns(Queue queue, const Store& store, const Rotation& rotation) {
+  return Launch(SinkTurnsKernel, {kMaxSkimSinks, kMaxPairs, 0, queue.stream}, store.rule, rotation);
+}
+
 cudaError_t WriteRows(Queue queue, const Store& store, const Rotation& rotation, const Batch& batch,
                       const Layer& layer, PartialSums qkv) {
   LONGLEAF_CHECK(qkv.parts <= kMaxParts);
@@ -258,11 +241,11 @@ cudaError_t WriteRows(Queue queue, const Store& store, const Rotation& rotation,
                 params);
 }
 
-cudaError_t RebuildNearKeys(Queue queue, const Store& store, const Rotation& rotation, int place,
-                            int first_position) {
+cudaError_t RebuildNearKeys(Queue queue, const Store& store, const Rotation& rotation,
+                            const ArrivedPage* pages, int count) {
   return Launch(RebuildKernel,
-                {Grid(store.rule.block), kThreads, sizeof(RotationSmem), queue.stream}, store,
-                rotation, place, first_position);
+                {Grid(count, store.rule.block), kThreads, sizeof(RotationSmem), queue.stream}, store,
+                rotation, pages);
 }
 
 }  // namespace longleaf::cuda_kv

@@ -46,7 +46,7 @@ struct alignas(8) Box {
   int index;
 };
 
-// A task keeps its queries from start to end, unless far keys move: then each far part has its own.
+// A task keeps its queries from start to end, unless it has far queries: then each far part does.
 enum StepFlag : unsigned {
   kMasked = 1,
   kOpensPart = 2,

@@ -10,14 +10,14 @@ namespace longleaf::cuda_kv {
 template <int kHead>
 class StepPlanner {
  public:
-  __device__ __forceinline__ StepPlanner(const AttendParams& params, int box_keys,
+  __device__ __forceinline__ StepPlanner(const AttendParams& params, const PrefillMaps& maps,
                                          PrefillSmem<kHead>& smem)
-      : params_(params), store_(params.store), box_keys_(box_keys), smem_(smem) {}
+      : params_(params), store_(params.store), maps_(maps), smem_(smem) {}
 
   __device__ __forceinline__ void Run() {
-    for (int ticket = static_cast<int>(blockIdx.x); ticket < params_.Tickets(true);) {
+    for (int ticket = static_cast<int>(blockIdx.x); ticket < params_.Tickets(kHopperTask);) {
       PlanTicket(ticket);
-      ticket = __shfl_sync(kAllLanes, Lane() == 0 ? params_.NextTicket(true) : 0, 0);
+      ticket = __shfl_sync(kAllLanes, Lane() == 0 ? params_.NextTicket(kHopperTask) : 0, 0);
     }
     Step<kHead>& step = FreeStep();
     if (Lane() == 0) step.flags = kStop;
@@ -25,19 +25,19 @@ class StepPlanner {
   }
 
  private:
-  // Past this position the heads' keys do not all fit in L2, so the heads go one after another.
+  // With more keys than this the heads' do not all fit in L2, so the heads go one after another.
   static constexpr int kLongContext = 16384;
 
   __device__ __forceinline__ void PlanTicket(unsigned ticket) {
     const PlanCounters& counters = *params_.plan.counters;
-    const bool by_head = store_.rule.window == 0 && counters.highest > kLongContext;
-    const unsigned inner = by_head ? counters.tasks[kWideTask] : params_.heads;
-    task_ = params_.plan.List(kWideTask) + (by_head ? ticket % inner : ticket / inner);
+    const bool by_head = counters.widest > kLongContext;
+    const unsigned inner = by_head ? counters.tasks[kHopperTask] : params_.heads;
+    task_ = params_.plan.List(kHopperTask) + (by_head ? ticket % inner : ticket / inner);
     head_ = static_cast<int>(by_head ? ticket / inner : ticket % inner);
     flags_ = kOpensTask | kOpensQueries;
 #pragma unroll 1
     for (int index = task_->parts.begin; index < task_->parts.end; ++index) {
-      PlanPart(Part(store_.rule, task_->plan, index), index + 1 == task_->parts.end);
+      PlanPart(Part(task_->plan, index), index + 1 == task_->parts.end);
     }
   }
 
@@ -46,21 +46,20 @@ class StepPlanner {
     const Range highest = part.Visible(task_->highest);
     // A spread task's only part may have no keys. One masked tile then gives its empty partials.
     if (lowest.begin >= highest.end && !last) return;
-    const bool moves = store_.rule.moves_far_keys();
     flags_ |= kOpensPart;
     int first = lowest.begin & -kTileKeys;
 #pragma unroll 1
     do {
-      if (first + kTileKeys >= highest.end && (last || (moves && part.far()))) {
+      if (first + kTileKeys >= highest.end && (last || part.has_far_queries())) {
         flags_ |= kClosesQueries;
       }
       if (first < highest.begin || first + kTileKeys > lowest.end) flags_ |= kMasked;
       Step<kHead>& step = FreeStep();
-      WriteBoxes(moves && !part.far(), {lowest.begin, min(first + kTileKeys, highest.end)}, first,
+      WriteBoxes(part, {lowest.begin, min(first + kTileKeys, highest.end)}, first,
                  step);
       if (Lane() == 0) {
         step.flags = flags_;
-        if (flags_ & (kOpensQueries | kClosesQueries)) WriteTask(part.far(), step);
+        if (flags_ & (kOpensQueries | kClosesQueries)) WriteTask(part.has_far_queries(), step);
       }
       if (flags_ & kMasked) WriteVisible(part, first, step);
       Publish();
@@ -70,26 +69,34 @@ class StepPlanner {
   }
 
   // A lane for each box. Slots past `wanted` may hold NaN, and the pages before it may be gone.
-  __device__ __forceinline__ void WriteBoxes(bool window_keys, Range wanted, int first,
+  __device__ __forceinline__ void WriteBoxes(const Part& part, Range wanted, int first,
                                              Step<kHead>& step) const {
-    const int block = store_.rule.block;
-    const int slice = params_.first_slice + head_;
-    const int plane = window_keys ? 2 * store_.slices + slice : 2 * slice;
-    if (Lane() == 0) step.value_offset = (2 * slice + 1 - plane) * block;
-    const int key = first + Lane() * box_keys_;
-    Box box = {box_keys_, 0};
-    if (key < wanted.end && key + box_keys_ > wanted.begin) {
-      const int page = static_cast<int>(static_cast<unsigned>(key) / block);
-      const int home = params_.batch.pages[task_->first_entry + page].home;
-      box = {max(0, key + box_keys_ - wanted.end),
-             (home * store_.DevicePagePlanes() + plane - page) * block + key};
+    const int key = first + Lane() * maps_.box_keys;
+    const bool is_wanted = key < wanted.end && key + maps_.box_keys > wanted.begin;
+    Box box = {is_wanted ? max(0, key + maps_.box_keys - wanted.end) : maps_.box_keys, 0};
+    if (store_.int8 || part.has_unrotated_keys()) {
+      if (Lane() == 0) step.value_offset = maps_.flat_tokens;
+      if (is_wanted) {
+        box.index = maps_.flat_start + 2 * head_ * maps_.flat_tokens + key +
+                    (part.far() ? task_->plan.sinks_at : task_->plan.window_at);
+      }
+    } else {
+      const int block = store_.rule.block;
+      const int slice = params_.first_slice + head_;
+      const bool window_keys = task_->plan.rule.moves_far_keys() && !part.far();
+      const int plane = window_keys ? 2 * store_.slices + slice : 2 * slice;
+      if (Lane() == 0) step.value_offset = (2 * slice + 1 - plane) * block;
+      if (is_wanted) {
+        const int page = static_cast<int>(static_cast<unsigned>(key) / block);
+        const int home = params_.batch.pages[task_->first_entry + page].home;
+        box.index = (home * store_.DevicePagePlanes() + plane - page) * block + key;
+      }
     }
     if (Lane() < kTileKeys / kRunTokens) step.boxes[Lane()] = box;
   }
 
   __device__ __forceinline__ void WriteTask(bool far, Step<kHead>& step) const {
-    const Bf16* queries = far ? store_.FarQueries(params_.first_slice, head_)
-                              : store_.NearQueries(params_.first_slice, head_);
+    const Bf16* queries = store_.Queries(far, params_.first_slice, head_);
     step.first_query =
         static_cast<int>((queries - store_.near_queries) / kHead) + task_->members.begin;
     step.members = task_->members.size();
@@ -99,7 +106,7 @@ class StepPlanner {
     step.parts = task_->plan.spread ? task_->plan.parts : 0;
   }
 
-  // A wide task is of a chain, so its rows' positions follow each other.
+  // A Hopper task is of a chain, so its rows' positions follow each other.
   __device__ __forceinline__ void WriteVisible(const Part& part, int first,
                                                Step<kHead>& step) const {
 #pragma unroll 1
@@ -120,7 +127,7 @@ class StepPlanner {
 
   const AttendParams& params_;
   const Store& store_;
-  const int box_keys_;
+  const PrefillMaps& maps_;
   PrefillSmem<kHead>& smem_;
   unsigned tile_ = 0;
   const Task* task_ = nullptr;
