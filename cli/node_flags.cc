@@ -1,6 +1,8 @@
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "cli/node_options.h"
 #include "cli/values.h"
+#include "coordinator/text/tool_format.h"
 #include "kernels/cpu/cpu_backend.h"
 
 namespace longleaf::cli {
@@ -36,7 +38,16 @@ std::vector<Flag> ModelFlags(NodeOptions& options) {
 }
 
 std::vector<Flag> ChatFlags(ChatOptions& chat) {
+  std::vector<std::pair<std::string, std::string>> formats = {{"auto", ""}};
+  for (const ToolFormat& format : ToolFormats()) formats.emplace_back(format.name, format.name);
+  Value tool_format = OneOf<std::string>(chat.tool_format, formats);
+  const std::string names = std::exchange(tool_format.type, "auto|NAME");
   return {
+      {"chat-template", Path(chat.chat_template),
+       "Jinja, or JSON with a chat_template, in place of the checkpoint's"},
+      {"tool-format", tool_format,
+       Cat("How the model writes calls: ", absl::StrReplaceAll(names, {{"|", ", "}}),
+           ". auto goes by the template")},
       {"trust-message-tokens", Switch(chat.trust_message_tokens),
        "Special tokens typed in messages and tools count as such, so their writer can forge turns"},
   };

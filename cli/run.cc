@@ -6,6 +6,7 @@
 #include <iostream>
 #include <utility>
 
+#include "base/file.h"
 #include "cli/answer.h"
 #include "cli/commands.h"
 #include "cli/node.h"
@@ -32,10 +33,20 @@ struct RunOptions {
   std::vector<std::string> stops;
   bool ignore_eos = false;
   std::string template_kwargs;
+  std::string json_schema;
 
   ClientOptions client;
   NodeOptions node{Role::kPrivate};
 };
+
+Value Schema(std::string& schema) {
+  const auto parse = [](std::string_view text) -> absl::StatusOr<std::string> {
+    if (!text.starts_with('{')) return ReadTextFile(ExpandHome(text));
+    if (!IsUtf8(text)) return InvalidArgument("must be UTF-8");
+    return std::string(text);
+  };
+  return Bind(schema, "JSON|FILE", parse, std::identity());
+}
 
 void AddAnswerFlags(RunOptions& options, Command& command) {
   command.Add(
@@ -52,6 +63,8 @@ void AddAnswerFlags(RunOptions& options, Command& command) {
        {"ignore-eos", Switch(options.ignore_eos), "Go on past the model's end tokens"},
        {"chat-template-kwargs", Text(options.template_kwargs, "JSON"),
         R"(Such as {"enable_thinking": false})"},
+       {"json-schema", Schema(options.json_schema),
+        "The answer is JSON that fits this schema, or the one in this file; {} allows any JSON"},
        {"keep", Switch(options.keep), "Append the prompt and the answer to the stored context"}});
 }
 
@@ -74,6 +87,9 @@ v1::GenerateRequest Opening(const RunOptions& options) {
   if (options.max_tokens) request.set_max_tokens(*options.max_tokens);
   request.mutable_stop()->Add(options.stops.begin(), options.stops.end());
   request.set_ignore_eos(options.ignore_eos);
+  if (!options.json_schema.empty()) {
+    request.mutable_constraint()->set_json_schema(options.json_schema);
+  }
   if (!options.context.empty()) {
     request.mutable_context()->set_name(options.context);
     request.mutable_context()->set_keep(options.keep);

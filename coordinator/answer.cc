@@ -1,6 +1,7 @@
 #include "coordinator/answer.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -10,20 +11,9 @@
 namespace longleaf {
 namespace {
 
-// Some checkpoints declare these special, which would hide them from the parser.
-bool IsMarker(std::string_view token, ReplyFormat format) {
-  switch (format.tools) {
-    case ToolFormat::kHermes:
-      if (token == "<tool_call>" || token == "</tool_call>") return true;
-      break;
-    case ToolFormat::kLlama3:
-      if (token == "<|python_tag|>") return true;
-      break;
-    case ToolFormat::kNone:
-      break;
-  }
-  return format.reasoning != Reasoning::kNone &&
-         (token == format.tags.open || token == format.tags.close);
+// A grammar takes a special token for its text, which must then be in the answer.
+bool ShowsSpecialTokens(const Job& job) {
+  return job.request.keep_special_tokens() || !job.sequence.grammar().empty();
 }
 
 }  // namespace
@@ -32,24 +22,22 @@ Answer::Answer(const Job& job, const Tokenizer& tokenizer, int index)
     : job_(job),
       tokenizer_(tokenizer),
       index_(index),
-      decoder_(tokenizer, !job.request.keep_special_tokens(),
+      decoder_(tokenizer, !ShowsSpecialTokens(job),
                job.continues_text ? job.prompt.tokens : std::span<const int32_t>()),
       stops_(std::vector(job.request.stop().begin(), job.request.stop().end())),
       parser_(job.prompt.reply_format) {}
 
 void Answer::Open(v1::Choice& piece) {
   piece.set_index(index_);
-  if (std::exchange(opened_, true)) return;
-  piece.set_text(job_.echo);
-  Put(parser_.Feed(job_.prompt.forced_reply), piece);
+  if (!std::exchange(opened_, true)) piece.set_text(job_.echo);
 }
 
 // A special token is hidden, unless the parser or a stop string is looking for it.
 std::string Answer::Decode(int32_t id) {
-  if (job_.request.keep_special_tokens() || !tokenizer_.IsSpecial(id)) return decoder_.Add(id);
+  if (ShowsSpecialTokens(job_) || !tokenizer_.IsSpecial(id)) return decoder_.Add(id);
   const std::string_view token = tokenizer_.TokenBytes(id);
   const auto names_it = [&](const std::string& stop) { return stop.find(token) != stop.npos; };
-  const bool sought = IsMarker(token, job_.prompt.reply_format) ||
+  const bool sought = job_.prompt.reply_format.Needs(token) ||
                       (may_stop() && std::ranges::any_of(job_.request.stop(), names_it));
   return std::string(sought ? token : "");
 }
@@ -68,7 +56,7 @@ void Answer::Add(const internal::ScoredToken& token, v1::Choice& piece) {
   }
   const std::string_view bytes = tokenizer_.TokenBytes(token.id());
   if (may_stop() &&
-      (tokenizer_.IsSpecial(token.id()) || IsMarker(bytes, job_.prompt.reply_format)) &&
+      (tokenizer_.IsSpecial(token.id()) || job_.prompt.reply_format.IsMarker(bytes)) &&
       std::ranges::count(job_.request.stop(), bytes) > 0) {
     Finish(v1::FINISH_REASON_STOP, piece);
     if (!stops_.match()) StopAt(bytes, piece);
@@ -93,7 +81,7 @@ void Answer::Finish(v1::FinishReason reason, v1::Choice& piece) {
     StopAt(job_.request.stop(static_cast<int>(*stop)), piece);
     reason = v1::FINISH_REASON_STOP;
   }
-  reason_ = reason == v1::FINISH_REASON_STOP && calls_ > 0 ? v1::FINISH_REASON_TOOL_CALLS : reason;
+  reason_ = reason == v1::FINISH_REASON_STOP && first_call_ ? v1::FINISH_REASON_TOOL_CALLS : reason;
   piece.set_finish_reason(reason_);
 }
 
@@ -105,15 +93,31 @@ void Answer::StopAt(std::string_view stop, v1::Choice& piece) const {
 void Answer::Put(const Reply& reply, v1::Choice& piece) {
   piece.mutable_text()->append(may_stop() ? stops_.Add(reply.content) : reply.content);
   if (!job_.request.hide_reasoning()) piece.mutable_reasoning()->append(reply.reasoning);
-  for (const ToolCall& found : reply.tool_calls) {
-    // Like the rest of the answer it follows from the seed, yet differs from turn to turn.
-    const std::string unique =
-        Cat(job_.sequence.sampling().seed(), ":", job_.prompt_length(), ":", index_, ":", calls_++);
+  if (!first_call_ && !reply.tool_calls.empty()) first_call_ = reply.tool_calls.front().index;
+  const auto wanted = [&](const ToolCall& call) {
+    return job_.several_calls || call.index <= first_call_.value_or(call.index);
+  };
+  for (const ToolCall& found : reply.tool_calls | std::views::filter(wanted)) {
     v1::ToolCall& call = *piece.add_tool_calls();
-    call.set_id("call_" + Digest(unique).substr(0, 24));
+    call.set_id(CallId(found.index));
     call.set_name(found.name);
     call.set_arguments_json(found.arguments);
   }
+  if (!job_.request.return_tool_call_pieces()) return;
+  for (const ToolCall& found : reply.call_pieces | std::views::filter(wanted)) {
+    v1::ToolCallPiece& more = *piece.add_tool_call_pieces();
+    more.set_index(found.index);
+    if (!found.name.empty()) more.set_id(CallId(found.index));
+    more.set_name(found.name);
+    more.set_arguments(found.arguments);
+  }
+}
+
+// Like the rest of the answer it follows from the seed, yet differs from turn to turn.
+std::string Answer::CallId(int call) const {
+  const std::string unique =
+      Cat(job_.sequence.sampling().seed(), ":", job_.prompt_length(), ":", index_, ":", call);
+  return "call_" + Digest(unique).substr(0, 24);
 }
 
 v1::TokenLogprob DescribeToken(int32_t id, const Tokenizer& tokenizer) {

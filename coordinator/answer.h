@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "coordinator/job.h"
@@ -34,6 +35,7 @@ class Answer {
   std::string Decode(int32_t id);
   void StopAt(std::string_view stop, v1::Choice& piece) const;
   void Put(const Reply& reply, v1::Choice& piece);
+  std::string CallId(int call) const;
 
   const Job& job_;
   const Tokenizer& tokenizer_;
@@ -43,7 +45,7 @@ class Answer {
   ReplyParser parser_;
   Tokens tokens_;
   bool opened_ = false;
-  int calls_ = 0;
+  std::optional<int> first_call_;  // The index of the first that was completed.
   int reasoning_tokens_ = 0;
   v1::FinishReason reason_ = v1::FINISH_REASON_UNSPECIFIED;
 };

@@ -7,6 +7,7 @@
 
 #include "coordinator/access.h"
 #include "coordinator/limits.h"
+#include "coordinator/reply_grammar.h"
 
 namespace longleaf {
 namespace {
@@ -65,7 +66,7 @@ absl::Status CheckStops(const v1::GenerateRequest& request, const Prompter& prom
   return prompter.CheckIds(AsSpan(ids), "stop_token_ids");
 }
 
-internal::SequenceRequest MakeSequence(const v1::GenerateRequest& request,
+internal::SequenceRequest MakeSequence(const v1::GenerateRequest& request, std::string grammar,
                                        const JobSetting& setting) {
   const v1::Model& model = setting.prompter.model();
   internal::SequenceRequest sequence;
@@ -83,7 +84,12 @@ internal::SequenceRequest MakeSequence(const v1::GenerateRequest& request,
   sequence.set_max_tokens(request.has_max_tokens() ? request.max_tokens() : kMaxInt);
   sequence.set_min_tokens(request.min_tokens());
   *sequence.mutable_stop_tokens() = request.stop_token_ids();
-  if (!request.ignore_eos()) sequence.mutable_stop_tokens()->MergeFrom(model.end_token_ids());
+  sequence.set_grammar(std::move(grammar));
+  if (!request.ignore_eos() || !sequence.grammar().empty()) {
+    sequence.mutable_stop_tokens()->MergeFrom(model.end_token_ids());
+    // A grammar must be able to end, so it does once nothing else may follow.
+    if (request.ignore_eos()) sequence.set_min_tokens(sequence.max_tokens());
+  }
   if (request.has_logprobs()) sequence.set_logprobs(request.logprobs());
   if (request.prompt_logprobs()) {
     sequence.set_logprobs(std::max(request.logprobs(), request.prompt_alternatives()));
@@ -157,8 +163,10 @@ absl::Status CheckFits(size_t length, const Router& router, std::string_view fie
 absl::StatusOr<Job> MakeJob(v1::GenerateRequest request, const JobSetting& setting) {
   Content content = Content::Of(request);
   content.wants_parts = request.attention() == v1::ATTENTION_SKIM;
-  Job job{.sequence = MakeSequence(request, setting)};
+  Job job{.several_calls = AllowsSeveralCalls(request.chat())};
   ASSIGN_OR_RETURN(job.prompt, setting.prompter.Encode(content, setting.context));
+  ASSIGN_OR_RETURN(std::string grammar, ReplyGrammar(request, job.prompt.reply_format));
+  job.sequence = MakeSequence(request, std::move(grammar), setting);
   Tokens& tokens = job.prompt.tokens;
   tokens.insert(tokens.begin(), setting.context.begin(), setting.context.end());
   if (tokens.empty()) return InvalidField(content.field(), "the prompt is empty");
@@ -190,8 +198,9 @@ absl::StatusOr<Job> MakeJob(v1::GenerateRequest request, const JobSetting& setti
   if (request.return_token_ids()) {
     job.opening.mutable_prompt_token_ids()->Assign(tokens.begin(), tokens.end());
   }
+  // A grammar counts the space at the start of the first token.
   job.continues_text = content.chat == nullptr || content.chat->continue_final_message() ||
-                       !job.prompt.forced_reply.empty();
+                       job.prompt.reply_format.held == Held::kAll;
   request.clear_prompt();
   job.request = std::move(request);
   return job;

@@ -17,7 +17,8 @@ struct Job {
   internal::SequenceRequest sequence;
   PrefixKey key;
   std::string echo;
-  bool continues_text = true;    // Or else the answer is a text of its own, as a reply is.
+  bool continues_text = true;  // Or else the answer is a text of its own, as a reply is.
+  bool several_calls = true;
   v1::GenerateResponse opening;  // The fields of the first piece.
   GroupPtr preferred;
   // If set, gives a group the context's saved KV, after another was lost. Null if none is ready.

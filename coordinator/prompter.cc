@@ -7,6 +7,7 @@
 
 #include "base/json.h"
 #include "base/json_allowance.h"
+#include "base/log.h"
 #include "coordinator/limits.h"
 #include "coordinator/text/optional_json.h"
 
@@ -68,6 +69,20 @@ absl::StatusOr<v1::Model> ReadModel(const std::filesystem::path& folder) {
   RETURN_IF_ERROR(Annotate(sampling.status(), generation_file.string()));
   *model.mutable_default_sampling() = *sampling;
   return model;
+}
+
+void WarnOfTools(const ChatTemplate& chat_template, const ChatOptions& options) {
+  const Json tools = *ParseJson(R"([{"type": "function", "function": {"name": "f",
+      "description": ".", "parameters": {"type": "object", "properties": {}}}}])");
+  const bool ignores = chat_template.IgnoresTools(tools, nullptr);
+  if (ignores && !options.tool_format.empty()) {
+    Log(Severity::kWarning,
+        "the chat template ignores tools, so --tool-format has no effect; give --chat-template");
+  } else if (!ignores && chat_template.exists() && chat_template.tool_format() == nullptr) {
+    Log(Severity::kWarning,
+        "the chat template takes tools, but its form of calls is not known, so calls will come "
+        "back as text; --tool-format can name one");
+  }
 }
 
 Json ToJson(const v1::Message& message) {
@@ -179,14 +194,17 @@ Prompter::Prompter(Tokenizer tokenizer, bool reads_text, ChatTemplate chat_templ
       reads_text_(reads_text),
       template_(std::move(chat_template)),
       model_(std::move(model)),
-      options_(options) {
+      options_(std::move(options)) {
   // A chat model's config is often its base model's, which has no token for the end of a turn.
   const std::string eos = template_.eos_token();
   const std::optional<int32_t> end = eos.empty() ? std::nullopt : tokenizer_.Find(eos);
   if (end && *end < model_.vocabulary() && std::ranges::count(model_.end_token_ids(), *end) == 0) {
     model_.add_end_token_ids(*end);
   }
-  model_.set_calls_tools(template_.tool_format() != ToolFormat::kNone);
+  if (const ToolFormat* format = template_.tool_format()) {
+    model_.set_calls_tools(true);
+    model_.set_tool_format(std::string(format->name));
+  }
 }
 
 absl::StatusOr<Prompter> Prompter::Load(const std::filesystem::path& folder,
@@ -196,9 +214,12 @@ absl::StatusOr<Prompter> Prompter::Load(const std::filesystem::path& folder,
   const bool reads_text = !tokenizer_optional || exists(folder / "tokenizer.json", error);
   ASSIGN_OR_RETURN(Tokenizer tokenizer,
                    reads_text ? Tokenizer::Load(folder) : Tokenizer::Parse(kTokenizerWithoutText));
-  ASSIGN_OR_RETURN(ChatTemplate chat_template, ChatTemplate::Load(folder));
+  ASSIGN_OR_RETURN(
+      ChatTemplate chat_template,
+      ChatTemplate::Load(folder, {options.chat_template, FindToolFormat(options.tool_format)}));
+  WarnOfTools(chat_template, options);
   return Prompter(std::move(tokenizer), reads_text, std::move(chat_template), std::move(model),
-                  options);
+                  std::move(options));
 }
 
 absl::Status Prompter::CheckIds(std::span<const int32_t> ids, std::string_view field) const {
@@ -235,20 +256,17 @@ absl::StatusOr<Prompt> Prompter::EncodeChat(const Content& content,
   chat.must_show_all = true;
   if (!options_.trust_message_tokens)
     chat.escape = [this](std::string& text) { tokenizer_.Escape(text); };
-  std::string required_tool = content.chat->required_tool();
-  if (chat.escape) chat.escape(required_tool);
-  const bool with_tools = !chat.tools.is_null();
-  if (with_tools && !model_.calls_tools()) RETURN_IF_ERROR(CheckToolsAreShown(chat));
-  Chat copy = content.wants_parts ? chat : Chat{};
-  ASSIGN_OR_RETURN(Sequel rendered, InField(Render(std::move(chat), !before.empty()), field));
-
-  Prompt prompt{.reply_format = template_.FormatOfReply(rendered.text, with_tools)};
-  if (ForcesCall(*content.chat)) {
-    ASSIGN_OR_RETURN(prompt.forced_reply,
-                     InField(ForcedCallPrefix(prompt.reply_format, content.chat->required_tool()),
-                             "chat.tool_choice"));
-    rendered.text += *ForcedCallPrefix(prompt.reply_format, required_tool);
+  const bool may_ignore = !model_.calls_tools() || !options_.tool_format.empty();
+  if (!chat.tools.is_null() && may_ignore && template_.IgnoresTools(chat.tools, chat.kwargs)) {
+    return InvalidField("chat.tools_json",
+                        "this model's chat template ignores tools; leave them out, or start the "
+                        "server with a --chat-template that shows them");
   }
+  std::vector<Tool> tools = DescribeTools(chat.tools);
+  Chat copy = content.wants_parts ? chat : Chat{};
+  ASSIGN_OR_RETURN(const Sequel rendered, InField(Render(std::move(chat), !before.empty()), field));
+
+  Prompt prompt{.reply_format = template_.FormatOfReply(rendered.text, std::move(tools))};
   const bool add_special = content.add_special.value_or(false);
   ASSIGN_OR_RETURN(prompt.tokens, InField(Tokenize(rendered.text, add_special), field));
 
@@ -283,17 +301,6 @@ void Prompter::FindParts(Chat chat, bool follows_tokens, Prompt& prompt) const {
     const int count = CountTokens(std::views::reverse(prompt.tokens), bytes, tokenizer_);
     prompt.question = std::min(count + kRoleTokens, static_cast<int>(prompt.tokens.size()));
   }
-}
-
-absl::Status Prompter::CheckToolsAreShown(const Chat& chat) const {
-  Chat probe{.messages = Json::array({{{"role", "user"}, {"content", "."}}}),
-             .kwargs = chat.kwargs};
-  const absl::StatusOr<std::string> without = template_.Render(probe);
-  probe.tools = chat.tools;
-  if (!without.ok() || without != template_.Render(probe)) return absl::OkStatus();
-  return InvalidField("chat.tools_json",
-                      "this model's chat template ignores tools; leave them out, or serve a model "
-                      "that can call them");
 }
 
 absl::StatusOr<Prompter::Sequel> Prompter::Render(Chat chat, bool follows_tokens) const {

@@ -10,7 +10,6 @@
 #include "coordinator/call.h"
 #include "coordinator/chat_options.h"
 #include "coordinator/text/chat_template.h"
-#include "coordinator/text/reply_parser.h"
 #include "coordinator/text/tokenizer.h"
 
 namespace longleaf {
@@ -50,7 +49,6 @@ struct Content {
 struct Prompt {
   Tokens tokens;
   ReplyFormat reply_format;
-  std::string forced_reply;  // The end of the prompt, which counts as the start of the reply.
   // The tokens up to the end of a chat's leading system message and tools, and those from the start
   // of its last message on. Each may be a few too many, and is 0 if there is no such part.
   int opening = 0;
@@ -80,7 +78,6 @@ class Prompter {
 
   absl::StatusOr<Tokens> Tokenize(std::string_view text, bool add_special) const;
   absl::StatusOr<Prompt> EncodeChat(const Content& content, std::span<const int32_t> before) const;
-  absl::Status CheckToolsAreShown(const Chat& chat) const;
 
   struct Sequel {
     std::string closing;  // What ends the turn before.

@@ -11,6 +11,7 @@
 #include "coordinator/text/jinja/strings.h"
 #include "coordinator/text/jinja/template.h"
 #include "coordinator/text/optional_json.h"
+#include "coordinator/text/tool_turns.h"
 
 namespace longleaf {
 namespace {
@@ -61,6 +62,19 @@ absl::StatusOr<Sources> FindSources(const fs::path& folder, const Json& config) 
   return SourcesIn(config, folder / "tokenizer_config.json");
 }
 
+absl::StatusOr<Sources> ReadOwnSources(const fs::path& file) {
+  ASSIGN_OR_RETURN(std::string text, ReadTextFile(file));
+  if (jinja::Strip(text).empty()) return InvalidArgument(file.string(), " is empty");
+  // No template is valid JSON, so the file's name need not say which it is.
+  const absl::StatusOr<Json> json = ParseJson(text);
+  if (!json.ok() && file.extension() == ".json") return Annotate(json.status(), file.string());
+  if (!json.ok()) return Sources{{"default", {std::move(text), file}}};
+  ASSIGN_OR_RETURN(Sources sources,
+                   SourcesIn(json->is_string() ? Json{{"chat_template", *json}} : *json, file));
+  if (sources.contains("default")) return sources;
+  return InvalidArgument(file.string(), " is JSON, but has no chat_template");
+}
+
 absl::StatusOr<std::optional<jinja::Template>> Compile(const Sources& sources, const char* name) {
   const auto source = sources.find(name);
   if (source == sources.end()) return std::nullopt;
@@ -68,7 +82,7 @@ absl::StatusOr<std::optional<jinja::Template>> Compile(const Sources& sources, c
   if (parsed.ok()) return std::optional(*std::move(parsed));
   return InvalidArgument(source->second.file.string(), ": chat template, ",
                          parsed.status().message(),
-                         "; put a corrected template in chat_template.jinja");
+                         "; give a corrected template with --chat-template");
 }
 
 void AddSpecialTokens(const Json& config, Json& tokens) {
@@ -78,19 +92,16 @@ void AddSpecialTokens(const Json& config, Json& tokens) {
   }
 }
 
-ToolFormat DetectToolFormat(std::string_view source) {
-  // Other families put XML between the same tags; they never spell out the JSON's keys.
-  const auto has_key = [&](std::string_view key) {
-    return Has(source, Cat("\"", key, "\":")) || Has(source, Cat("\\\"", key, "\\\":"));
-  };
-  if (Has(source, "<tool_call>") && has_key("arguments")) return ToolFormat::kHermes;
-  if (Has(source, "<|start_header_id|>") && has_key("parameters")) return ToolFormat::kLlama3;
-  return ToolFormat::kNone;
+std::optional<ReasoningTags> DetectReasoningTags(std::string_view source) {
+  if (Has(source, kMiniMaxTags.close)) return kMiniMaxTags;
+  if (Has(source, "think>")) return kThinkTags;
+  if (Has(source, kMistralTags.close)) return kMistralTags;
+  return std::nullopt;
 }
 
 bool EndsInReasoning(std::string_view prompt, const ReasoningTags& tags) {
   // An opening tag in an earlier turn is followed by a turn's marker, and opens nothing.
-  constexpr std::string_view kTurnMarkers[] = {"<|", "<｜", "[e~["};
+  constexpr std::string_view kTurnMarkers[] = {"<|", "<｜", "[e~[", "[/INST]", "[/TOOL_RESULTS]"};
   const size_t open = prompt.rfind(tags.open);
   if (open == prompt.npos) return false;
   const auto follows = [&](std::string_view text) { return Has(prompt.substr(open), text); };
@@ -154,9 +165,9 @@ void Normalize(Json& message) {
   }
 }
 
-void AddEffort(Chat& chat, const std::optional<ReasoningTags>& tags) {
+void AddEffort(Chat& chat, bool takes_none, const std::optional<ReasoningTags>& tags) {
   const bool reasons = chat.reasoning_effort != "none";
-  chat.kwargs.emplace("reasoning_effort", chat.reasoning_effort);
+  if (reasons || takes_none) chat.kwargs.emplace("reasoning_effort", chat.reasoning_effort);
   chat.kwargs.emplace("enable_thinking", reasons);
   // DeepSeek's templates have a variable of this name too, with other values.
   if (tags && tags->open == kMiniMaxTags.open) {
@@ -210,20 +221,40 @@ absl::StatusOr<std::string> CutAtMark(std::string_view prompt, std::string_view 
   return std::string(trims ? jinja::Strip(prompt, jinja::Ends::kRight) : prompt);
 }
 
+Chat Probe(Json kwargs) {
+  return {.messages = Json::array({{{"role", "user"}, {"content", "."}}}),
+          .kwargs = std::move(kwargs)};
+}
+
 }  // namespace
+
+std::vector<Tool> DescribeTools(const Json& tools) {
+  std::vector<Tool> described;
+  for (const Json& tool : tools) {
+    const Json& function = Member(tool, "function");
+    const Json& name = Member(function, "name");
+    described.push_back({name.is_string() ? name.get<std::string>() : "",
+                         Member(function, "parameters"), Member(function, "strict") == true});
+  }
+  return described;
+}
 
 struct ChatTemplate::Parts {
   std::optional<jinja::Template> plain;
   std::optional<jinja::Template> with_tools;
   Json special_tokens = Json::object();
-  ToolFormat tool_format = ToolFormat::kNone;
+  const ToolFormat* tool_format = nullptr;
+  bool reads_calls = false;
+  bool takes_no_effort = true;  // Whether reasoning_effort may be "none".
   std::optional<ReasoningTags> reasoning_tags;
 };
 
-absl::StatusOr<ChatTemplate> ChatTemplate::Load(const fs::path& folder) {
+absl::StatusOr<ChatTemplate> ChatTemplate::Load(const fs::path& folder,
+                                                const TemplateOverrides& overrides) {
   ASSIGN_OR_RETURN(const Json config, ReadOptionalJson(folder / "tokenizer_config.json"));
   ASSIGN_OR_RETURN(const Json token_map, ReadOptionalJson(folder / "special_tokens_map.json"));
-  ASSIGN_OR_RETURN(const Sources sources, FindSources(folder, config));
+  ASSIGN_OR_RETURN(const Sources sources, overrides.file.empty() ? FindSources(folder, config)
+                                                                 : ReadOwnSources(overrides.file));
 
   auto parts = std::make_shared<Parts>();
   ASSIGN_OR_RETURN(parts->plain, Compile(sources, "default"));
@@ -236,10 +267,13 @@ absl::StatusOr<ChatTemplate> ChatTemplate::Load(const fs::path& folder) {
     if (!sources.contains(name)) continue;
     const std::string& text = sources.at(name).text;
     parts->tool_format = DetectToolFormat(text);
-    if (!Has(text, "think>")) continue;
-    parts->reasoning_tags = Has(text, kMiniMaxTags.close) ? kMiniMaxTags : kThinkTags;
+    parts->reads_calls = Has(text, "tool_calls");
+    if (const auto tags = DetectReasoningTags(text)) parts->reasoning_tags = tags;
   }
-  return ChatTemplate(std::move(parts));
+  if (overrides.tool_format != nullptr) parts->tool_format = overrides.tool_format;
+  const ChatTemplate loaded(parts);
+  parts->takes_no_effort = loaded.Render(Probe({{"reasoning_effort", "none"}})).ok();
+  return loaded;
 }
 
 absl::StatusOr<std::string> ChatTemplate::Render(Chat chat) const {
@@ -247,15 +281,23 @@ absl::StatusOr<std::string> ChatTemplate::Render(Chat chat) const {
   const std::optional<jinja::Template>& chosen = for_tools ? parts_->with_tools : parts_->plain;
   if (!chosen) {
     return InvalidArgument(
-        "this model has no chat template; send a plain prompt, use the instruct model, or put a "
-        "chat_template.jinja in the model's folder");
+        "this model has no chat template; send a plain prompt, use the instruct model, or start "
+        "the server with --chat-template");
   }
   RETURN_IF_ERROR(Validate(chat));
   for (Json& message : chat.messages) Normalize(message);
-  if (!chat.reasoning_effort.empty()) AddEffort(chat, parts_->reasoning_tags);
+  if (!chat.reasoning_effort.empty()) {
+    AddEffort(chat, parts_->takes_no_effort, parts_->reasoning_tags);
+  }
   // Only now, since the JSON text of a call's arguments may spell a token with escapes of its own.
   if (chat.escape) {
     for (Json* part : {&chat.messages, &chat.tools, &chat.kwargs}) EscapeAll(*part, chat.escape);
+  }
+  if (const ToolFormat* format = parts_->tool_format; format != nullptr && chat.must_show_all) {
+    for (Json& message : chat.messages) {
+      if (format->short_ids) ShortenCallIds(message);
+      if (!parts_->reads_calls) RETURN_IF_ERROR(WriteCallsInContent(*format, message));
+    }
   }
   std::string final_text;
   if (chat.continue_final_message) {
@@ -278,16 +320,27 @@ absl::StatusOr<std::string> ChatTemplate::Render(Chat chat) const {
   return prompt;
 }
 
+bool ChatTemplate::exists() const { return parts_->plain || parts_->with_tools; }
+
 std::string ChatTemplate::eos_token() const {
   return parts_->special_tokens.value("eos_token", "");
 }
 
-ToolFormat ChatTemplate::tool_format() const { return parts_->tool_format; }
+const ToolFormat* ChatTemplate::tool_format() const { return parts_->tool_format; }
 
-ReplyFormat ChatTemplate::FormatOfReply(std::string_view prompt, bool with_tools) const {
-  ReplyFormat format{.tools = with_tools ? parts_->tool_format : ToolFormat::kNone};
+bool ChatTemplate::IgnoresTools(const Json& tools, const Json& kwargs) const {
+  Chat probe = Probe(kwargs);
+  const absl::StatusOr<std::string> without = Render(probe);
+  probe.tools = tools;
+  return without.ok() && without == Render(probe);
+}
+
+ReplyFormat ChatTemplate::FormatOfReply(std::string_view prompt, std::vector<Tool> tools) const {
+  ReplyFormat format{.calls = tools.empty() ? nullptr : parts_->tool_format,
+                     .tools = std::move(tools)};
   const std::optional<ReasoningTags>& tags = parts_->reasoning_tags;
-  if (!tags) return format;
+  // Templates turn reasoning off by closing it in the prompt.
+  if (!tags || jinja::Strip(prompt, jinja::Ends::kRight).ends_with(tags->close)) return format;
   format.tags = *tags;
   format.reasoning = EndsInReasoning(prompt, *tags) ? Reasoning::kOpen : Reasoning::kMayOpen;
   return format;

@@ -6,10 +6,11 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "base/json.h"
-#include "coordinator/text/reply_parser.h"
+#include "coordinator/text/reply.h"
 
 namespace longleaf {
 
@@ -29,25 +30,40 @@ struct Chat {
   std::string reasoning_effort;
 };
 
+// What a reply's parser and grammar need of a Chat's `tools`.
+std::vector<Tool> DescribeTools(const Json& tools);
+
+// What the user puts in place of the checkpoint's own.
+struct TemplateOverrides {
+  std::filesystem::path file;  // Jinja, or JSON with a member `chat_template`.
+  const ToolFormat* tool_format = nullptr;
+};
+
 // Immutable and cheap to copy; any thread may call it.
 class ChatTemplate {
  public:
   // Takes the first of chat_template.jinja, chat_template.json and tokenizer_config.json that has
   // a template. A folder with none loads, and then Render fails. Errors name the file and line.
-  static absl::StatusOr<ChatTemplate> Load(const std::filesystem::path& folder);
+  static absl::StatusOr<ChatTemplate> Load(const std::filesystem::path& folder,
+                                           const TemplateOverrides& overrides = {});
 
   // The prompt holds its own special tokens, so tokenize it without adding any. Fails with
   // INVALID_ARGUMENT if the chat is malformed, the template refuses it, or a limit is passed.
   absl::StatusOr<std::string> Render(Chat chat) const;
 
+  bool exists() const;
+
   // The text of the tokenizer's end token; empty if it names none.
   std::string eos_token() const;
 
-  // How the model writes calls; kNone if the template shows no format that ReplyParser knows.
-  ToolFormat tool_format() const;
+  // How the model writes calls; null if the template shows no format that is known.
+  const ToolFormat* tool_format() const;
 
-  // How to parse the reply to a rendered prompt. Calls are looked for only `with_tools`.
-  ReplyFormat FormatOfReply(std::string_view prompt, bool with_tools) const;
+  // Whether a prompt with these tools is no other than one without.
+  bool IgnoresTools(const Json& tools, const Json& kwargs) const;
+
+  // How to parse the reply to a rendered prompt. Calls are looked for only if it offers tools.
+  ReplyFormat FormatOfReply(std::string_view prompt, std::vector<Tool> tools) const;
 
  private:
   struct Parts;

@@ -1,63 +1,27 @@
 // Every decision is taken on one byte at a time, so the cuts between pieces cannot matter.
 #include "coordinator/text/reply_parser.h"
 
-#include <optional>
+#include <algorithm>
 #include <utility>
 
-#include "absl/strings/ascii.h"
-#include "base/json.h"
-#include "base/status.h"
-
 namespace longleaf {
-namespace {
 
-constexpr std::string_view kToolCall = "<tool_call>";
-constexpr std::string_view kEndToolCall = "</tool_call>";
-constexpr std::string_view kPythonTag = "<|python_tag|>";
-
-std::optional<ToolCall> ParseCall(std::string_view text, ToolFormat format) {
-  const absl::StatusOr<Json> call = ParseJson(text);
-  if (!call.ok()) return std::nullopt;
-  const auto name = call->find("name");
-  if (name == call->end() || !name->is_string() || name->get<std::string>().empty()) {
-    return std::nullopt;
-  }
-
-  // Models of either family mix up the two words.
-  const auto given = call->find(call->contains("arguments") ? "arguments" : "parameters");
-  if (given == call->end()) {
-    // Without a tag around it, an object with only a name is an ordinary answer.
-    if (format != ToolFormat::kHermes || call->size() > 1) return std::nullopt;
-    return ToolCall{name->get<std::string>(), "{}"};
-  }
-  const absl::StatusOr<Json> arguments =
-      given->is_string() ? ParseJson(given->get<std::string>()) : absl::StatusOr<Json>(*given);
-  if (!arguments.ok() || !arguments->is_object()) return std::nullopt;
-  return ToolCall{name->get<std::string>(), arguments->dump()};
-}
-
-}  // namespace
-
-void Reply::Append(Reply more) {
-  content += more.content;
-  reasoning += more.reasoning;
-  for (ToolCall& call : more.tool_calls) tool_calls.push_back(std::move(call));
-}
-
-ReplyParser::ReplyParser(ReplyFormat format)
+ReplyParser::ReplyParser(const ReplyFormat& format)
     : format_(format),
+      bare_openings_(format.BareOpenings()),
+      calls_(format),
       state_(format.reasoning == Reasoning::kOpen ? State::kReasoning : State::kStart) {}
 
 Reply ReplyParser::Feed(std::string_view text) {
-  if (format_.tools == ToolFormat::kNone && format_.reasoning == Reasoning::kNone) {
+  if (format_.calls == nullptr && format_.reasoning == Reasoning::kNone) {
     return {.content = std::string(text)};
   }
-  for (const char byte : text) state_ == State::kCall ? PutCall(byte) : PutText(byte);
+  for (const char byte : text) Put(byte);
   return std::exchange(reply_, {});
 }
 
 Reply ReplyParser::Finish() {
-  if (state_ == State::kCall) AbandonCall();
+  if (state_ == State::kCalls) EndCalls();
   for (const char byte : std::exchange(marker_, {})) Emit(byte);
   if (state_ == State::kStart || state_ == State::kContent) reply_.content += space_;
   return std::exchange(reply_, {});
@@ -69,7 +33,11 @@ std::string_view ReplyParser::held_space() const {
   return in_content ? std::string_view(space_) : "";
 }
 
-void ReplyParser::PutText(char byte) {
+void ReplyParser::Put(char byte) {
+  if (state_ == State::kCalls) {
+    if (!calls_.Put(byte, reply_)) EndCalls();
+    return;
+  }
   marker_ += byte;
   while (!marker_.empty() && !MatchMarker()) {
     Emit(marker_.front());
@@ -83,14 +51,14 @@ bool ReplyParser::MatchMarker() {
     if (marker != marker_) return marker.starts_with(marker_);
     state_ = next;
     marker_.clear();
-    if (next != State::kCall) {
+    if (next != State::kCalls) {
       space_.clear();
-      return true;
+    } else if (marker == format_.calls->marker) {
+      calls_.StartBlock(marker);
+    } else {
+      calls_.StartBlock("");
+      for (const char byte : marker) Put(byte);
     }
-    call_ = marker;
-    braces_ = marker == "{" ? 1 : 0;
-    json_start_ = marker == "{" ? 0 : marker.size();
-    in_string_ = escaped_ = false;
     return true;
   };
   const ReasoningTags& tags = format_.tags;
@@ -99,17 +67,18 @@ bool ReplyParser::MatchMarker() {
     if (leads_to(tags.open, State::kReasoning)) return true;
     if (tags.closes_alone && leads_to(tags.close, State::kAfterReasoning)) return true;
   }
-  if (format_.tools == ToolFormat::kHermes) return leads_to(kToolCall, State::kCall);
-  if (format_.tools == ToolFormat::kNone) return false;
-  return leads_to(kPythonTag, State::kCall) ||
-         (state_ != State::kContent && leads_to("{", State::kCall));
+  const bool in_content = state_ == State::kContent;
+  if (format_.calls == nullptr || (in_content && format_.held == Held::kAll)) return false;
+  if (leads_to(format_.calls->marker, State::kCalls)) return true;
+  return (!in_content || format_.held == Held::kCalls) &&
+         std::ranges::any_of(bare_openings_, [&](const std::string& opening) {
+           return leads_to(opening, State::kCalls);
+         });
 }
 
 void ReplyParser::Emit(char byte) {
   const bool reasoning = state_ == State::kReasoning;
-  const bool between_calls =
-      byte == ';' && state_ == State::kAfterCall && format_.tools == ToolFormat::kLlama3;
-  if (absl::ascii_isspace(byte) || between_calls) {
+  if (IsPadding(byte)) {
     const bool leading = reasoning ? !has_reasoning_ : state_ == State::kAfterReasoning;
     if (!leading) space_ += byte;
     return;
@@ -120,53 +89,20 @@ void ReplyParser::Emit(char byte) {
   if (!reasoning) state_ = State::kContent;
 }
 
-// Follows the call's JSON just enough to tell its end from the same text inside a string.
-void ReplyParser::PutCall(char byte) {
-  call_ += byte;
-  if (in_string_) {
-    // JSON has no line break in a string, so one ends a string whose quote went missing.
-    in_string_ = byte != '\n' && (escaped_ || byte != '"');
-    escaped_ = in_string_ && !escaped_ && byte == '\\';
-    return;
-  }
-  in_string_ = byte == '"';
-  braces_ += (byte == '{') - (byte == '}');
-  const std::string_view json = std::string_view(call_).substr(json_start_);
-  if (format_.tools == ToolFormat::kHermes) {
-    if (json.ends_with(kEndToolCall)) CloseCall(json.substr(0, json.size() - kEndToolCall.size()));
-  } else if (braces_ <= 0 && !absl::ascii_isspace(byte)) {
-    CloseCall(json);
-  }
+// Whether the byte is dropped if it turns out to border on reasoning or a call.
+bool ReplyParser::IsPadding(char byte) {
+  if (state_ == State::kAfterCalls && format_.calls->separator.starts_with(byte)) return true;
+  if (format_.held != Held::kAll || state_ == State::kReasoning) return absl::ascii_isspace(byte);
+  // A constrained answer keeps its own space.
+  return state_ == State::kAfterReasoning && byte == '\n' && breaks_++ < kMaxBreaksAfterReasoning;
 }
 
-void ReplyParser::CloseCall(std::string_view json) {
-  std::optional<ToolCall> call = ParseCall(json, format_.tools);
-  if (!call) return AbandonCall();
-  reply_.tool_calls.push_back(*std::move(call));
-  space_.clear();
-  state_ = State::kAfterCall;
-}
-
-void ReplyParser::AbandonCall() {
-  reply_.content.append(space_).append(call_);
-  space_.clear();
-  state_ = State::kContent;
-}
-
-absl::StatusOr<std::string> ForcedCallPrefix(ReplyFormat format, std::string_view function) {
-  if (format.tools == ToolFormat::kNone) {
-    return InvalidArgument(
-        "this model's chat template has neither Qwen's nor Llama 3's form of tool calls, so a call "
-        "cannot be forced; set tool_choice to \"auto\" or \"none\"");
-  }
-  const bool hermes = format.tools == ToolFormat::kHermes;
-  std::string prefix =
-      Cat(format.reasoning == Reasoning::kOpen ? Cat("\n", format.tags.close, "\n\n") : "",
-          hermes ? "<tool_call>\n" : "", "{\"name\": \"");
-  if (function.empty()) return prefix;
-  const std::string quoted = Json(function).dump(-1, ' ', false, Json::error_handler_t::replace);
-  // Stops before the space, which tokenizers join to the brace that follows.
-  return Cat(prefix, quoted.substr(1), hermes ? ", \"arguments\":" : ", \"parameters\":");
+void ReplyParser::EndCalls() {
+  const CallParser::Rest rest = calls_.EndBlock();
+  if (rest.had_call) space_.clear();
+  state_ = rest.text.empty() ? State::kAfterCalls : State::kContent;
+  if (!rest.text.empty()) reply_.content.append(std::exchange(space_, {})).append(rest.text);
+  for (const char byte : rest.unread) Put(byte);
 }
 
 }  // namespace longleaf

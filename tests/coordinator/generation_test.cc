@@ -196,11 +196,49 @@ TEST_F(GenerationTest, ParsesReasoningAndCalls) {
   EXPECT_EQ(
       Ask(Cat("chat {", chat, " tool_choice: TOOL_CHOICE_NONE }")).choices(0).tool_calls_size(), 0);
   EXPECT_THAT(LastPrompt(), Not(HasSubstr("add")));
+}
 
-  workers[0]->Play({.reply = Join({Bytes(" {}}"), {kCallEnd, kTurnEnd}})});
-  EXPECT_EQ(Ask(Cat("chat {", chat, " required_tool: 'add' }")).choices(0).tool_calls(0).name(),
-            "add");
-  EXPECT_THAT(LastPrompt(), testing::EndsWith(R"({"name": "add", "arguments":)"));
+TEST_F(GenerationTest, StreamsCallsAndKeepsOneIfAsked) {
+  const auto call =
+      Join({{kCallStart}, Bytes(R"({"name": "add", "arguments": {"a": 1}})"), {kCallEnd}});
+  workers[0]->Play({.reply = Join({call, call, {kTurnEnd}})});
+  for (const int count : {1, 2}) {
+    const v1::Choice choice =
+        Ask(Cat("return_tool_call_pieces: true chat { messages { role: 'user' } ", kTool,
+                " parallel_tool_calls: ", count > 1 ? "true" : "false", "}"))
+            .choices(0);
+    ASSERT_EQ(choice.tool_calls_size(), count);
+    std::vector<v1::ToolCall> joined(count);
+    for (const v1::ToolCallPiece& piece : choice.tool_call_pieces()) {
+      v1::ToolCall& whole = joined.at(piece.index());
+      whole.mutable_id()->append(piece.id());
+      whole.mutable_name()->append(piece.name());
+      whole.mutable_arguments_json()->append(piece.arguments());
+    }
+    EXPECT_EQ(choice.tool_call_pieces_size(), count * std::ssize(std::string(R"({"a":1})")));
+    EXPECT_EQ(joined.back().DebugString(), choice.tool_calls(count - 1).DebugString());
+  }
+}
+
+TEST_F(GenerationTest, SendsAGrammarOnlyIfSomethingIsToBeHeld) {
+  const auto grammar = [&](const std::string& fields) {
+    Ask(Cat("max_tokens: 1 chat { messages { role: 'user' } ", fields, "}"));
+    return LastSent().grammar();
+  };
+  EXPECT_EQ(grammar(kTool), "");
+  EXPECT_THAT(grammar(Cat(kTool, " required_tool: 'add'")), HasSubstr("add"));
+  const std::string strict = R"(tools_json: '{"function": {"name": "add", "strict": true}}')";
+  EXPECT_THAT(grammar(strict), HasSubstr("add"));
+  EXPECT_EQ(grammar(strict + " tool_choice: TOOL_CHOICE_NONE"), "");
+}
+
+TEST_F(GenerationTest, AConstrainedAnswerIsAllThatTheGrammarSaw) {
+  workers[0]->Play({.reply = Join({Bytes(" a"), {kCallStart, kBos}, Bytes("\n"), {kTurnEnd}})});
+  const auto response = Ask(Cat("ignore_eos: true max_tokens: 9 constraint { regex: '[^x]*' } ",
+                                "chat { messages { role: 'user' } ", kTool, "}"));
+  EXPECT_THAT(response.choices(0).text(), testing::StartsWith(" a<tool_call><s>\n"));
+  EXPECT_THAT(LastSent().stop_tokens(), UnorderedElementsAre(kTurnEnd, kEndOfText));
+  EXPECT_EQ(LastSent().min_tokens(), 9);
 }
 
 TEST_F(GenerationTest, ShowsEarlierCallsAndResultsToTheTemplate) {

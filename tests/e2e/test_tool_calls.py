@@ -1,6 +1,5 @@
 """Tool calls and reasoning, from a model that recites them under published chat templates."""
 
-import importlib.metadata
 import json
 
 import openai
@@ -8,9 +7,9 @@ import pytest
 from support.checkpoints import save_reciter
 from support.openai_client import Client
 from support.stubs import TOOL_CALLS, join
+from support.tool_formats import PUBLISHED
 from transformers import AutoTokenizer
 
-TEMPLATES = importlib.metadata.distribution("trl").locate_file("trl/chat_templates")
 ASK = [{"role": "user", "content": "Weather in Zürich?"}]
 TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": {"type": "object"}}}
@@ -36,14 +35,10 @@ SCRIPTS = {
         "paragraphs": "<think>\nOne.\n\nTwo.\n</think>\n\nWear a hat.\n\n\n\n\nOr stay in.\n",
         "all": f"<think>\nBoth.\n</think>\n\nOne moment.\n{hermes(*WEATHER)}\n{hermes(*ADD)}",
         "broken": '<tool_call>\n{"name": oops}\n</tool_call>',
-        "after required": hermes(*ADD).partition('"name": "')[2],
-        "after named": hermes(*ADD).partition('"arguments":')[2],
     },
     "llama3_1": {
         "call": llama3(*WEATHER),
         "broken": '{"answer": "not a call"}',
-        "after required": llama3(*ADD).partition('"name": "')[2],
-        "after named": llama3(*ADD).partition('"parameters":')[2],
     },
 }
 
@@ -52,7 +47,7 @@ class Reciter:
     def __init__(self, launch, folder, template):
         self.scripts = SCRIPTS[template]
         self.cues = save_reciter(
-            folder, self.scripts, (TEMPLATES / f"{template}.jinja").read_text()
+            folder, self.scripts, (PUBLISHED / f"{template}.jinja").read_text()
         )
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
         self.server = launch.serve(folder)
@@ -111,8 +106,8 @@ def test_tool_choice(model):
     def named(name):
         return {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": name}}}
 
-    assert calls(model.say("after required", tools=TOOLS, tool_choice="required")) == [ADD]
-    assert calls(model.say("after named", **named("weather"))) == [("weather", ADD[1])]
+    assert calls(model.say("call", tools=TOOLS, tool_choice="required")) == [WEATHER]
+    assert calls(model.say("call", **named("weather"))) == [WEATHER]
     with pytest.raises(openai.BadRequestError, match="tool_choice"):
         model.say("call", **named("unknown"))
 

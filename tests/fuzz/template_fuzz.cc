@@ -18,7 +18,7 @@ void FuzzTemplate(std::string_view source) {
   if (parsed.ok()) parsed->Render(kVariables, kSteps).IgnoreError();
 }
 
-Reply ParseInPieces(ReplyFormat format, std::string_view text, size_t piece) {
+Reply ParseInPieces(const ReplyFormat& format, std::string_view text, size_t piece) {
   ReplyParser parser(format);
   Reply reply;
   for (size_t at = 0; at < text.size(); at += piece) {
@@ -30,9 +30,11 @@ Reply ParseInPieces(ReplyFormat format, std::string_view text, size_t piece) {
 
 void FuzzReply(std::string_view text) {
   const auto reasoning = static_cast<Reasoning>(text.size() % 3);
-  for (const ToolFormat tools : {ToolFormat::kHermes, ToolFormat::kLlama3}) {
-    const Reply whole = ParseInPieces({tools, reasoning}, text, text.size());
-    LONGLEAF_CHECK(whole == ParseInPieces({tools, reasoning}, text, 1 + text.size() % 7));
+  for (const ToolFormat& calls : ToolFormats()) {
+    const ReplyFormat format{&calls, reasoning};
+    const Reply whole = ParseInPieces(format, text, text.size());
+    LONGLEAF_CHECK(whole == ParseInPieces(format, text, 1 + text.size() % 7));
+    for (const ToolCall& call : whole.tool_calls) LONGLEAF_CHECK(call.arguments.starts_with('{'));
     // With nothing to split off, nothing may be lost.
     LONGLEAF_CHECK(reasoning != Reasoning::kNone || !whole.tool_calls.empty() ||
                    whole.content == text);

@@ -21,15 +21,16 @@ def spell(data):
     return "".join(chr(256 + unprintable.index(b) if b in unprintable else b) for b in data)
 
 
-def write_tokenizer(folder, template=TEMPLATE, pieces=()):
-    """`pieces` are further byte strings, with ids from SIZE on, which encoding never gives."""
+def write_tokenizer(folder, template=TEMPLATE, pieces=(), special=()):
+    """`pieces` are further byte strings, with ids from SIZE on, which encoding never gives.
+    `special` are further special tokens, which follow them."""
     merges = [(spell(first.encode()), spell(second.encode())) for first, second in MERGES]
     names = [spell([byte]) for byte in range(256)] + SPECIAL_TOKENS
     names += [*map("".join, merges), *map(spell, pieces)]
     tokenizer = Tokenizer(models.BPE({name: id for id, name in enumerate(names)}, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.add_special_tokens([*SPECIAL_TOKENS, *special])
     tokenizer.post_processor = processors.TemplateProcessing(
         single="<s> $A", special_tokens=[("<s>", BOS)]
     )

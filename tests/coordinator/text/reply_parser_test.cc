@@ -4,6 +4,8 @@
 
 #include <random>
 
+#include "base/status.h"
+
 namespace longleaf {
 
 void PrintTo(const Reply& reply, std::ostream* out) {
@@ -13,18 +15,34 @@ void PrintTo(const Reply& reply, std::ostream* out) {
 
 namespace {
 
-constexpr ReplyFormat kQwen{ToolFormat::kHermes, Reasoning::kMayOpen};
-constexpr ReplyFormat kThinking{ToolFormat::kHermes, Reasoning::kOpen};
-constexpr ReplyFormat kLlama{ToolFormat::kLlama3};
+ReplyFormat Format(std::string_view name, const std::string& parameters = "null",
+                   Held held = Held::kNothing) {
+  return {.calls = FindToolFormat(name), .tools = {{"f", *ParseJson(parameters)}}, .held = held};
+}
+
+const ReplyFormat kQwen{FindToolFormat("hermes"), Reasoning::kMayOpen};
+const ReplyFormat kThinking{FindToolFormat("hermes"), Reasoning::kOpen};
+const ReplyFormat kLlama = Format("llama3_json");
 
 const std::string kJson = R"({"name": "f", "parameters": {"a": "}\"</tool_call>é"}})";
 const std::string kTagged = "<tool_call>\n" + kJson + "\n</tool_call>";
 const ToolCall kCall{"f", R"({"a":"}\"</tool_call>é"})"};
 
-Reply Parse(ReplyFormat format, std::string_view text) {
+Reply ParseWithPieces(const ReplyFormat& format, std::string_view text) {
   ReplyParser parser(format);
   Reply reply = parser.Feed(text);
   reply.Append(parser.Finish());
+  return reply;
+}
+
+// Checks that each call is its pieces, joined, and leaves out those and the indexes.
+Reply Parse(const ReplyFormat& format, std::string_view text) {
+  Reply reply = ParseWithPieces(format, text);
+  for (ToolCall& call : reply.tool_calls) {
+    EXPECT_EQ(call, reply.call_pieces.at(call.index));
+    call.index = 0;
+  }
+  reply.call_pieces.clear();
   return reply;
 }
 
@@ -37,7 +55,7 @@ TEST(ReplyParser, SplitsOffReasoning) {
 }
 
 TEST(ReplyParser, FollowsTheTemplatesTags) {
-  constexpr ReplyFormat kMiniMax{.reasoning = Reasoning::kMayOpen, .tags = kMiniMaxTags};
+  const ReplyFormat kMiniMax{.reasoning = Reasoning::kMayOpen, .tags = kMiniMaxTags};
   EXPECT_EQ(Parse(kMiniMax, "<mm:think>a</think></mm:think>b"), (Reply{"b", "a</think>"}));
   EXPECT_EQ(Parse(kMiniMax, "</mm:think>b</mm:think>"), Reply{"b</mm:think>"});
   EXPECT_EQ(Parse(kMiniMax, "<think>a</think>"), Reply{"<think>a</think>"});
@@ -70,7 +88,7 @@ TEST(ReplyParser, AMalformedCallIsContent) {
 
 TEST(ReplyParser, ACutCallIsContent) {
   for (const auto& [format, call] : {std::pair(kQwen, kTagged), std::pair(kLlama, kJson)}) {
-    for (size_t size = 0; size < call.size(); ++size) {
+    for (size_t size = 0; size <= call.rfind('}'); ++size) {
       const std::string text = " " + call.substr(0, size);
       EXPECT_EQ(Parse(format, text), Reply{text});
     }
@@ -82,56 +100,140 @@ TEST(ReplyParser, HoldsBackOnlyWhatIsInDoubt) {
   EXPECT_EQ(parser.Feed("<think>a"), (Reply{"", "a"}));
   EXPECT_EQ(parser.Feed("</think>b <to"), Reply{"b"});
   EXPECT_EQ(parser.Feed("p"), Reply{" <top"});
-  EXPECT_EQ(parser.Feed(kTagged), (Reply{"", "", {kCall}}));
-  EXPECT_EQ(ReplyParser({}).Feed(" <think> "), Reply{" <think> "});
+  EXPECT_EQ(parser.Feed(R"(<tool_call>{"name": "f", "arguments": {"a": "b)"),
+            (Reply{.call_pieces = {{"f", R"({"a":"b)"}}}));
+  EXPECT_EQ(parser.Feed("\"}}"), (Reply{"", "", {{"f", R"({"a":"b"})"}}, {{"", "\"}"}}}));
+  EXPECT_EQ(ReplyParser(ReplyFormat()).Feed(" <think> "), Reply{" <think> "});
 }
 
-TEST(ReplyParser, AForcedPrefixLeadsToACall) {
-  for (const ReplyFormat format : {kQwen, kThinking, kLlama}) {
-    const std::string end = format.tools == ToolFormat::kHermes ? " {}}\n</tool_call>" : " {}}";
-    EXPECT_EQ(Parse(format, *ForcedCallPrefix(format, "a\"b") + end),
-              (Reply{"", "", {{"a\"b", "{}"}}}));
-    EXPECT_EQ(Parse(format, *ForcedCallPrefix(format) + "g\", \"arguments\":" + end),
-              (Reply{"", "", {{"g", "{}"}}}));
+TEST(ReplyParser, TakesEachFamilysVariations) {
+  const ToolCall call{"f", R"({"a":[1]})"};
+  const std::pair<const char*, const char*> cases[] = {
+      {"granite",
+       R"(<|tool_call|>[{"arguments": {"a": [1]}, "name": "f"}, {"name":"f","arguments":{"a":[1]}}])"},
+      {"granite",
+       "\n[\n {\"name\": \"f\", \"arguments\": {\"a\": [1]}}, {\"name\": \"f\", \"parameters\": "
+       "{\"a\": [1]}}\n]\n"},
+      {"mistral_json",
+       R"([TOOL_CALLS] [{"name": "f", "arguments": {"a": [1]}, "id": "x"}, {"name": "f", "arguments": {"a": [1]}})"},
+      {"mistral",
+       R"([TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"a": [1]}[TOOL_CALLS] f[ARGS] {"a": [1]})"}};
+  for (const auto& [name, text] : cases) {
+    EXPECT_EQ(Parse(Format(name), text), (Reply{"", "", {call, call}})) << text;
   }
-  EXPECT_FALSE(ForcedCallPrefix({}).ok());
+  for (const std::string text : {"[a](b)", "[1, 2]", "[]", R"([{"name": "Ada"}])"}) {
+    EXPECT_EQ(Parse(Format("granite"), text), Reply{text});
+  }
 }
 
+std::string QwenValue(const std::string& schema, const std::string& text,
+                      Held held = Held::kNothing) {
+  const Reply reply = Parse(
+      Format("qwen3_coder",
+             Cat(R"({"$defs": {"n": {"type": "integer"}}, "properties": {"a": )", schema, "}}"),
+             held),
+      Cat("<tool_call>\n<function=f>\n<parameter=a>", text,
+          "</parameter>\n<parameter=a>again</parameter></function>\n</tool_call>"));
+  const std::string& arguments = reply.tool_calls.at(0).arguments;
+  return arguments.substr(5, arguments.size() - 6);
+}
+
+TEST(ReplyParser, TheSchemaGivesXmlItsTypes) {
+  const std::string string = R"({"type": "string"})";
+  EXPECT_EQ(QwenValue(string, "\n007\n"), R"("007")");
+  EXPECT_EQ(QwenValue(string, "\n\n  a\"<b>\n\n"), R"("\n  a\"<b>\n")");
+  EXPECT_EQ(QwenValue(string, "\n"), R"("")");
+  EXPECT_EQ(QwenValue(R"({"$ref": "#/$defs/n"})", "\n7\n"), "7");
+  EXPECT_EQ(QwenValue(R"({"$ref": "#/$defs/n"})", "\nseven\n"), R"("seven")");
+  EXPECT_EQ(QwenValue(R"({"$ref": "#/properties/a"})", "\nTrue\n"), "true");
+  EXPECT_EQ(QwenValue(R"({"type": ["string", "null"]})", "\nNone\n"), "null");
+  EXPECT_EQ(QwenValue(R"({"type": ["string", "null"]})", "\n7\n"), R"("7")");
+  EXPECT_EQ(QwenValue(R"({"enum": ["1", 2]})", " 1\t"), R"("1")");
+  EXPECT_EQ(QwenValue(R"({"type": "array"})", "\n[\"</parameter>\"]\n"), R"(["</parameter>"])");
+  const std::string pair = R"({"type": "string", "minLength": 2, "maxLength": 2})";
+  EXPECT_EQ(QwenValue(pair, "\tab ", Held::kAll), R"("ab")");
+  EXPECT_EQ(QwenValue(pair, "\né", Held::kAll), R"("\né")");
+}
+
+TEST(ReplyParser, StreamsAnXmlString) {
+  const ReplyFormat format = Format("qwen3_coder", R"({"properties": {"a": {"type": "string"}}})");
+  ReplyParser parser(format);
+  EXPECT_EQ(parser.Feed("<tool_call>\n<function=f>\n<parameter=a>\nb\n</par"),
+            (Reply{.call_pieces = {{"f", R"({"a":"b)"}}}));
+  EXPECT_EQ(parser.Feed("t"), (Reply{.call_pieces = {{"", R"(\n</part)"}}}));
+}
+
+TEST(ReplyParser, NothingInAConstrainedAnswerIsAMarker) {
+  ReplyFormat format = Format("hermes", "null", Held::kAll);
+  format.reasoning = Reasoning::kMayOpen;
+  for (const std::string& answer : {" " + kTagged + " ", std::string(" <think>a</think>\n")}) {
+    EXPECT_EQ(Parse(format, answer), Reply{answer});
+    EXPECT_EQ(Parse(format, "<think>a</think>\n\n" + answer), (Reply{answer, "a"}));
+  }
+  const ReplyFormat bare = Format("llama3_json", "null", Held::kAll);
+  const std::string person = R"({"name": "Ada", "parameters": {}})";
+  EXPECT_EQ(Parse(bare, person), Reply{person});
+  EXPECT_EQ(Parse(bare, kJson), (Reply{"", "", {kCall}}));
+}
+
+// Also: no text is lost unless there is a call, and a call's arguments are an object.
 TEST(ReplyParser, AnyCuttingGivesTheSameReply) {
-  const std::vector<std::string> words = {"<think>",
-                                          "</think>",
-                                          "<tool_call>",
-                                          "</tool_call>",
-                                          "<|python_tag|>",
-                                          "<",
-                                          "{",
-                                          "}",
-                                          "\"",
-                                          "\\",
-                                          " ",
-                                          "\n",
-                                          ";",
-                                          "é",
-                                          kJson,
-                                          kTagged};
   std::mt19937 random(1);
-  size_t calls = 0;
-  for (int round = 0; round < 3000; ++round) {
-    const ReplyFormat format{static_cast<ToolFormat>(random() % 3),
-                             static_cast<Reasoning>(random() % 3)};
-    std::string text;
-    for (size_t count = random() % 10; count > 0; --count) text += words[random() % words.size()];
-    ReplyParser parser(format);
-    Reply reply;
-    for (size_t at = 0, size = 0; at < text.size(); at += size) {
-      size = random() % 8;
-      reply.Append(parser.Feed(text.substr(at, size)));
+  for (const ToolFormat& calls : ToolFormats()) {
+    const std::string ns = "]<]minimax[>[";
+    const std::string head = Cat(calls.marker, calls.open, calls.CallHead("f"));
+    const std::string tail = Cat(calls.call_close, calls.close);
+    const std::string arguments = calls.arguments == ArgumentSyntax::kJson ? "{}" : "";
+    const std::vector<std::string> words = {"<think>",
+                                            "</think>",
+                                            "<",
+                                            "{",
+                                            "}",
+                                            "[",
+                                            "\"",
+                                            "\\",
+                                            " ",
+                                            "\n",
+                                            ";",
+                                            "é",
+                                            "1",
+                                            kJson,
+                                            std::string(calls.marker),
+                                            head,
+                                            head,
+                                            tail,
+                                            tail,
+                                            head + arguments + tail,
+                                            "<parameter=a>",
+                                            "</parameter>",
+                                            ns + "<a>",
+                                            ns + "<item>",
+                                            ns + "</a>"};
+    size_t found = 0;
+    for (int round = 0; round < 1000; ++round) {
+      ReplyFormat format =
+          Format(calls.name, round % 2 ? "null" : R"({"properties": {"a": {"type": "string"}}})");
+      format.reasoning = static_cast<Reasoning>(random() % 3);
+      std::string text;
+      for (size_t count = random() % 12; count > 0; --count) text += words[random() % words.size()];
+      ReplyParser parser(format);
+      Reply reply;
+      for (size_t at = 0, size = 0; at < text.size(); at += size) {
+        size = random() % 8;
+        reply.Append(parser.Feed(text.substr(at, size)));
+      }
+      reply.Append(parser.Finish());
+      ASSERT_EQ(reply, ParseWithPieces(format, text)) << text;
+      if (format.reasoning == Reasoning::kNone && reply.tool_calls.empty()) {
+        ASSERT_EQ(reply.content, text);
+      }
+      for (const ToolCall& call : reply.tool_calls) {
+        ASSERT_TRUE(ParseJson(call.arguments).value_or(Json()).is_object()) << text;
+      }
+      found += reply.tool_calls.size();
     }
-    reply.Append(parser.Finish());
-    ASSERT_EQ(reply, Parse(format, text)) << text;
-    calls += reply.tool_calls.size();
+    EXPECT_GT(found, 50u) << calls.name;
   }
-  EXPECT_GT(calls, 100u);
 }
 
 }  // namespace

@@ -6,9 +6,18 @@
 #include "base/status.h"
 #include "coordinator/text/chat_template.h"
 #include "coordinator/text/jinja/template.h"
+#include "coordinator/text/reply_parser.h"
 
 namespace longleaf {
 namespace {
+
+Json ToJson(const std::vector<ToolCall>& calls) {
+  Json json = Json::array();
+  for (const ToolCall& call : calls) {
+    json.push_back({{"name", call.name}, {"arguments", call.arguments}});
+  }
+  return json;
+}
 
 absl::StatusOr<Json> Answer(std::string_view line) {
   ASSIGN_OR_RETURN(Json request, ParseJson(line));
@@ -18,22 +27,27 @@ absl::StatusOr<Json> Answer(std::string_view line) {
     ASSIGN_OR_RETURN(const std::string text, parsed.Render(request["variables"]));
     return Json{{"text", text}};
   }
-  ASSIGN_OR_RETURN(const auto loaded, ChatTemplate::Load(request["folder"].get<std::string>()));
-  const Chat chat{request.value("messages", Json()), request.value("tools", Json()),
-                  request.value("kwargs", Json()), request.value("add_generation_prompt", true),
-                  request.value("continue_final_message", false)};
+  ASSIGN_OR_RETURN(const auto loaded, ChatTemplate::Load(request["folder"].get<std::string>(),
+                                                         {request.value("file", "")}));
+  Chat chat{request.value("messages", Json()), request.value("tools", Json()),
+            request.value("kwargs", Json()), request.value("add_generation_prompt", true),
+            request.value("continue_final_message", false)};
+  chat.must_show_all = request.value("must_show_all", false);
+  chat.reasoning_effort = request.value("reasoning_effort", "");
   ASSIGN_OR_RETURN(const std::string text, loaded.Render(chat));
 
-  // Also reads the request's `reply` as the model's answer to this prompt.
-  ReplyParser parser(loaded.FormatOfReply(text, !chat.tools.is_null()));
-  Reply reply = parser.Feed(request.value("reply", ""));
+  // Also reads the request's `reply`, a text or a list of pieces, as the answer to this prompt.
+  const ReplyFormat format = loaded.FormatOfReply(text, DescribeTools(chat.tools));
+  ReplyParser parser(format);
+  Reply reply;
+  for (const Json& piece : request["reply"]) reply.Append(parser.Feed(piece.get<std::string>()));
   reply.Append(parser.Finish());
-  Json calls = Json::array();
-  for (const ToolCall& call : reply.tool_calls) {
-    calls.push_back({{"name", call.name}, {"arguments", call.arguments}});
-  }
-  return Json{
-      {"text", text}, {"content", reply.content}, {"reasoning", reply.reasoning}, {"calls", calls}};
+  return Json{{"text", text},
+              {"tool_format", loaded.tool_format() ? loaded.tool_format()->name : ""},
+              {"content", reply.content},
+              {"reasoning", reply.reasoning},
+              {"calls", ToJson(reply.tool_calls)},
+              {"pieces", ToJson(reply.call_pieces)}};
 }
 
 }  // namespace

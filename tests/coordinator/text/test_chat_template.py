@@ -1,24 +1,26 @@
 """Our templates, judged by transformers' rendering of the same ones."""
 
-import copy
-import importlib.metadata
+import functools
+import itertools
 import json
 import os
 import random
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
 from jinja_cases import EXPRESSIONS, STATEMENTS, VARIABLES, random_expression, random_layout
+from support import tool_formats
+from support.tool_formats import OWN, PUBLISHED, function, random_object, template_file
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 HERE = Path(__file__).resolve().parent
 BUILD = Path(os.environ.get("LONGLEAF_BUILD", HERE.parents[2] / "build"))
-PUBLISHED = Path(importlib.metadata.distribution("trl").locate_file("trl/chat_templates"))
 FAMILIES = ("smollm2", "llama3", "mistral", "qwen")
-TEMPLATES = [HERE / "mistral_like.jinja"] + [
+TEMPLATES = sorted(OWN.glob("*.jinja")) + [
     path for family in FAMILIES for path in sorted(PUBLISHED.glob(f"{family}*.jinja"))
 ]
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -223,22 +225,105 @@ def test_errors_name_the_cause(probe, tmp_path, files, chat, error):
     assert error in probe(folder=save(tmp_path, files), **{"messages": [USER], **chat})["error"]
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "llama3_2"])
-def test_a_call_as_the_template_writes_it_makes_the_round_trip(probe, judge, tmp_path, name):
-    path = PUBLISHED / f"{name}.jinja"
-    folder = save_template(tmp_path, path)
-    answer = say("assistant", "", tool_calls=[copy.deepcopy(WEATHER)], reasoning_content="Hm.")
-    options = {"tools": TOOLS, "add_generation_prompt": False}
-    whole = their_text(judge, [USER, answer], chat_template=path.read_text(), **options)
-    prompt = probe(folder=folder, messages=[USER], tools=TOOLS)["text"]
-    reply = whole[len(prompt) : whole.rindex("<|")]
+def source_of(file):
+    text = file.read_text()
+    return json.loads(text)["chat_template"] if file.suffix == ".json" else text
 
-    parsed = probe(folder=folder, messages=[USER], tools=TOOLS, reply=reply)
-    assert (parsed["content"], parsed["reasoning"]) == ("", "Hm." if name == "qwen3" else "")
-    # The arguments are now JSON text, as a client sends them back.
-    [answer["tool_calls"][0]["function"]] = parsed["calls"]
-    assert probe(folder=folder, messages=[USER, answer], **options)["text"] == whole
-    assert probe(folder=folder, messages=[USER], reply=reply)["calls"] == []
+
+@pytest.mark.parametrize("name", ["granite", "smollm3", "smollm2"])
+def test_a_template_given_as_a_file(probe, judge, tmp_path, name):
+    file = template_file(name)
+    folder = save(tmp_path, {"tokenizer_config.json": CONFIG | TOKENS})
+    compare_chats(functools.partial(probe, file=file), folder, judge, chat_template=source_of(file))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "outcome"),
+    [
+        ("my template.txt", "a\r\n{{ 1 }}\r\n".encode("utf-16"), "a\n1"),
+        ("t.jinja", "{{ 1 }}".encode("utf-8-sig"), "1"),
+        ("t.json", json.dumps({"chat_template": NAMED}).encode("utf-8-sig"), "|||True"),
+        ("t.jinja", json.dumps('{{ "a" }}\nb').encode(), "a\nb"),
+        ("t.json", b'{"chat_template": "a",}', "t.json: invalid JSON"),
+        ("t.json", b'{"model_type": "llama"}', "t.json is JSON, but has no chat_template"),
+        ("t.jinja", b"\n", "t.jinja is empty"),
+        ("t.jinja", b"\n{% if %}", "t.jinja: chat template, line 2"),
+    ],
+)
+def test_a_template_as_people_save_it(probe, tmp_path, name, content, outcome):
+    (tmp_path / name).write_bytes(content)
+    answer = probe(folder=tmp_path, file=tmp_path / name, messages=[USER])
+    assert answer.get("text") == outcome or outcome in answer["error"]
+
+
+def cut_anywhere(rng, text):
+    cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(0, len(text))))
+    return [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]
+
+
+@pytest.mark.parametrize("name", tool_formats.TEMPLATES)
+def test_calls_as_the_template_writes_them_make_the_round_trip(probe, judge, tmp_path, name):
+    file, expected_format = template_file(name), tool_formats.TEMPLATES[name][1]
+    folder = save(tmp_path, {"tokenizer_config.json": TOKENS})
+    ask = functools.partial(probe, folder=folder, file=file, must_show_all=True)
+    rng = random.Random(name)
+    for _ in range(60):
+        drawn = {f"tool_{i}": random_object(rng) for i in range(3)}
+        tools = [function(tool, schema) for tool, (schema, _) in drawn.items()]
+        names = rng.choices(list(drawn), k=1 if name == "llama3.1" else rng.randint(1, 3))
+        calls = [call(tool) for tool in names]
+        for made in calls:
+            made["function"]["arguments"] = drawn[made["function"]["name"]][1]
+        answer = say("assistant", "", tool_calls=calls)
+        options = {"tools": tools, "add_generation_prompt": False}
+        whole = ask(messages=[USER, answer], **options)["text"]
+        if "tool_calls" in source_of(file):  # Otherwise transformers leaves the calls out.
+            assert whole == their_text(
+                judge, [USER, answer], chat_template=source_of(file), **options
+            )
+        prompt = ask(messages=[USER], tools=tools)["text"]
+        assert whole.startswith(prompt)
+        reply = re.sub(r"(<\|\w+\|>|</s>|\[e~\[)\s*\Z", "", whole.removeprefix(prompt))
+
+        parsed = ask(messages=[USER], tools=tools, reply=cut_anywhere(rng, reply))
+        assert (parsed["tool_format"], parsed["content"]) == (expected_format, ""), reply
+        found = [(made["name"], json.loads(made["arguments"])) for made in parsed["calls"]]
+        assert repr(found) == repr([(tool, drawn[tool][1]) for tool in names]), reply
+        assert parsed["pieces"] == parsed["calls"]
+        # The arguments are now JSON text, as a client sends them back.
+        for made, again in zip(calls, parsed["calls"], strict=True):
+            made["function"] = again
+        assert ask(messages=[USER, answer], **options)["text"] == whole
+        assert ask(messages=[USER], reply=reply)["calls"] == []
+
+
+def test_calls_are_written_for_granite_as_it_writes_them(probe, tmp_path):
+    messages = [USER, say("assistant", None, tool_calls=[call("add", a=1), call("add")]), RESULT]
+    answer = probe(
+        folder=tmp_path, file=template_file("granite"), messages=messages, must_show_all=True
+    )
+    calls = '[{"name": "add", "arguments": {"a": 1}}, {"name": "add", "arguments": {}}]'
+    assert f"assistant<|end_of_role|><|tool_call|>{calls}<|end_of_text|>" in answer["text"]
+
+
+@pytest.mark.parametrize("given", ["call_" + "x" * 40, "toolu_01A", "", "é" * 9, "a1b2c3d4e"])
+def test_any_id_suits_mistrals_template(probe, tmp_path, given):
+    calls = [WEATHER | {"id": given}, WEATHER | {"id": given + "2"}]
+    messages = [USER, say("assistant", "", tool_calls=calls), RESULT | {"tool_call_id": given}]
+    folder = save_template(tmp_path, OWN / "mistral_like.jinja")
+    text = probe(folder=folder, messages=messages, must_show_all=True)["text"]
+    first, second, result = re.findall(r'(?:"id": "|<result )([a-zA-Z0-9]{9})[">]', text)
+    assert first == result != second
+    assert (first == given) == (given == "a1b2c3d4e")
+
+
+def test_no_effort_is_no_error_where_reasoning_cannot_be_turned_off(probe, tmp_path):
+    ask = functools.partial(
+        probe, folder=save_template(tmp_path, PUBLISHED / "mistral_large_4.jinja")
+    )
+    assert '"reasoning_effort": "low"' in ask(messages=[USER], reasoning_effort="low")["text"]
+    assert ask(messages=[USER], reasoning_effort="none") == ask(messages=[USER])
+    assert "must be one of" in ask(messages=[USER], reasoning_effort="odd")["error"]
 
 
 @pytest.mark.parametrize(
@@ -256,24 +341,17 @@ def test_only_the_template_opens_reasoning(probe, tmp_path, name, kwargs, reply,
     assert (parsed["content"], parsed["reasoning"]) == ("b", reasoning)
 
 
-# MiniMax M3's markers. The caller may open the reasoning, close it, or leave that to the model.
-MINIMAX_LIKE = (
-    "{% for m in messages %}]~b]{{ m.role }} {{ m.content }}[e~[{% endfor %}]~b]ai "
-    "{{ {'on': '<mm:think>', 'off': '</mm:think>'}.get(mode, '') }}"
-)
-
-
 @pytest.mark.parametrize(
-    ("mode", "reply", "reasoning"),
+    ("effort", "reply", "reasoning"),
     [
-        ("on", "a</mm:think>b", "a"),
-        ("off", "b", ""),
-        ("either", "<mm:think>a</mm:think>b", "a"),
-        ("either", "</mm:think>b", ""),
+        ("high", "a</mm:think>b", "a"),
+        ("none", "b", ""),
+        ("", "<mm:think>a</mm:think>b", "a"),
+        ("", "</mm:think>b", ""),
     ],
 )
-def test_minimax_reasons_between_its_own_tags(probe, tmp_path, mode, reply, reasoning):
-    folder = save(tmp_path, {"chat_template.jinja": MINIMAX_LIKE})
+def test_minimax_reasons_between_its_own_tags(probe, tmp_path, effort, reply, reasoning):
+    folder = save_template(tmp_path, OWN / "minimax_like.jinja")
     messages = [say("user", "<think> or <mm:think>?")]
-    parsed = probe(folder=folder, messages=messages, kwargs={"mode": mode}, reply=reply)
+    parsed = probe(folder=folder, messages=messages, reasoning_effort=effort, reply=reply)
     assert (parsed["content"], parsed["reasoning"]) == ("b", reasoning)
