@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from bench import (
+    block_selectors,
     dense,
     drafts,
     host,
@@ -33,7 +34,9 @@ SUITES = {
     "million": long_contexts.run_million,
     "host": host.run,
     "restore": long_contexts.run_restore,
+    "skim": long_contexts.run_skim,
     "quality": quality.run,
+    "selectors": block_selectors.run,
     "suffix": drafts.run_suffix,
     "draft-model": drafts.run_model,
     "plot": plot.run,
@@ -52,10 +55,12 @@ parser.add_argument(
     "--length",
     type=int,
     choices=[K << shift for shift in range(2, 8)],
-    help="tokens of context for `dense`, `quote`, `int8` and `sparse`, in place of their own",
+    help="tokens of context for `dense`, `quote`, `int8`, `sparse` and `quality`, in place of "
+    "their own",
 )
-parser.add_argument("--method", help="the one method for `quality` to try, such as sketch")
-parser.add_argument("--plot", type=Path, help="where `quality` and `plot` write their plots")
+parser.add_argument("--documents", type=int, help="that `quality` reads at each length")
+parser.add_argument("--method", help="the one method for `selectors` to try, such as sketch")
+parser.add_argument("--plot", type=Path, help="where `selectors` and `plot` write their plots")
 options = parser.parse_args()
 if min(options.threads, options.rounds) < 1:
     parser.error("--threads and --rounds must be at least 1")

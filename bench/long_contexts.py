@@ -44,6 +44,7 @@ def run(model: Model, options: Namespace) -> None:
     figures = Figures("long", model.name)
     text = model.text(128 * K + 512, 0)
     flags = {"threads": options.threads, "attention": "retrieval", "max_context": 129 * K}
+    flags["attention_modes"] = "retrieval"  # No room is kept for skimming's window.
     with Server(model.folder, **flags) as server:
         cold = 0.0
         for length in (8 * K, 32 * K, 128 * K):
@@ -67,6 +68,33 @@ def run(model: Model, options: Namespace) -> None:
     figures.compare("decoding at 32k")
     short, long = (figures.rate(f"decoding at {n}k") for n in (8, 128))
     figures.add("decoding at 128k, share of that at 8k", long / short)
+    figures.print()
+
+
+def run_skim(model: Model, options: Namespace) -> None:
+    """One document is skimmed to 32k and on to 128k, and is asked questions at each length."""
+    figures = Figures("skim", model.name)
+    text = model.text(128 * K, 0)
+    flags = {"threads": options.threads, "attention": "skim", "max_context": 129 * K}
+    with Server(model.folder, **flags) as server:
+        seconds = {0: 0.0}
+        for before, length in ((0, 32 * K), (32 * K, 128 * K)):
+            at = f"at {length // K}k"
+            fetched = server.metric("kv_fetch_misses_total")
+            start = time.perf_counter()
+            server.read(text[:length])
+            seconds[length] = seconds[before] + time.perf_counter() - start
+            figures.add(f"reading {at}, seconds", seconds[length])
+            figures.add(f"slices fetched {at}", server.metric("kv_fetch_misses_total") - fetched)
+            for turn in range(options.rounds):
+                # Questions of one length would share their tails.
+                question = model.encode(
+                    "\n\nIn short, what is this" + " very" * turn + " text about?"
+                )
+                answer = server.complete(text[:length] + question, 1)
+                figures.add(f"first token of a question {at}, seconds", answer.first_token_seconds)
+            figures.print()
+    figures.add("reading 128k, in times 32k", seconds[128 * K] / seconds[32 * K])
     figures.print()
 
 

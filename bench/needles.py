@@ -4,8 +4,10 @@ import random
 from dataclasses import dataclass
 
 from bench.inputs import Model
+from bench.server import Server
 
 TASKS = ("pass-key", "many-key", "key-value", "latest-fact")
+FIRST_SEED = 100  # The defaults were tuned on seeds below this.
 
 # Each pass key is the only fact of its kind, while the many keys all look alike.
 _SECRETS = ["pass key", "door code", "ticket number", "locker combination", "phone extension"]
@@ -24,6 +26,9 @@ class Question:
     prompt: list[int]  # Follows the document.
     answer: str
     depth: float  # Of the fact, from 0 at the start to 1 at the end.
+
+
+Marks = list[tuple[Question, bool]]  # Whether each was answered rightly.
 
 
 @dataclass
@@ -81,5 +86,17 @@ def make_document(model: Model, length: int, seed: int) -> Document:
     return Document([token for _, piece in sorted(pieces) for token in piece], questions)
 
 
-def is_right(question: Question, text: str) -> bool:
-    return text.strip().startswith(question.answer)
+def ask_about_document(server: Server, model: Model, length: int, seed: int) -> Marks:
+    document = make_document(model, length, seed)
+    prompts = [document.tokens + question.prompt for question in document.questions]
+    answers = server.complete_all(prompts, ANSWER_TOKENS)
+    return [
+        (question, answer.text.strip().startswith(question.answer))
+        for question, answer in zip(document.questions, answers, strict=True)
+    ]
+
+
+def tally(marks: Marks) -> str:
+    scores = {task: [ok for question, ok in marks if question.task == task] for task in TASKS}
+    scores["all"] = [ok for _, ok in marks]
+    return ", ".join(f"{task} {sum(oks)}/{len(oks)}" for task, oks in scores.items())

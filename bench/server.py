@@ -77,6 +77,10 @@ class Server:
     def complete(self, prompt: Sequence[int], max_tokens: int, **fields: object) -> Completion:
         return self.complete_all([prompt], max_tokens, **fields)[0]
 
+    def read(self, prompt: Sequence[int]) -> None:
+        """Only fills the prefix cache."""
+        self._fetch("/v1/completions", prompt=list(prompt), max_tokens=0)
+
     def perplexity(self, prompt: Sequence[int], start: int = 1) -> float:
         """Of the tokens from `start` on."""
         body = self._fetch(

@@ -33,6 +33,7 @@ struct ContextArguments {
   std::string new_text;
   std::optional<int> expected_length;
   std::optional<absl::Duration> ttl;
+  std::optional<v1::Attention> attention;
   bool as_text = false;
   bool json = false;
 };
@@ -87,6 +88,9 @@ Request Named(const ContextArguments& arguments) {
   request.set_name(arguments.name);
   if constexpr (requires { request.expected_length(); }) {
     if (arguments.expected_length) request.set_expected_length(*arguments.expected_length);
+  }
+  if constexpr (requires { request.attention(); }) {
+    if (arguments.attention) request.set_attention(*arguments.attention);
   }
   if constexpr (requires { request.ttl_seconds(); }) {
     if (arguments.ttl) {
@@ -237,6 +241,12 @@ Command ContextCommand() {
                     "Fail unless the context has this many tokens"};
   const Flag ttl{"ttl", Duration(arguments->ttl),
                  "Expire this long after the last use, such as 2h; 0 is never [the server's]"};
+  const Flag attention{
+      "attention",
+      OneOf<v1::Attention>(arguments->attention, {{"dense", v1::ATTENTION_DENSE},
+                                                  {"retrieval", v1::ATTENTION_RETRIEVAL},
+                                                  {"skim", v1::ATTENTION_SKIM}}),
+      "How it is read, now and by the requests that use it [the server's]"};
   const Flag json{"json", Switch(arguments->json), "Print JSON"};
 
   const auto subcommand = [&](std::string word, std::string summary, auto action,
@@ -267,7 +277,8 @@ Command ContextCommand() {
   longleaf context generate report --prompt "Who wrote it?"
   longleaf context export report report.kv)",
       .subcommands = {
-          subcommand("create", "Make a context and read its text", Create, {name, ttl, json}, true),
+          subcommand("create", "Make a context and read its text", Create,
+                     {name, attention, ttl, json}, true),
           subcommand("append", "Add text to its end", Append, {name, expect, json}, true),
           GenerateFromContextCommand(),
           subcommand("fork", "Copy it, sharing its memory", Fork,

@@ -4,6 +4,7 @@
 #include "cli/values.h"
 #include "coordinator/text/tool_format.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "worker/rank/attention_setup.h"
 
 namespace longleaf::cli {
 namespace {
@@ -96,7 +97,8 @@ std::vector<Flag> CapacityFlags(WorkerOptions& worker) {
   return {
       {"max-context", Integer(worker.max_context, 1),
        "The longest sequence, in tokens [the model's]"},
-      {"step-tokens", Integer(worker.step_tokens, 1), "Rows in one step [chosen for the device]"},
+      {"step-tokens", Integer(worker.step_tokens, 1),
+       "Rows in one step [chosen for the device, and then by how long steps take]"},
       {"max-running", Integer(worker.max_running, 1), "Sequences that a group runs at once"},
       {"max-queue", Integer(worker.max_queue, 0), "Sequences that wait before more are refused"},
       {"device-kv", Size(worker.device_kv),
@@ -106,11 +108,37 @@ std::vector<Flag> CapacityFlags(WorkerOptions& worker) {
   };
 }
 
+Value Mode(AttentionMode& mode) {
+  std::vector<std::pair<std::string, AttentionMode>> names;
+  for (const auto each : {AttentionMode::kDense, AttentionMode::kRetrieval, AttentionMode::kSkim}) {
+    names.emplace_back(NameOf(each), each);
+  }
+  return OneOf(mode, names);
+}
+
+Value Modes(std::vector<AttentionMode>& modes) {
+  const auto add = [&modes](std::string_view text) {
+    std::vector<std::string> names;
+    RETURN_IF_ERROR(List(names, "", true).set(text));
+    for (const std::string& name : names) RETURN_IF_ERROR(Mode(modes.emplace_back()).set(name));
+    return absl::OkStatus();
+  };
+  return {.type = "A,B", .set = add, .arity = Value::Arity::kMany};
+}
+
 std::vector<Flag> AttentionFlags(AttentionOptions& attention) {
   return {
-      {"attention", OneOf<bool>(attention.retrieval, {{"dense", false}, {"retrieval", true}}),
-       "dense is the model's own. retrieval reads sinks, a window and the best blocks, and keeps "
-       "old blocks in host memory; the flags below default to values that suit the model"},
+      {"attention", Mode(attention.mode),
+       "For a request that names none. dense is the model's own. retrieval reads sinks, a window "
+       "and the best blocks, and keeps old blocks in host memory. skim reads a prompt's body with "
+       "sinks and a wide window, and retrieves for the rest. The flags below default to values "
+       "that suit the model"},
+      {"attention-modes", Modes(attention.modes),
+       "Those that requests may name [--attention; retrieval and skim allow each other]"},
+      {"skim-window", Integer(attention.skim_window, 1),
+       "Recent tokens that skimming reads [half the trained length, at most 32768]"},
+      {"skim-tail", Integer(attention.skim_tail, 1),
+       "A skimmed prompt's last tokens, which retrieve and must hold the question [256]"},
       {"block", Integer(attention.block, 16), "Tokens in a block and in a page; a multiple of 16"},
       {"sinks", Integer(attention.sinks, 0), "First tokens that are always read"},
       {"window", Integer(attention.window, 1), "Recent tokens that are always read"},

@@ -1,15 +1,20 @@
 // Sizes a deployment from a model's config, with the arithmetic that a worker uses at start-up.
 #include <iostream>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
 #include "base/json.h"
 #include "cli/commands.h"
 #include "cli/hub.h"
 #include "cli/node_options.h"
 #include "cli/terminal.h"
 #include "cli/values.h"
+#include "kernels/cpu/cpu_backend.h"
 #include "kernels/cpu/machine.h"
 #include "worker/kv/page_store.h"
+#include "worker/rank/attention_setup.h"
 #include "worker/rank/footprint.h"
+#include "worker/rank/read_time.h"
 
 namespace longleaf::cli {
 namespace {
@@ -17,6 +22,10 @@ namespace {
 constexpr int64_t kGpuOverhead = int64_t{2} << 30;
 constexpr int64_t kCpuOverhead = int64_t{256} << 20;
 constexpr int kShortestLength = 1024;
+// An H100, and one core with AVX2.
+constexpr double kGpuTflops = 600;
+constexpr double kCoreTflops = 0.045;
+constexpr double kBusBytes = 45e9;
 
 struct PlanOptions {
   NodeOptions node{Role::kPrivate};
@@ -24,9 +33,18 @@ struct PlanOptions {
   std::optional<int64_t> host_memory;
   std::optional<int64_t> overhead;
   std::optional<int> length;
+  std::optional<double> tflops;
   bool json = false;
 
   bool on_gpu() const { return card_memory.has_value(); }
+};
+
+// Sequences of one length.
+struct Fit {
+  int length = 0;
+  int count = 0;  // At once, in the default mode.
+  // To read one, in each of the setup's modes that can.
+  std::vector<std::optional<double>> seconds;
 };
 
 struct Sizing {
@@ -37,7 +55,8 @@ struct Sizing {
   KvBudget group;
   int max_context = 0;
   int longest = 0;
-  std::vector<std::pair<int, int>> sequences;  // A length, and how many of it fit at once.
+  std::vector<AttentionMode> modes;
+  std::vector<Fit> sequences;
 };
 
 absl::Status CheckDevice(const PlanOptions& options) {
@@ -48,6 +67,7 @@ absl::Status CheckDevice(const PlanOptions& options) {
   if (options.on_gpu() && (worker.device == Device::kCpu || worker.type == DType::kF32)) {
     return InvalidArgument("--card-memory plans for GPUs; leave out --device cpu and --dtype f32");
   }
+  if (options.tflops && *options.tflops <= 0) return InvalidArgument("--tflops must be above 0");
   return absl::OkStatus();
 }
 
@@ -75,15 +95,34 @@ absl::StatusOr<KvBudget> FitBudget(const PlanOptions& options, const Setup& setu
 }
 
 // As the scheduler admits them: the last reads its prompt while the others decode.
-int CountSequences(const PageStore& store, int length, int step_tokens, int max_running) {
-  const PageTable empty{.hashes = HashChain("", store.page_tokens())};
+int CountSequences(const Setup& setup, const MemoryPlan& memory, int length) {
+  const PageStore store(memory.pools, memory.page_ids, /*caches_prefixes=*/false);
+  const PageTable empty{.hashes = HashChain("", store.page_tokens(), {{setup.modes.front()}})};
   Claims claims;
-  store.Claim(empty, 0, length, step_tokens, claims);
+  store.Claim(empty, 0, length, setup.step_tokens, claims);
   int count = 0;
-  for (; count < max_running && store.HasRoom(claims); ++count) {
+  for (; count < memory.max_running && store.HasRoom(claims); ++count) {
     store.Claim(empty, 0, length, 1, claims);
   }
   return count;
+}
+
+int Longest(const Setup& setup, const MemoryPlan& memory, AttentionMode mode) {
+  return std::min(setup.ContextFor(mode), LongestSequence(memory.pools, memory.page_ids, {mode}));
+}
+
+Fit FitLength(const PlanOptions& options, const Setup& setup, const MemoryPlan& memory,
+              int length) {
+  const int threads = options.node.threads.value_or(std::max(1, AvailableCores() / setup.ranks));
+  const double tflops = options.tflops.value_or(setup.on_gpu ? kGpuTflops : kCoreTflops * threads);
+  Fit fit{length};
+  for (const AttentionMode mode : setup.modes) {
+    std::optional<double>& seconds = fit.seconds.emplace_back();
+    if (length > Longest(setup, memory, mode)) continue;
+    seconds = SecondsToRead(setup, memory, mode, length, {tflops * 1e12, kBusBytes});
+  }
+  if (fit.seconds.front()) fit.count = CountSequences(setup, memory, length);
+  return fit;
 }
 
 std::vector<int> UsualLengths(int longest) {
@@ -93,12 +132,19 @@ std::vector<int> UsualLengths(int longest) {
   return lengths;
 }
 
+// A CPU's steps are too short in time to touch much of the room that long ones have.
+int64_t UsualOverhead(const Setup& setup) {
+  if (!setup.on_gpu) return kCpuOverhead;
+  return kGpuOverhead +
+         (setup.MostRows() - setup.step_tokens) * Model::RowBytes(setup.spec, setup.type);
+}
+
 absl::StatusOr<Sizing> Measure(const PlanOptions& options, const Setup& setup) {
-  Sizing sizing{
-      .ranks = setup.ranks,
-      .weights = WeightBytes(setup),
-      .overhead = options.overhead.value_or(options.on_gpu() ? kGpuOverhead : kCpuOverhead),
-      .max_context = setup.max_context};
+  Sizing sizing{.ranks = setup.ranks,
+                .weights = WeightBytes(setup),
+                .overhead = options.overhead.value_or(UsualOverhead(setup)),
+                .max_context = setup.ContextFor(setup.modes.front()),
+                .modes = setup.modes};
   ASSIGN_OR_RETURN(const KvBudget budget,
                    FitBudget(options, setup, sizing.weights + sizing.overhead));
   ASSIGN_OR_RETURN(const MemoryPlan memory,
@@ -114,12 +160,14 @@ absl::StatusOr<Sizing> Measure(const PlanOptions& options, const Setup& setup) {
                            std::max(sizing.largest_rank.host, bytes.host)};
   }
 
-  const PageStore store(memory.pools, memory.page_ids, /*caches_prefixes=*/false);
-  sizing.longest = std::min(setup.max_context, store.LongestSequence());
+  int longest_of_all = 0;
+  for (const AttentionMode mode : setup.modes) {
+    longest_of_all = std::max(longest_of_all, Longest(setup, memory, mode));
+  }
+  sizing.longest = Longest(setup, memory, setup.modes.front());
   for (const int length :
-       options.length ? std::vector<int>{*options.length} : UsualLengths(sizing.longest)) {
-    const int most = length <= sizing.longest ? memory.max_running : 0;
-    sizing.sequences.emplace_back(length, CountSequences(store, length, setup.step_tokens, most));
+       options.length ? std::vector<int>{*options.length} : UsualLengths(longest_of_all)) {
+    sizing.sequences.push_back(FitLength(options, setup, memory, length));
   }
   return sizing;
 }
@@ -132,14 +180,20 @@ void PrintAsJson(const Sizing& sizing, const Settings& settings) {
                 {"host_kv", kv.host}};
   };
   Json sequences = Json::array();
-  for (const auto& [length, count] : sizing.sequences) {
+  Json read_times = Json::array();
+  for (const auto& [length, count, seconds] : sizing.sequences) {
     sequences.push_back({{"length", length}, {"count", count}});
+    Json& times = read_times.emplace_back(Json{{"length", length}});
+    for (size_t i = 0; i < seconds.size(); ++i) {
+      times[Cat(NameOf(sizing.modes[i]))] = seconds[i] ? Json(*seconds[i]) : Json();
+    }
   }
   const Json all = {{"settings", settings},
                     {"rank_bytes", memory(sizing.largest_rank, 1)},
                     {"group_bytes", memory(sizing.group, sizing.ranks)},
                     {"longest_sequence", sizing.longest},
-                    {"sequences", sequences}};
+                    {"sequences", sequences},
+                    {"seconds_to_read", read_times}};
   std::cout << all.dump(2) << '\n';
 }
 
@@ -163,10 +217,22 @@ void PrintAsTables(const Sizing& sizing, const Settings& settings) {
               row("host KV", sizing.largest_rank.host, sizing.group.host)});
 
   Table sequences = {{"TOKENS", "SEQUENCES AT ONCE"}};
-  for (const auto& [length, count] : sizing.sequences)
+  Table read_times = {{"SECONDS TO READ"}};
+  for (const AttentionMode mode : sizing.modes) {
+    read_times.front().push_back(absl::AsciiStrToUpper(Cat(NameOf(mode))));
+  }
+  for (const auto& [length, count, seconds] : sizing.sequences) {
     sequences.push_back({Cat(length), Cat(count)});
-  std::cout << '\n';
-  PrintTable(sequences);
+    read_times.push_back({Cat(length, " tokens")});
+    for (const std::optional<double>& each : seconds) {
+      read_times.back().push_back(each ? absl::StrFormat("%.*f", *each < 10 ? 2 : 0, *each)
+                                       : "does not fit");
+    }
+  }
+  for (const Table& table : {sequences, read_times}) {
+    std::cout << '\n';
+    PrintTable(table);
+  }
 }
 
 absl::Status Plan(PlanOptions options) {
@@ -174,7 +240,10 @@ absl::Status Plan(PlanOptions options) {
   WorkerOptions& worker = options.node.worker;
   ASSIGN_OR_RETURN(worker.model,
                    ResolveModel(ExpandHome(options.node.model), ModelFiles::kConfigOnly));
-  ASSIGN_OR_RETURN(const Setup setup, SettleOptions(worker, options.on_gpu()));
+  ASSIGN_OR_RETURN(Setup setup, SettleOptions(worker, options.on_gpu()));
+  if (options.on_gpu()) {
+    setup.FitLongSteps(*options.card_memory - WeightBytes(setup) - worker.device_kv.value_or(0));
+  }
   ASSIGN_OR_RETURN(const Sizing sizing, Measure(options, setup));
   (options.json ? PrintAsJson : PrintAsTables)(sizing, setup.Describe());
   return absl::OkStatus();
@@ -188,6 +257,7 @@ Command PlanCommand() {
       .name = "plan",
       .summary = "Show what fits in a group's memory; reads only the model's config",
       .notes = R"(Sequences are taken to share no prefix, and a draft model is not counted.
+Times are estimates from --tflops, for a prompt that is alone.
 Examples:
   longleaf plan --model ./llama-70b --tp 8 --card-memory 80GiB --host-memory 1TiB
   longleaf plan --attention retrieval --max-context 1000000 --host-memory 512GiB --length 500000)",
@@ -198,7 +268,10 @@ Examples:
        {"host-memory", Size(options->host_memory),
         "For all the ranks together [what is free here]"},
        {"overhead", Size(options->overhead),
-        "Allowed on each rank for activations and the driver [2GiB on a GPU, otherwise 256MiB]"},
+        "Allowed on each rank for activations and the driver "
+        "[256MiB on a CPU; on a GPU 2GiB, and more for retrieval's long steps]"},
+       {"tflops", Number(options->tflops),
+        "Of each rank, in large matmuls [600 on a GPU, as for an H100; 0.045 for each CPU thread]"},
        {"length", Integer(options->length, 1), "Tokens in a sequence, with its answer [a range]"},
        {"json", Switch(options->json), "Print JSON"}});
   AddNodeFlags(options->node, command);

@@ -188,6 +188,7 @@ v1::Model Coordinator::model() const {
   v1::Model model = services.prompter.model();
   model.set_name(services.options.model_name);
   model.set_max_context(services.router.max_sequence().value_or(0));
+  for (const v1::Attention mode : services.router.modes()) model.add_attention_modes(mode);
   for (const auto& [name, value] : services.router.settings()) {
     (*model.mutable_settings())[name] = value;
   }

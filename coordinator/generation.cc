@@ -109,6 +109,7 @@ void Generation::SendOtherChoices() {
 RouteWish Generation::WishOf(const Leg& leg) const {
   const int length = job_.prompt_length() + static_cast<int>(leg.answer.tokens().size());
   return {.length = length + (job_.sequence.max_tokens() > 0 ? 1 : 0),
+          .attention = job_.sequence.read().attention(),
           .preferred = job_.preferred,
           .origin = leg.origin,
           .avoided = leg.failover.avoided()};
@@ -123,8 +124,8 @@ void Generation::Send(Leg& leg) {
   const Group& group = *leg.placement.group;
   job_.preferred = leg.placement.group;  // So that the choices share the prompt's pages.
 
-  leg.max_tokens =
-      std::min(job_.sequence.max_tokens(), group.info.max_sequence() - job_.prompt_length());
+  const int room = group.max_sequence(job_.sequence.read().attention()) - job_.prompt_length();
+  leg.max_tokens = std::min(job_.sequence.max_tokens(), room);
   internal::SequenceRequest request = job_.sequence;
   request.mutable_tokens()->Assign(job_.prompt.tokens.begin(), job_.prompt.tokens.end());
   request.mutable_tokens()->Add(resumed.begin(), resumed.end());

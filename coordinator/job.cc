@@ -150,19 +150,28 @@ absl::Status CheckRequest(const v1::GenerateRequest& request, const Prompter& pr
   return CheckSampling(request.sampling(), prompter);
 }
 
-absl::Status CheckFits(size_t length, const Router& router, std::string_view field) {
-  ASSIGN_OR_RETURN(int max_sequence, router.max_sequence());
+absl::Status CheckFits(size_t length, v1::Attention attention, const Router& router,
+                       std::string_view field) {
+  ASSIGN_OR_RETURN(int max_sequence, router.max_sequence(attention));
   max_sequence = std::min<int>(max_sequence, kMaxSequenceTokens);
   if (std::cmp_less_equal(length, max_sequence)) return absl::OkStatus();
+  const bool retrieval_fits =
+      std::cmp_less_equal(length, router.max_sequence(v1::ATTENTION_RETRIEVAL).value_or(0));
   // Clients tell an overflow from other errors by Anthropic's words or by OpenAI's.
   return InvalidField(field, "prompt is too long: ", length, " tokens > ", max_sequence,
                       " maximum. This model's maximum context length is ", max_sequence,
-                      " tokens; shorten it, or raise the workers' --max-context or KV memory");
+                      " tokens; shorten it, or ",
+                      retrieval_fits ? "ask for retrieval attention"
+                                     : "raise the workers' --max-context or KV memory");
 }
 
 absl::StatusOr<Job> MakeJob(v1::GenerateRequest request, const JobSetting& setting) {
   Content content = Content::Of(request);
-  content.wants_parts = request.attention() == v1::ATTENTION_SKIM;
+  const v1::Attention attention = setting.router.Resolve(
+      request.attention() != v1::ATTENTION_UNSPECIFIED ? request.attention()
+                                                       : setting.context_read.attention());
+  ASSIGN_OR_RETURN(const int max_sequence, setting.router.max_sequence(attention));
+  content.wants_parts = attention == v1::ATTENTION_SKIM;
   Job job{.several_calls = AllowsSeveralCalls(request.chat())};
   ASSIGN_OR_RETURN(job.prompt, setting.prompter.Encode(content, setting.context));
   ASSIGN_OR_RETURN(std::string grammar, ReplyGrammar(request, job.prompt.reply_format));
@@ -170,13 +179,11 @@ absl::StatusOr<Job> MakeJob(v1::GenerateRequest request, const JobSetting& setti
   Tokens& tokens = job.prompt.tokens;
   tokens.insert(tokens.begin(), setting.context.begin(), setting.context.end());
   if (tokens.empty()) return InvalidField(content.field(), "the prompt is empty");
-  bool truncated = false;
-  if (request.has_truncate_prompt_tokens()) {
-    ASSIGN_OR_RETURN(const int max_sequence, setting.router.max_sequence());
-    truncated = Truncate(request, max_sequence, job.prompt);
-  }
+  const bool truncated =
+      request.has_truncate_prompt_tokens() && Truncate(request, max_sequence, job.prompt);
   const size_t least_answer = std::max(request.min_tokens(), job.sequence.max_tokens() > 0 ? 1 : 0);
-  RETURN_IF_ERROR(CheckFits(tokens.size() + least_answer, setting.router, content.field()));
+  RETURN_IF_ERROR(
+      CheckFits(tokens.size() + least_answer, attention, setting.router, content.field()));
   const size_t choices = std::max(request.n(), 1);
   RETURN_IF_ERROR(
       CheckCount("n", choices * tokens.size(), kMaxSequenceTokens, "prompt tokens in all"));
@@ -188,8 +195,8 @@ absl::StatusOr<Job> MakeJob(v1::GenerateRequest request, const JobSetting& setti
         CheckCount("echo", choices * job.echo.size(), kMaxRequestBytes, "bytes in all"));
   }
   internal::ReadRule& read = *job.sequence.mutable_read();
-  read.set_attention(request.attention());
-  read.set_opening(job.prompt.opening);
+  read.set_attention(attention);
+  read.set_opening(request.has_context() ? setting.context_read.opening() : job.prompt.opening);
   read.set_question(job.prompt.question);
   job.key = PrefixKey(tokens, setting.cache_salt);
   job.opening.set_id(setting.caller.request_id);

@@ -42,6 +42,7 @@ struct JobSetting {
   const Caller& caller;
   std::string cache_salt;
   std::span<const int32_t> context;
+  internal::ReadRule context_read;
 };
 
 // The checks that need no tokenizing, so that most bad requests are refused at once.
@@ -50,8 +51,9 @@ absl::Status CheckRequest(const v1::GenerateRequest& request, const Prompter& pr
 // The request has passed CheckRequest. Takes time in proportion to the prompt.
 absl::StatusOr<Job> MakeJob(v1::GenerateRequest request, const JobSetting& setting);
 
-// INVALID_ARGUMENT if a sequence is longer than any group can hold, and UNAVAILABLE if none is
+// INVALID_ARGUMENT if no group can hold a sequence that is read so, and UNAVAILABLE if none is
 // ready.
-absl::Status CheckFits(size_t length, const Router& router, std::string_view field);
+absl::Status CheckFits(size_t length, v1::Attention attention, const Router& router,
+                       std::string_view field);
 
 }  // namespace longleaf

@@ -4,6 +4,8 @@
 #include <tuple>
 #include <utility>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "base/log.h"
 #include "proto/protocol.h"
@@ -24,9 +26,15 @@ std::shared_ptr<void> Lease(const std::shared_ptr<std::atomic<int64_t>>& load, i
 }
 
 bool Suits(const Group& group, const RouteWish& wish) {
-  return group.info.max_sequence() >= wish.length &&
+  return group.max_sequence(wish.attention) >= std::max(wish.length, 1) &&
          (!wish.origin || wish.origin->settings_epoch == group.settings_epoch) &&
          std::ranges::find(wish.avoided, group.cache) == wish.avoided.end();
+}
+
+// As requests and flags spell it.
+std::string NameOf(v1::Attention attention) {
+  if (!v1::Attention_IsValid(attention)) return "such";
+  return absl::AsciiStrToLower(absl::StripPrefix(v1::Attention_Name(attention), "ATTENTION_"));
 }
 
 bool SameArithmetic(const Group& a, const Group& b) {
@@ -34,6 +42,12 @@ bool SameArithmetic(const Group& a, const Group& b) {
 }
 
 }  // namespace
+
+int Group::max_sequence(v1::Attention attention) const {
+  if (attention == v1::ATTENTION_UNSPECIFIED) return info.max_sequence();
+  const auto mode = std::ranges::find(info.modes(), attention, &internal::OfferedMode::attention);
+  return mode != info.modes().end() ? mode->max_sequence() : 0;
+}
 
 bool Router::Member::full() const {
   return report.waiting() > 0 && report.waiting() >= report.max_queue();
@@ -192,14 +206,32 @@ absl::Status Router::Unavailable() const {
   return WithRetryHint(absl::UnavailableError(message), absl::Seconds(1));
 }
 
-absl::StatusOr<int> Router::max_sequence() const {
+absl::StatusOr<int> Router::max_sequence(v1::Attention attention) const {
   const absl::MutexLock lock(&mutex_);
-  int longest = 0;
+  std::optional<int> longest;
   for (const auto& [address, member] : members_) {
-    if (member.ready()) longest = std::max(longest, member.report.max_sequence());
+    if (member.ready())
+      longest = std::max(longest.value_or(0), member.group->max_sequence(attention));
   }
-  if (longest == 0) return Unavailable();
-  return longest;
+  if (!longest) return Unavailable();
+  if (*longest > 0) return *longest;
+  return InvalidField("attention", "this server does not offer ", NameOf(attention),
+                      " attention; name it in the workers' --attention-modes");
+}
+
+// It is one of the settings, so any ready group will do.
+std::vector<v1::Attention> Router::modes() const {
+  const std::vector<GroupPtr> groups = ReadyGroups();
+  std::vector<v1::Attention> modes;
+  if (groups.empty()) return modes;
+  for (const auto& mode : groups.front()->info.modes()) modes.push_back(mode.attention());
+  return modes;
+}
+
+v1::Attention Router::Resolve(v1::Attention attention) const {
+  if (attention != v1::ATTENTION_UNSPECIFIED) return attention;
+  const std::vector<v1::Attention> offered = modes();
+  return offered.empty() ? attention : offered.front();
 }
 
 std::map<std::string, std::string> Router::settings() const {

@@ -22,6 +22,9 @@ struct Group {
   CacheId cache;
   int settings_epoch;         // Groups with the same one give the same answers.
   internal::GroupState info;  // Its load is out of date.
+
+  // 0 for a mode that it does not offer.
+  int max_sequence(v1::Attention attention) const;
 };
 using GroupPtr = std::shared_ptr<const Group>;
 
@@ -33,7 +36,8 @@ struct Placement {
 };
 
 struct RouteWish {
-  int length = 0;  // That the group must be able to hold.
+  int length = 0;  // That the group must be able to hold, in this mode:
+  v1::Attention attention = v1::ATTENTION_UNSPECIFIED;
   // Taken if it is ready.
   GroupPtr preferred;
   // Where the sequence has run. Its settings are required, and its kernel path is preferred.
@@ -67,8 +71,13 @@ class Router {
   std::vector<GroupPtr> ReadyGroups() const;
   // OK, or UNAVAILABLE with what is wrong with the groups.
   absl::Status Ready() const { return max_sequence().status(); }
-  // The longest sequence that a ready group takes. Fails as Ready does.
-  absl::StatusOr<int> max_sequence() const;
+  // The longest sequence that a ready group takes. Fails as Ready does, or with INVALID_ARGUMENT
+  // for a mode that is not offered.
+  absl::StatusOr<int> max_sequence(v1::Attention attention = v1::ATTENTION_UNSPECIFIED) const;
+  // The default comes first. Empty while no group is ready.
+  std::vector<v1::Attention> modes() const;
+  // The mode that serves a request for `attention`, if a ready group says.
+  v1::Attention Resolve(v1::Attention attention) const;
   std::map<std::string, std::string> settings() const;
   v1::Cluster Describe() const;
 

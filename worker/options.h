@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "kernels/attention_rule.h"
 #include "kernels/cuda_kernels.h"
@@ -20,7 +21,7 @@ enum class DrafterKind : uint8_t { kNone, kSuffix, kModel };
 enum class Verification : uint8_t { kCoupled, kResidual };
 
 struct AttentionOptions {
-  bool retrieval = false;
+  AttentionMode mode = AttentionMode::kDense;  // Of a request that names none.
   std::optional<int> block;
   std::optional<int> sinks;
   std::optional<int> window;
@@ -29,6 +30,9 @@ struct AttentionOptions {
   std::optional<Selector> selector;
   std::optional<FarPositions> far_positions;
   std::optional<int> far_scale;
+  std::vector<AttentionMode> modes;  // Those that a request may name.
+  std::optional<int> skim_window;
+  std::optional<int> skim_tail;
 };
 
 struct DraftOptions {

@@ -55,6 +55,7 @@ void Keep(const Leader& leader, const internal::Prefix& prefix, int length) {
   internal::SequenceRequest request;
   request.mutable_tokens()->Assign(prefix.tokens().begin(), prefix.tokens().begin() + length);
   request.set_cache_salt(prefix.cache_salt());
+  *request.mutable_read() = prefix.read();
   request.set_keep(true);
   Ignore(leader.Generate(request, absl::Now() + kPatience));
 }
@@ -95,6 +96,7 @@ void ContextCache::Restore(const OperationPtr& operation, const ContextPtr& cont
   Router& router = services_.router;
   const PrefixKey key = KeyOf(*context);
   wish.length = std::max(wish.length, key.length);
+  wish.attention = context->head.attention();
   const auto suggest = [&] { return router.Suggest(key, wish).value_or(nullptr); };
   GroupPtr group = suggest();
   if (group && !router.Remembers(key, *group) && router.ReadyGroups().size() > 1) {
@@ -169,6 +171,7 @@ void ContextCache::Warm(const OperationPtr& operation, const ContextPtr& context
     if (context->tokens.empty() && group) return done(group);
     Job job{.prompt = {context->tokens}, .key = KeyOf(*context), .preferred = group};
     job.sequence.set_cache_salt(context->head.cache_salt());
+    *job.sequence.mutable_read() = ReadRuleOf(*context);
     job.sequence.set_keep(true);
     job.sequence.set_request_id(operation->caller().request_id);
     job.sequence.set_traceparent(operation->caller().traceparent);
@@ -203,10 +206,14 @@ absl::StatusOr<int64_t> ContextCache::Save(Operation& operation, const Group& gr
 }
 
 void ContextCache::Release(const StoredContext& gone) {
+  const auto read_alike = [&, &router = services_.router](const StoredContext& other) {
+    return router.Resolve(other.head.attention()) == router.Resolve(gone.head.attention()) &&
+           other.head.opening() == gone.head.opening();
+  };
   size_t shared = 0;
   for (const StoredContext& listed :
        store_.List(gone.owner).value_or(std::vector<StoredContext>())) {
-    if (listed.head.cache_salt() != gone.head.cache_salt()) continue;
+    if (listed.head.cache_salt() != gone.head.cache_salt() || !read_alike(listed)) continue;
     if (std::cmp_less_equal(listed.head.length(), shared)) continue;
     const absl::StatusOr<StoredContext> other = store_.Read(listed.id());
     if (other.ok()) shared = std::max(shared, CommonLength(gone.tokens, other->tokens));

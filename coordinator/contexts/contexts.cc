@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "coordinator/contexts/cache.h"
 #include "coordinator/contexts/editor.h"
+#include "coordinator/contexts/pages.h"
 #include "coordinator/contexts/transfer.h"
 #include "coordinator/job.h"
 
@@ -312,10 +313,17 @@ void Contexts::Prepare(Caller caller, v1::GenerateRequest request, Done<Job> don
     RETURN_IF_ERROR(CheckLength(read, ExpectedLength(use)));
     const ContextPtr context = Share(std::move(read));
     const Services& services = parts_->services;
-    ASSIGN_OR_RETURN(Job job, MakeJob(std::move(request),
-                                      {services.prompter, services.router, operation->caller(),
-                                       context->head.cache_salt(), context->tokens}));
+    ASSIGN_OR_RETURN(Job job,
+                     MakeJob(std::move(request),
+                             {services.prompter, services.router, operation->caller(),
+                              context->head.cache_salt(), context->tokens, ReadRuleOf(*context)}));
     if (use.keep()) parts_->KeepAnswer(operation, context, job);
+    // In another mode than the context's own, only its tokens are of use.
+    if (job.sequence.read().attention() != services.router.Resolve(context->head.attention())) {
+      job.sequence.set_keep(false);
+      finish(std::move(job));
+      return absl::OkStatus();
+    }
     if (context->saved_bytes > 0) parts_->RestoreOnFailover(operation->caller(), context, job);
     const auto begin = [=, job = std::make_shared<Job>(std::move(job))](GroupPtr group) {
       job->preferred = std::move(group);

@@ -31,6 +31,11 @@ absl::StatusOr<size_t> Offset(std::string_view field, int offset, size_t least,
   return static_cast<size_t>(offset);
 }
 
+void CopyReadRule(const internal::ContextHead& from, internal::ContextHead& to) {
+  to.set_attention(from.attention());
+  to.set_opening(from.opening());
+}
+
 template <class Request>
 std::optional<int64_t> TtlOf(const Request& request) {
   return request.has_ttl_seconds() ? std::optional(request.ttl_seconds()) : std::nullopt;
@@ -72,27 +77,32 @@ absl::StatusOr<StoredContext> ContextEditor::Blank(const Operation& operation,
   return context;
 }
 
-absl::StatusOr<Tokens> ContextEditor::Encode(Content content, const Tokens& before) const {
+absl::StatusOr<Prompt> ContextEditor::Encode(Content content, const StoredContext& before) const {
   content.awaits_reply = false;
-  ASSIGN_OR_RETURN(Prompt prompt, services_.prompter.Encode(content, before));
-  RETURN_IF_ERROR(
-      CheckFits(before.size() + prompt.tokens.size(), services_.router, content.field()));
-  return std::move(prompt.tokens);
+  ASSIGN_OR_RETURN(Prompt prompt, services_.prompter.Encode(content, before.tokens));
+  RETURN_IF_ERROR(CheckFits(before.tokens.size() + prompt.tokens.size(), before.head.attention(),
+                            services_.router, content.field()));
+  return prompt;
 }
 
 absl::StatusOr<ContextEditor::Edit> ContextEditor::Apply(const Operation& operation,
                                                          const v1::CreateContextRequest& request) {
   ASSIGN_OR_RETURN(StoredContext context, Blank(operation, request.name(), TtlOf(request)));
-  ASSIGN_OR_RETURN(context.tokens, Encode(Content::Of(request), {}));
+  context.head.set_attention(request.attention());
+  Content content = Content::Of(request);
+  content.wants_parts = services_.router.Resolve(request.attention()) == v1::ATTENTION_SKIM;
+  ASSIGN_OR_RETURN(Prompt prompt, Encode(content, context));
+  context.head.set_opening(prompt.opening);
+  context.tokens = std::move(prompt.tokens);
   ASSIGN_OR_RETURN(context, store_.Create(std::move(context)));
   return Edit{std::move(context)};
 }
 
 absl::StatusOr<ContextEditor::Edit> ContextEditor::Apply(const Operation& operation,
                                                          const v1::AppendContextRequest& request) {
-  const auto plan = [&](const Tokens& tokens) -> absl::StatusOr<Splice> {
-    ASSIGN_OR_RETURN(Tokens added, Encode(Content::Of(request), tokens));
-    return Splice{tokens.size(), tokens.size(), std::move(added)};
+  const auto plan = [&](const StoredContext& context) -> absl::StatusOr<Splice> {
+    ASSIGN_OR_RETURN(Prompt added, Encode(Content::Of(request), context));
+    return Splice{context.tokens.size(), context.tokens.size(), std::move(added.tokens)};
   };
   return Change(operation, request.name(), ExpectedLength(request), plan);
 }
@@ -100,9 +110,9 @@ absl::StatusOr<ContextEditor::Edit> ContextEditor::Apply(const Operation& operat
 absl::StatusOr<ContextEditor::Edit> ContextEditor::Apply(
     const Operation& operation, const v1::TruncateContextRequest& request) {
   if (!request.has_length()) return InvalidField("length", "say how many tokens to keep");
-  const auto plan = [&](const Tokens& tokens) -> absl::StatusOr<Splice> {
-    ASSIGN_OR_RETURN(const size_t length, Offset("length", request.length(), 0, tokens));
-    return Splice{length, tokens.size()};
+  const auto plan = [&](const StoredContext& context) -> absl::StatusOr<Splice> {
+    ASSIGN_OR_RETURN(const size_t length, Offset("length", request.length(), 0, context.tokens));
+    return Splice{length, context.tokens.size()};
   };
   return Change(operation, request.name(), ExpectedLength(request), plan);
 }
@@ -114,11 +124,12 @@ absl::StatusOr<ContextEditor::Edit> ContextEditor::Apply(const Operation& operat
   }
   RETURN_IF_ERROR(services_.prompter.CheckIds(AsSpan(request.new_tokens().ids()), "new_tokens"));
   return Change(operation, request.name(), ExpectedLength(request),
-                [&](const Tokens& tokens) { return PlanErase(request, tokens); });
+                [&](const StoredContext& context) { return PlanErase(request, context); });
 }
 
 absl::StatusOr<Splice> ContextEditor::PlanErase(const v1::EraseContextRequest& request,
-                                                const Tokens& tokens) const {
+                                                const StoredContext& context) const {
+  const Tokens& tokens = context.tokens;
   const Prompter& prompter = services_.prompter;
   TextRange range;
   if (request.text().empty()) {
@@ -142,24 +153,24 @@ absl::StatusOr<Splice> ContextEditor::PlanErase(const v1::EraseContextRequest& r
   // Only a context that grows needs a ready group.
   if (length > tokens.size()) {
     const char* field = request.has_new_tokens() ? "new_tokens" : "new_text";
-    RETURN_IF_ERROR(CheckFits(length, services_.router, field));
+    RETURN_IF_ERROR(CheckFits(length, context.head.attention(), services_.router, field));
   }
   return splice;
 }
 
 absl::StatusOr<ContextEditor::Edit> ContextEditor::Change(
     const Operation& operation, const std::string& name, std::optional<int> expected_length,
-    const std::function<absl::StatusOr<Splice>(const Tokens&)>& plan) {
+    const std::function<absl::StatusOr<Splice>(const StoredContext&)>& plan) {
   ASSIGN_OR_RETURN(StoredContext seen, Use(operation, name));
   RETURN_IF_ERROR(CheckLength(seen, expected_length));
   // Tokenizing can take seconds, so it is done under the lock only if another change came first.
-  ASSIGN_OR_RETURN(Splice splice, plan(seen.tokens));
+  ASSIGN_OR_RETURN(Splice splice, plan(seen));
   if (splice.begin == splice.end && splice.tokens.empty()) return Edit{std::move(seen)};
   Edit edit;
   const auto change = [&](StoredContext& context) -> absl::Status {
     if (context.head.revision() != seen.head.revision()) {
       RETURN_IF_ERROR(CheckLength(context, expected_length));
-      ASSIGN_OR_RETURN(splice, plan(context.tokens));
+      ASSIGN_OR_RETURN(splice, plan(context));
     }
     if (splice.begin < context.tokens.size()) edit.replaced = context;
     splice.Apply(context.tokens);
@@ -176,6 +187,7 @@ absl::StatusOr<StoredContext> ContextEditor::Fork(const Operation& operation,
   const int64_t ttl = TtlOf(request).value_or(parent.head.ttl_seconds());
   ASSIGN_OR_RETURN(StoredContext fork, Blank(operation, request.new_name(), ttl, "new_name"));
   fork.head.set_cache_salt(parent.head.cache_salt());
+  CopyReadRule(parent.head, fork.head);
   fork.tokens = std::move(parent.tokens);
   fork.saved_bytes = parent.saved_bytes;
   const ContextId parent_id = parent.id();
@@ -207,7 +219,8 @@ absl::StatusOr<StoredContext> ContextEditor::Draft(const Operation& operation,
     return absl::FailedPreconditionError("the file was made with another model's tokenizer");
   }
   RETURN_IF_ERROR(services_.prompter.CheckIds(tokens, "data"));
-  RETURN_IF_ERROR(CheckFits(tokens.size(), services_.router, "data"));
+  RETURN_IF_ERROR(CheckFits(tokens.size(), head.attention(), services_.router, "data"));
+  CopyReadRule(head, context.head);
   context.head.set_cache_salt(PrivateCacheSalt());
   context.tokens = std::move(tokens);
   RETURN_IF_ERROR(store_.CheckNew(context));

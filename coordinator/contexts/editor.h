@@ -52,13 +52,13 @@ class ContextEditor {
   absl::StatusOr<StoredContext> Blank(const Operation& operation, const std::string& name,
                                       std::optional<int64_t> ttl_seconds,
                                       std::string_view field = "name") const;
-  absl::StatusOr<Tokens> Encode(Content content, const Tokens& before) const;
+  absl::StatusOr<Prompt> Encode(Content content, const StoredContext& before) const;
   absl::StatusOr<Splice> PlanErase(const v1::EraseContextRequest& request,
-                                   const Tokens& tokens) const;
+                                   const StoredContext& context) const;
   // Makes the splice that `plan` gives for the context's tokens.
-  absl::StatusOr<Edit> Change(const Operation& operation, const std::string& name,
-                              std::optional<int> expected_length,
-                              const std::function<absl::StatusOr<Splice>(const Tokens&)>& plan);
+  absl::StatusOr<Edit> Change(
+      const Operation& operation, const std::string& name, std::optional<int> expected_length,
+      const std::function<absl::StatusOr<Splice>(const StoredContext&)>& plan);
 
   const Services& services_;
   ContextStore& store_;

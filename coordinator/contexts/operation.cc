@@ -63,6 +63,7 @@ v1::Context Operation::Describe(const StoredContext& context) const {
   if (context.head.ttl_seconds() > 0) {
     described.set_expire_time(absl::ToUnixSeconds(context.expiry()));
   }
+  described.set_attention(context.head.attention());
   described.set_saved_bytes(context.saved_bytes);
   const absl::MutexLock lock(&mutex_);
   described.mutable_warnings()->Assign(warnings_.begin(), warnings_.end());

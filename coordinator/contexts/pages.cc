@@ -21,11 +21,19 @@ std::map<std::string, std::string> SettingsOf(const std::string& signature) {
 
 }  // namespace
 
+internal::ReadRule ReadRuleOf(const StoredContext& context) {
+  internal::ReadRule read;
+  read.set_attention(context.head.attention());
+  read.set_opening(context.head.opening());
+  return read;
+}
+
 internal::Prefix PrefixOf(const StoredContext& context, size_t length) {
   internal::Prefix prefix;
   const auto tokens = std::span(context.tokens).first(std::min(length, context.tokens.size()));
   prefix.mutable_tokens()->Assign(tokens.begin(), tokens.end());
   prefix.set_cache_salt(context.head.cache_salt());
+  *prefix.mutable_read() = ReadRuleOf(context);
   return prefix;
 }
 

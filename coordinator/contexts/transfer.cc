@@ -140,7 +140,8 @@ class Import final : public Upload<v1::ImportContextRequest, v1::Context>,
 
   absl::Status StartPages() {
     const PrefixKey key(draft_->tokens, draft_->head.cache_salt());
-    ASSIGN_OR_RETURN(const GroupPtr group, router_.Suggest(key, {.length = key.length}));
+    ASSIGN_OR_RETURN(const GroupPtr group,
+                     router_.Suggest(key, {key.length, draft_->head.attention()}));
     RETURN_IF_ERROR(CheckSignature(decoder_.head(), *group));
     ASSIGN_OR_RETURN(pages_, PageImport::Start(*operation_, *group, *draft_, 0));
     router_.Remember(key, *group);

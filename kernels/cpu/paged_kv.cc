@@ -192,8 +192,8 @@ absl::StatusOr<std::unique_ptr<PagedKv>> CreateCpuKv(CpuDevice& device, const Kv
                           shape.rule.index_size * SizeOf(kv.kernels.query_type)));
   RETURN_IF_ERROR(Reserve(kv.selections, heads, rows, shape.rule.retrieve));
   if (shape.rule.skim_window > 0) {
-    const int64_t blocks = int64_t{capacity.states} * CeilDiv(kMaxSkimSinks, shape.rule.block);
-    ASSIGN_OR_RETURN(kv.sink_keys, MapMemory(heads * blocks * shape.PlaneBytes()));
+    const int blocks = CeilDiv(kMaxStepSinks, shape.rule.block);
+    ASSIGN_OR_RETURN(kv.sink_keys, MapMemory(shape.PlaneBytes() * blocks * heads));
   }
   ASSIGN_OR_RETURN(Buffer importance, MapMemory(capacity.states * shape.StateBytes()));
   ASSIGN_OR_RETURN(Buffer cache_lines, MapMemory(capacity.cache_lines * shape.HostPageBytes()));

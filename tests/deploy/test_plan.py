@@ -107,3 +107,19 @@ def test_what_cannot_fit_is_refused_with_the_cure(large, flags, reason):
     result = run("plan", model=large, **flags)
     assert (result.returncode, result.stdout) == (1, "")
     assert reason in result.stderr
+
+
+def test_the_time_to_read_in_each_mode(large):
+    def seconds(length, **flags):
+        host = {"card_memory": "79GiB", "host_memory": "2TiB", "tp": 8, "max_context": 1 << 20}
+        planned = plan(large, attention_modes="retrieval,skim", length=length, **host, **flags)
+        return planned["seconds_to_read"][0]
+
+    # 68.5 billion weights in the layers, and 80 layers of 8,192 channels that attend.
+    flops = 2 * 68.45e9 * 65536 + 4 * 80 * 8192 * 65536**2 / 2
+    assert seconds(65536)["dense"] == pytest.approx(flops / 8 / 600e12, rel=0.01)
+    assert seconds(65536, tflops=300)["dense"] == pytest.approx(flops / 8 / 300e12, rel=0.01)
+    half, whole = seconds(1 << 19), seconds(1 << 20)
+    assert whole["dense"] is None
+    assert 2 < whole["skim"] / half["skim"] < 2.05
+    assert whole["retrieval"] / half["retrieval"] > 2.2

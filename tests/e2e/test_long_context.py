@@ -7,14 +7,19 @@ from support.reference import F32_TOLERANCE, Reference, RetrievalReference, scor
 from support.stubs import pb
 
 BUDGET = {"block": 16, "sinks": 16, "window": 32, "retrieve": 3}
-SELECTORS = ["representatives", "bounds"]
+SELECTORS = ["representatives", "bounds", "sketch"]
+FAR_POSITIONS = {
+    "true": {"far_positions": "true"},
+    "fixed": {"far_positions": "fixed"},
+    "scaled": {"far_positions": "scaled", "far_scale": 3},
+}
 
 
 def serve(launch, folder, **flags):
     return launch.serve(folder, attention="retrieval", dtype="f32", **flags)
 
 
-@pytest.mark.parametrize("selector", [*SELECTORS, "sketch"])
+@pytest.mark.parametrize("selector", SELECTORS)
 def test_true_positions_are_dense_within_the_budget(launch, tiny, selector):
     server = serve(launch, tiny(), selector=selector, far_positions="true", **BUDGET)
     dense = Reference(tiny())
@@ -23,7 +28,7 @@ def test_true_positions_are_dense_within_the_budget(launch, tiny, selector):
     assert dense.errors(scored_answer(server, 2 * fits)).max() > 0.1
 
 
-@pytest.mark.parametrize("far_positions", ["true", "fixed"])
+@pytest.mark.parametrize("far_positions", FAR_POSITIONS)
 @pytest.mark.parametrize("selector", SELECTORS)
 @pytest.mark.parametrize(
     ("family", "budget"),
@@ -34,9 +39,23 @@ def test_true_positions_are_dense_within_the_budget(launch, tiny, selector):
     ids=["sinks", "no sinks"],
 )
 def test_the_definition(launch, tiny, family, budget, selector, far_positions):
-    flags = budget | {"selector": selector, "far_positions": far_positions}
+    flags = budget | {"selector": selector} | FAR_POSITIONS[far_positions]
     answer = scored_answer(serve(launch, tiny(family), **flags), length=220, max_tokens=40)
     assert RetrievalReference(tiny(family), **flags).errors(answer).max() < F32_TOLERANCE
+
+
+@pytest.mark.parametrize("far_positions", FAR_POSITIONS)
+def test_the_definition_of_skimming(launch, tiny, far_positions):
+    flags = BUDGET | FAR_POSITIONS[far_positions] | {"selector": "sketch", "skim_window": 70}
+    server = launch.serve(tiny("qwen2"), attention="skim", dtype="f32", skim_tail=25, **flags)
+    answer = scored_answer(server, length=220, max_tokens=20)
+
+    def error(skim_end):
+        reference = RetrievalReference(tiny("qwen2"), skim_end=skim_end, skim_sinks=16, **flags)
+        return reference.errors(answer).max()
+
+    assert error(220 - 25) < F32_TOLERANCE
+    assert error(220 - 24) > 10 * F32_TOLERANCE
 
 
 def test_the_defaults_work_alone(launch, tiny):

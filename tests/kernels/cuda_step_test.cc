@@ -51,7 +51,7 @@ WorkerOptions OptionsFor(const Case& step, bool graphs) {
   options.cuda_kernels = CudaKernels::kHopper;
   options.ranks = step.ranks;
   options.prefix_cache = false;
-  if (step.kind == Kind::kRetrieval) options.attention = {true, 16, 16, 16, 1};
+  if (step.kind == Kind::kRetrieval) options.attention = {AttentionMode::kRetrieval, 16, 16, 16, 1};
   return options;
 }
 

@@ -42,7 +42,13 @@ TEST_P(ReadRuleTest, SkimmingMatchesTheDefinition) {
        .reading = Skim(32, 171)}};
   for (const AttentionModel& model : models) {
     SCOPED_TRACE(testing::Message() << "model " << &model - models);
-    ExpectTheDefinition(bench(), type(), model, RandomTokens(random_, model, 210));
+    const auto tokens = RandomTokens(random_, model, 210);
+    KvRig rig(bench(), type(), model, {.eviction = Eviction::kWhenSealed, .reads_blocks = true});
+    const auto results = rig.Feed(rig.Open(), tokens);
+    const auto wanted = AttendByDefinition(model, tokens, 0, results);
+    // Only the tail's few rows have lists, and each has many blocks for bf16 to swap.
+    EXPECT_GE(ShareOfEqualLists(results, wanted), type() == DType::kF32 ? 1 : 0.75);
+    EXPECT_LT(LargestDifference(results, wanted), AttentionTolerance(type(), model.int8));
   }
 }
 

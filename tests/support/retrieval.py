@@ -11,9 +11,13 @@ class Settings:
     window: int  # the most recent tokens, always attended at their true distance
     block: int  # tokens in a block
     top_k: int  # blocks retrieved for each token
-    selector: str = "representatives"  # or "bounds"
+    selector: str = "representatives"  # or "bounds" or "sketch"
     representatives: int = 4  # keys that stand for a block, for each query head
-    far_positions: str = "fixed"  # or "true"
+    far_positions: str = "fixed"  # or "true" or "scaled"
+    far_scale: int = 1
+    skim_end: int = 0  # tokens before it are skimmed: they read only these two
+    skim_window: int = 0
+    skim_sinks: int = 0
     rope_theta: float = 10000.0
 
 
@@ -55,6 +59,27 @@ def score_by_bounds(q, keys):
     return softmax(bound / np.sqrt(q.shape[-1])).sum(0)
 
 
+def score_by_sketch(q, keys):
+    """A block's best logit among 4-bit copies of its keys' slow channels, pooled by softmax."""
+    d = q.shape[-1]
+    slow = np.arange(d) % (d // 2) >= d // 2 * 5 / 8
+    q, keys = q[:, slow], keys[..., slow]
+    low = keys.min(1, keepdims=True)
+    step = (keys - low).max((1, 2), keepdims=True) / 15
+    # A code's distance from the middle meets a query that is rounded to 8 bits.
+    unit = np.abs(q).max(-1, keepdims=True) / (127 if d == 64 else 91)
+    spread = (np.round((keys - low) / step) - 7.5) * step
+    logits = (low + 7.5 * step) @ q.T + spread @ (np.round(q / unit) * unit).T
+    return softmax(logits.max(1).T / np.sqrt(d)).sum(0)
+
+
+def far_positions(t, s):
+    """Where a query at t stands for the keys outside its window, and where a key at t stands."""
+    if s.far_positions == "fixed":
+        return s.window - 1, 0 * t
+    return t // s.far_scale + s.window - s.window // s.far_scale, t // s.far_scale
+
+
 def attend(q, k, v, s):
     """q[heads, tokens, d], k[tokens, d] and v[tokens, d], none yet rotated.
 
@@ -63,15 +88,21 @@ def attend(q, k, v, s):
     """
     heads, tokens, d = q.shape
     rotated_k = rotate(k, np.arange(tokens), s.rope_theta)
-    far_k = k if s.far_positions == "fixed" else rotated_k
+    far_k = rotate(k, far_positions(np.arange(tokens), s)[1], s.rope_theta)
     importance = np.zeros((heads, tokens))
     out, retrieved = np.zeros_like(q), []
     for t in range(tokens):
         near_q = rotate(q[:, t], t, s.rope_theta)
-        far_q = (
-            rotate(q[:, t], s.window - 1, s.rope_theta) if s.far_positions == "fixed" else near_q
-        )
+        if t < s.skim_end:
+            near = np.arange(max(0, t + 1 - s.skim_window), t + 1)
+            sinks = np.arange(min(s.skim_sinks, near[0]))
+            far_q = rotate(q[:, t], s.skim_window, s.rope_theta)
+            logits = np.concatenate([far_q @ k[sinks].T, near_q @ rotated_k[near].T], -1)
+            out[:, t] = softmax(logits / np.sqrt(d)) @ v[np.concatenate([sinks, near])]
+            retrieved.append([])
+            continue
 
+        far_q = rotate(q[:, t], far_positions(t, s)[0], s.rope_theta)
         edge = max(0, t + 1 - s.window)  # tokens before it have left the window
         sealed = max(0, (t - s.window - s.sinks) // s.block)
         blocks = s.sinks + np.arange(sealed * s.block).reshape(sealed, s.block)
@@ -83,7 +114,8 @@ def attend(q, k, v, s):
                 score_by_representatives(far_q, far_k[blocks], weights, s.representatives), s.top_k
             )
         else:
-            chosen = best(score_by_bounds(far_q, far_k[blocks]), s.top_k)
+            score = score_by_sketch if s.selector == "sketch" else score_by_bounds
+            chosen = best(score(far_q, far_k[blocks]), s.top_k)
 
         not_yet_sealed = np.arange(s.sinks + sealed * s.block, edge)
         far = np.concatenate(

@@ -3,9 +3,9 @@ longleaf_library(test_group SOURCES engine/test_group.cc DEPS longleaf_engine GT
 target_compile_options(test_group PRIVATE -O0)
 
 longleaf_test(engine_test
-  SOURCES draft/draft_test.cc engine/engine_test.cc engine/equivalence_test.cc
-          engine/random_steps_test.cc engine/scheduler_test.cc grammar/matcher_test.cc
-          kv/page_store_test.cc rank/rank_test.cc
+  SOURCES draft/draft_test.cc engine/attention_modes_test.cc engine/engine_test.cc
+          engine/equivalence_test.cc engine/random_steps_test.cc engine/scheduler_test.cc
+          grammar/matcher_test.cc kv/page_store_test.cc rank/rank_test.cc
   DEPS test_group longleaf_cuda)
 if(LONGLEAF_SANITIZE MATCHES "thread")
   target_sources(engine_test PRIVATE ../support/thread_sanitizer.cc)

@@ -107,7 +107,7 @@ class ModelDrafter final : public Drafter {
       reading.computed = 0;
     }
     draft.max_depth = std::min(
-        {draft.max_depth, setup_.max_context - room, store_.MostLevels(size - reading.start)});
+        {draft.max_depth, setup_.max_context - room, store_.MostLevels({}, size - reading.start)});
     return {draft, reading, draft.tokens.subspan(reading.start)};
   }
 

@@ -51,8 +51,6 @@ EngineInfo CacheAccess::Describe() const {
   };
   const KvBudget capacity = Bytes(group_.membership().memory.page_ids, places, true);
   return {.vocabulary = setup.spec.vocabulary,
-          .max_context = setup.max_context,
-          .max_sequence = std::min(setup.max_context, store_.LongestSequence()),
           .page_tokens = store_.page_tokens(),
           .page_bytes = transfer_.page_bytes(),
           .device_bytes = capacity.device,

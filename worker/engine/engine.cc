@@ -3,19 +3,10 @@
 #include "base/status.h"
 #include "worker/engine/cache_access.h"
 #include "worker/engine/mailbox.h"
+#include "worker/engine/read_policy.h"
 #include "worker/engine/step_loop.h"
 
 namespace longleaf {
-namespace {
-
-// Hashed on the caller's thread, so that a long prefix does not hold up a step.
-HashedTokens Hash(const Prefix& prefix, const EngineInfo& info) {
-  HashedTokens hashed{prefix.tokens, HashChain(prefix.cache_salt, info.page_tokens)};
-  hashed.hashes.Extend(prefix.tokens);
-  return hashed;
-}
-
-}  // namespace
 
 // Other threads touch only `info` and what follows it, the group's Abort and, under the group's
 // mutex, the cache's Find and Forget.
@@ -24,20 +15,28 @@ struct Engine::Loop {
 
   std::unique_ptr<RankGroup> group;
   const WorkerOptions& options = group->leader().options();
+  const Setup& setup = group->leader().setup();
   const MemoryPlan& memory = group->membership().memory;
   PageStore store{memory.pools, memory.page_ids, options.prefix_cache};
   Planner planner{store};
-  Scheduler scheduler{store,
-                      {group->leader().setup().step_tokens, kMaxLogitRows, memory.max_running}};
+  Scheduler scheduler{store, {setup.step_tokens, kMaxLogitRows, memory.max_running}};
   CacheAccess cache{*group, store, planner};
   EngineStats stats;
   StepLoop steps{*group, store, planner, scheduler, stats, std::bind_front(&Loop::Deliver, this)};
   std::function<void(double)> on_step;
 
-  const EngineInfo info = cache.Describe();
+  const EngineInfo info = LimitedTo(cache.Describe(), {setup.modes.front()}, setup, memory);
   Mailbox mailbox{options.max_queue};
   std::atomic<RequestId> last_id = 0;
   std::atomic<uint64_t> rounds = 0;  // Twice the loop's, and odd while it waits for mail.
+
+  // On the caller's thread, so that a long prefix does not hold up a step.
+  absl::StatusOr<HashedTokens> Hash(const Prefix& prefix) const {
+    ASSIGN_OR_RETURN(const ReadPlan read, PlanRead(setup, prefix.attention));
+    HashedTokens hashed{prefix.tokens, HashChain(prefix.cache_salt, info.page_tokens, read)};
+    hashed.hashes.Extend(prefix.tokens);
+    return hashed;
+  }
 
   Mailbox::Mail TakeMail(bool idle) {
     const absl::Time deadline = idle ? scheduler.NextDeadline() : absl::InfinitePast();
@@ -105,7 +104,7 @@ absl::Status Engine::Run(const std::function<void(double)>& on_step) {
     const absl::Time now = absl::Now();
     loop.Fail(absl::StatusCode::kDeadlineExceeded, "the request's deadline has passed",
               [&](const Sequence& sequence) { return sequence.request.deadline <= now; });
-    const Schedule schedule = loop.scheduler.Next();
+    const Schedule schedule = loop.scheduler.Next(loop.steps.prompt_rows());
     loop.Publish();
     loop.steps.EndPhase(Phase::kSchedule);
     idle = schedule.work.empty() && !loop.steps.in_flight();
@@ -119,10 +118,12 @@ void Engine::Stop(const absl::Status& reason) {
 }
 
 absl::StatusOr<RequestId> Engine::Submit(Request request, Listener listener) {
-  RETURN_IF_ERROR(CheckRequest(request, info()));
+  ASSIGN_OR_RETURN(const ReadPlan read, PlanRead(loop_->setup, request));
+  const EngineInfo limits = LimitedTo(info(), read.rule, loop_->setup, loop_->memory);
+  RETURN_IF_ERROR(CheckRequest(request, limits));
   const RequestId id = ++loop_->last_id;
   RETURN_IF_ERROR(loop_->mailbox.Deliver(
-      std::make_unique<Sequence>(id, std::move(request), std::move(listener), info())));
+      std::make_unique<Sequence>(id, std::move(request), std::move(listener), limits, read)));
   return id;
 }
 
@@ -143,27 +144,27 @@ void Engine::SetPaused(RequestId id, bool paused) {
 }
 
 Residency Engine::Find(const Prefix& prefix) {
-  const HashedTokens hashed = Hash(prefix, info());
+  const absl::StatusOr<HashedTokens> hashed = loop_->Hash(prefix);
   const absl::MutexLock lock(&loop_->group->books_mutex());
-  return loop_->cache.Find(hashed);
+  return hashed.ok() ? loop_->cache.Find(*hashed) : Residency();
 }
 
 void Engine::Forget(const Prefix& prefix) {
-  const HashedTokens hashed = Hash(prefix, info());
+  const absl::StatusOr<HashedTokens> hashed = loop_->Hash(prefix);
   const absl::MutexLock lock(&loop_->group->books_mutex());
-  loop_->cache.Forget(hashed);
+  if (hashed.ok()) loop_->cache.Forget(*hashed);
 }
 
 absl::StatusOr<std::vector<std::string>> Engine::Export(const Prefix& prefix, int first,
                                                         int count) {
-  const HashedTokens hashed = Hash(prefix, info());
+  ASSIGN_OR_RETURN(const HashedTokens hashed, loop_->Hash(prefix));
   auto pages = loop_->mailbox.Ask([&] { return loop_->cache.Export(hashed, first, count); });
   if (absl::IsUnavailable(pages.status())) Stop(pages.status());
   return pages;
 }
 
 absl::Status Engine::Import(const Prefix& prefix, int first, std::span<const std::string> pages) {
-  const HashedTokens hashed = Hash(prefix, info());
+  ASSIGN_OR_RETURN(const HashedTokens hashed, loop_->Hash(prefix));
   absl::Status status =
       loop_->mailbox.Ask([&] { return loop_->cache.Import(hashed, first, pages); });
   if (absl::IsUnavailable(status)) Stop(status);
@@ -171,6 +172,15 @@ absl::Status Engine::Import(const Prefix& prefix, int first, std::span<const std
 }
 
 const EngineInfo& Engine::info() const { return loop_->info; }
+
+std::vector<std::pair<AttentionMode, int>> Engine::modes() const {
+  std::vector<std::pair<AttentionMode, int>> modes;
+  for (const AttentionMode mode : loop_->setup.modes) {
+    modes.emplace_back(mode, LimitedTo(info(), {mode}, loop_->setup, loop_->memory).max_sequence);
+  }
+  return modes;
+}
+
 EngineStats Engine::stats() const { return loop_->mailbox.stats(); }
 
 std::optional<uint64_t> Engine::heartbeat() const {

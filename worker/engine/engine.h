@@ -20,6 +20,7 @@ namespace longleaf {
 struct Prefix {
   std::span<const int32_t> tokens;
   std::string cache_salt;
+  AttentionChoice attention;  // Under skimming, all of them are skimmed.
 };
 
 // Lasts as long as its group does; after a failure, a new one may be made from the same rank.
@@ -62,6 +63,8 @@ class Engine {
   absl::Status Import(const Prefix& prefix, int first, std::span<const std::string> pages);
 
   const EngineInfo& info() const;
+  // Those that a request may name, the default first, each with its longest sequence.
+  std::vector<std::pair<AttentionMode, int>> modes() const;
   EngineStats stats() const;
   // Changes at least with each layer that is launched, and is empty while there is nothing to do.
   std::optional<uint64_t> heartbeat() const;

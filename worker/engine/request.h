@@ -9,6 +9,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "kernels/attention_rule.h"
 #include "worker/engine/stats.h"
 #include "worker/grammar/compiler.h"
 
@@ -32,6 +33,14 @@ struct Sampling {
   int choice = 0;  // Which of a request's `n` answers; each has its own noise.
 };
 
+// How a client wants its tokens read.
+struct AttentionChoice {
+  std::optional<AttentionMode> mode;  // Or else the default.
+  // For skimming: the tokens of a chat's system message, and those from its last message on.
+  int opening = 0;
+  int question = 0;
+};
+
 struct Request {
   std::vector<int32_t> tokens;
   // How many of `tokens`, at the end, are output that another group already delivered. They count
@@ -50,6 +59,7 @@ struct Request {
   int priority = 0;                 // Lower goes first, among the tenant's own requests,
   bool priority_is_global = false;  // or with this among everyone's.
   absl::Time deadline = absl::InfiniteFuture();
+  AttentionChoice attention;
 };
 
 struct Alternative {

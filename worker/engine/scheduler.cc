@@ -50,15 +50,16 @@ std::vector<std::unique_ptr<Sequence>> Scheduler::Remove(
   return removed;
 }
 
-Schedule Scheduler::Next() {
+Schedule Scheduler::Next(PromptRows prompt_rows) {
   left_ = {limits_.rows, limits_.logit_rows};
+  sinks_left_ = kMaxStepSinks;
   for (const auto& sequence : sequences_) {
     if (sequence->ending) Evict(*sequence);
   }
   if (!std::exchange(in_order_, true)) Reorder();
   ScheduleDecoding();
   Admit();
-  SchedulePrompts();
+  SchedulePrompts(prompt_rows);
   return {std::exchange(work_, {}), std::min(left_.rows, left_.logit_rows)};
 }
 
@@ -153,12 +154,7 @@ bool Scheduler::IsLong(const Sequence& sequence) const {
 bool Scheduler::TryAdmit(Sequence& sequence) {
   if (states_.empty()) return false;
   sequence.computed = store_.SharePrefix(sequence.table, sequence.Reusable());
-  Claims claims;
-  for (const auto& other : sequences_) {
-    if (!Runs(*other) && other.get() != &sequence) continue;
-    store_.Claim(other->table, other->computed, other->known(), limits_.rows, claims);
-  }
-  if (!store_.HasRoom(claims)) {
+  if (!store_.HasRoom(AllClaims(&sequence))) {
     Evict(sequence);
     return false;
   }
@@ -172,8 +168,17 @@ bool Scheduler::TryAdmit(Sequence& sequence) {
   return true;
 }
 
+Claims Scheduler::AllClaims(const Sequence* newcomer) const {
+  Claims claims;
+  for (const auto& sequence : sequences_) {
+    if (!Runs(*sequence) && sequence.get() != newcomer) continue;
+    store_.Claim(sequence->table, sequence->computed, sequence->known(), limits_.rows, claims);
+  }
+  return claims;
+}
+
 // Tenants get equal shares of the rows, and what one leaves goes to the others.
-void Scheduler::SchedulePrompts() {
+void Scheduler::SchedulePrompts(PromptRows most) {
   struct Line {
     int priority = INT_MAX;
     int64_t rows = 0;
@@ -182,14 +187,22 @@ void Scheduler::SchedulePrompts() {
   absl::flat_hash_set<const Sequence*> decoding(work_.size());
   for (const Work& work : work_) decoding.insert(work.sequence);
   std::vector<Line> lines(tenants_);
+  bool all_long = true;
   for (const auto& sequence : sequences_) {
     if (!IsActive(*sequence) || decoding.contains(sequence.get())) continue;
     Line& line = lines[sequence->tenant];
     line.priority = std::min(line.priority, sequence->global_priority());
     line.rows += sequence->gap();
     line.prompts.push_back(sequence.get());
+    all_long &= sequence->gap() > limits_.rows;
   }
   std::erase_if(lines, [](const Line& line) { return line.prompts.empty(); });
+  if (lines.empty()) return;
+  if (!work_.empty()) {
+    left_.rows = std::min(left_.rows, most.shared);
+  } else if (all_long) {
+    left_.rows = std::max(left_.rows, most.alone);
+  }
   std::ranges::sort(lines, {},
                     [](const Line& line) { return std::pair(line.priority, line.rows); });
   for (auto line = lines.begin(); line != lines.end(); ++line) {
@@ -213,16 +226,25 @@ void Scheduler::ScheduleOwnPrompts(std::span<Sequence*> prompts, Budget share) {
 }
 
 Scheduler::Budget Scheduler::Grant(const Sequence& sequence, Budget most) const {
-  const int rows = std::min({most.rows, sequence.gap(), store_.MostRows(sequence.computed)});
+  const ReadPlan& plan = sequence.table.read();
+  const ReadRule read = plan.At(sequence.computed);
+  int rows = std::min({most.rows, sequence.gap(), store_.MostRows(plan, sequence.computed)});
+  // More than it was admitted with, only from pages that nobody has a claim on.
+  if (const int assured = std::min(limits_.rows, store_.AssuredRows(read)); rows > assured) {
+    rows = assured + std::min(rows - assured, store_.SpareRows(read, AllClaims()));
+  }
   if (rows <= 0 || most.logit_rows <= 0) return {};
   if (!sequence.Scores(sequence.scored)) return {rows, 1};
   return {std::min(rows, most.logit_rows), std::min(rows, most.logit_rows)};
 }
 
 void Scheduler::Spend(Sequence& sequence, Budget grant) {
-  if (grant.rows == 0 || !ReserveOrPreempt(sequence, sequence.computed + grant.rows)) return;
+  const int sinks = sequence.table.read().At(sequence.computed).sinks;
+  if (grant.rows == 0 || sinks > sinks_left_) return;
+  if (!ReserveOrPreempt(sequence, sequence.computed + grant.rows)) return;
   work_.push_back({&sequence, grant.rows});
   left_ = left_ - grant;
+  sinks_left_ -= sinks;
 }
 
 bool Scheduler::ReserveOrPreempt(Sequence& sequence, int slots) {

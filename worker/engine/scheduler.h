@@ -9,6 +9,7 @@
 #include "base/fair_share.h"
 #include "worker/engine/sequence.h"
 #include "worker/engine/stats.h"
+#include "worker/engine/step_pace.h"
 
 namespace longleaf {
 
@@ -39,7 +40,7 @@ class Scheduler {
   // Takes out the sequences that `ended` picks, and releases their pages.
   std::vector<std::unique_ptr<Sequence>> Remove(absl::FunctionRef<bool(const Sequence&)> ended);
 
-  Schedule Next();
+  Schedule Next(PromptRows prompt_rows = {});
 
   absl::Time NextDeadline() const;
   // Fills in the queues' part, and returns who is waiting.
@@ -66,7 +67,9 @@ class Scheduler {
   bool IsLong(const Sequence& sequence) const;
   bool AdmitOrPreempt(Sequence& sequence);
   bool TryAdmit(Sequence& sequence);
-  void SchedulePrompts();
+  // What the running sequences, and `newcomer` if there is one, have yet to take.
+  Claims AllClaims(const Sequence* newcomer = nullptr) const;
+  void SchedulePrompts(PromptRows most);
   void ScheduleOwnPrompts(std::span<Sequence*> prompts, Budget share);
   Budget Grant(const Sequence& sequence, Budget most) const;
   bool ReserveOrPreempt(Sequence& sequence, int slots);
@@ -91,6 +94,7 @@ class Scheduler {
   // Of the step being scheduled.
   std::vector<Work> work_;
   Budget left_;
+  int sinks_left_ = 0;  // For the segments that skim.
 };
 
 }  // namespace longleaf

@@ -14,7 +14,8 @@ namespace longleaf {
 
 // A request in the engine. It has tokens known and tokens computed, and steps close the gap.
 struct Sequence {
-  Sequence(RequestId id, Request asked, Listener listener, const EngineInfo& info)
+  Sequence(RequestId id, Request asked, Listener listener, const EngineInfo& info,
+           const ReadPlan& read = {})
       : id(id),
         request(std::move(asked)),
         listener(std::move(listener)),
@@ -22,7 +23,7 @@ struct Sequence {
         limit(static_cast<int>(std::min<int64_t>(
             info.max_sequence, int64_t{given} - request.resumed + request.max_tokens))),
         edits(request),
-        table{HashChain(request.cache_salt, info.page_tokens), request.keep} {
+        table{HashChain(request.cache_salt, info.page_tokens, read), request.keep} {
     table.hashes.Extend(request.tokens);
     if (!request.grammar) return;
     matcher = std::make_unique<Matcher>(*request.grammar, request.stop_tokens, request.min_tokens);

@@ -8,7 +8,7 @@ namespace longleaf {
 // Fixed while a group lasts.
 struct EngineInfo {
   int vocabulary = 0;
-  int max_context = 0;       // As configured.
+  int max_context = 0;       // As configured. These two are for the default attention mode.
   int max_sequence = 0;      // The longest that also fits the KV pools.
   int page_tokens = 0;       // Prefixes are cached, exported and imported by whole pages.
   int64_t page_bytes = 0;    // Of an exported page.

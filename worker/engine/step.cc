@@ -54,8 +54,8 @@ absl::StatusOr<Step::Proposal> Step::Propose(const Speculation& speculation) {
     Sequence& sequence = *item.sequence;
     const Sampling& sampling = sequence.request.sampling;
     rows += item.chain.size();
-    const int levels =
-        std::min(sequence.limit - sequence.known(), store_.MostLevels(sequence.computed));
+    const int levels = std::min(sequence.limit - sequence.known(),
+                                store_.MostLevels(sequence.table.read(), sequence.computed));
     Matcher* const matcher = sequence.matcher.get();
     if (sequence.gap() > 1 || levels < 2 || (matcher && !matcher->quick())) continue;
     item.drafted = true;
@@ -109,6 +109,11 @@ void Step::PlanItem(Item& item) {
           planner_.AddNode(guess.token, start + guess.depth(), start + node, guess.ancestors));
     }
     return;
+  }
+  item.summarized = store_.SummarizesInPass(sequence.table.read().At(start), item.chain.size());
+  for (int page = sequence.table.full; item.summarized && page < end / store_.page_tokens();
+       ++page) {
+    planner_.plan().filled_in_pass.push_back({item.segment, page});
   }
   int row = 0;
   item.scored.begin = sequence.scored;
@@ -239,7 +244,7 @@ void Step::Commit(const Item& item, std::span<const int> path) {
   sequence.computed += rows;
   for (const int index :
        store_.Commit(sequence.table, sequence.tokens().first(sequence.computed))) {
-    next.filled_pages.push_back({item.segment, index});
+    if (!item.summarized) next.filled_pages.push_back({item.segment, index});
   }
 }
 

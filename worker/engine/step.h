@@ -60,7 +60,8 @@ class Step {
     bool generates;  // Whether a token is drawn after the chain.
     bool ends;       // Whether the sequence then reaches its limit, drafts aside.
     TokenTree tree;
-    bool drafted = false;  // The drafter was asked.
+    bool drafted = false;     // The drafter was asked.
+    bool summarized = false;  // The pass summarizes the pages that it fills.
     int accepted = 0;
     int first_row = 0;
     int first_sample = 0;

@@ -41,7 +41,11 @@ StepLoop::StepLoop(RankGroup& group, PageStore& store, Planner& planner, Schedul
       deliver_(std::move(deliver)),
       drafter_(CreateDrafter(group)),
       overlaps_(Overlaps(group.leader())),
-      costs_(group.leader().doubling_rows()) {}
+      costs_(group.leader().doubling_rows()) {
+  const Rank& leader = group.leader();
+  if (leader.options().step_tokens) return;
+  pace_.emplace(leader.setup().step_tokens, group.membership().most_rows, leader.on_gpu());
+}
 
 absl::Status StepLoop::Advance(const Schedule& schedule) {
   if (!schedule.work.empty()) RETURN_IF_ERROR(Launch(schedule));
@@ -95,7 +99,11 @@ absl::Status StepLoop::SettleLast() {
   EndPhase(Phase::kWait);
   const double seconds = absl::ToDoubleSeconds(phase_start_ - last_->start);
   if (next_) next_->start = phase_start_;
-  if (const auto batch = last_->step.decoding_batch()) costs_.Observe(*batch, last_->rows, seconds);
+  if (const auto batch = last_->step.decoding_batch()) {
+    costs_.Observe(*batch, last_->rows, seconds);
+  } else if (pace_) {
+    pace_->Observe(last_->rows, seconds);
+  }
 
   std::vector<Step::Outcome> outcomes = last_->step.Settle(group_.sampled(), drafter_.get());
   last_->step.Report(stats_);

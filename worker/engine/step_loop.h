@@ -22,6 +22,7 @@ class StepLoop {
   // Launches the scheduled step, if it has work, and settles the one in flight. Then it either
   // settles the new step too, or leaves it in flight. A failure is the group's end.
   absl::Status Advance(const Schedule& schedule);
+  PromptRows prompt_rows() const { return pace_ ? pace_->rows() : PromptRows(); }
   bool in_flight() const { return last_.has_value(); }
   // As Scheduler::Remove. No step will touch the sequences again.
   std::vector<std::unique_ptr<Sequence>> Remove(absl::FunctionRef<bool(const Sequence&)> ended);
@@ -52,6 +53,7 @@ class StepLoop {
   const std::unique_ptr<Drafter> drafter_;
   const bool overlaps_;
   StepCosts costs_;
+  std::optional<StepPace> pace_;  // Unless the user has fixed the size of a step.
 
   std::optional<Flight> last_;  // Launched and sampled.
   std::optional<Flight> next_;  // Only launched; empty between calls.

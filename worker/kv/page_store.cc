@@ -40,24 +40,15 @@ double PageStore::Pressure() const {
   return pressure;
 }
 
-int PageStore::MostRows(int committed) const {
-  int rows = INT_MAX;
-  for (const PagePool& pool : pools_) {
-    const PoolSpec& spec = pool.spec();
-    const AttentionRule& rule = spec.rule;
-    if (rule.window == 0) continue;
-    // A small pool means short steps, not a refusal.
-    const int spare = (spec.device_pages - spec.SinkPages() - 1) * rule.block - rule.window;
-    if (spare > 0) rows = std::min(rows, spare);
-    // Summaries are made between steps, so a row must not need one from its own step.
-    if (rule.summarizes()) rows = std::min(rows, rule.window);
-    if (rule.SummaryLag() > 0) rows = std::min(rows, rule.block - committed % rule.block);
-  }
-  return rows;
+int PageStore::MostRows(const ReadPlan& read, int committed) const {
+  // Importance is added between steps, and a page's summary needs it.
+  if (SummaryLag() > 0) return page_tokens_ - committed % page_tokens_;
+  // A segment has one rule.
+  return committed < read.skim_end ? read.skim_end - committed : INT_MAX;
 }
 
-int PageStore::MostLevels(int committed) const {
-  int levels = MostRows(committed);
+int PageStore::MostLevels(const ReadPlan& read, int committed) const {
+  int levels = std::min(MostRows(read, committed), AssuredRows(read.At(committed)));
   for (const PagePool& pool : pools_) {
     // A block with nodes in it differs from path to path, so it must stay in every node's window.
     const AttentionRule& rule = pool.spec().rule;
@@ -66,17 +57,28 @@ int PageStore::MostLevels(int committed) const {
   return levels;
 }
 
-int PageStore::LongestSequence() const {
-  int pages = page_ids_;
-  for (const PagePool& pool : pools_) {
-    const PoolSpec& spec = pool.spec();
-    if (spec.DeviceDemand((spec.device_pages + 1) * page_tokens_, 1) > spec.device_pages) {
-      pages = std::min(pages, spec.device_pages);
-    } else if (!spec.slides()) {
-      pages = std::min(pages, spec.Capacity());
-    }
+int PageStore::AssuredRows(ReadRule read) const {
+  int rows = MostRows({}, 0);
+  for (const PagePool& pool : pools_) rows = std::min(rows, pool.spec().AssuredRows(read));
+  return rows;
+}
+
+int PageStore::SpareRows(ReadRule read, const Claims& claims) const {
+  int pages = INT_MAX / page_tokens_;
+  for (size_t pool = 0; pool < pools_.size(); ++pool) {
+    const PoolSpec& spec = pools_[pool].spec();
+    // With no window, a sequence has claimed a place for its every page.
+    if (spec.Window(read) == 0) continue;
+    pages = std::min(pages, spec.device_pages - pools_[pool].pinned() - claims.pinned[pool]);
   }
-  return static_cast<int>(std::min<int64_t>(int64_t{pages} * page_tokens_, INT_MAX));
+  return std::max(0, pages) * page_tokens_;
+}
+
+bool PageStore::SummarizesInPass(ReadRule read, int rows) const {
+  return std::ranges::any_of(pools_, [&](const PagePool& pool) {
+    const AttentionRule rule = pool.spec().rule.For(read);
+    return rule.summarizes() && rows > rule.window;
+  });
 }
 
 int PageStore::SummaryLag() const {
@@ -108,19 +110,20 @@ int PageStore::SharePrefix(PageTable& table, Tokens tokens) {
     return std::max(0, static_cast<int>(pages.size()) - lag) * page_tokens_;
   };
   const auto has_window = [&](const PagePool& pool) {
-    const int first = std::min<int>(pool.spec().FirstNearPage(resume()), std::ssize(pages));
+    const int first =
+        std::min<int>(pool.spec().FirstNearPage(table.read(), resume()), std::ssize(pages));
     return std::all_of(pages.begin() + first, pages.end(), [&](int p) { return pool.HasHome(p); });
   };
   while (!std::ranges::all_of(pools_, has_window)) pages.pop_back();
 
   for (size_t pool = 0; pool < pools_.size(); ++pool) {
-    table.first_near[pool] = pools_[pool].spec().FirstNearPage(resume());
+    table.first_near[pool] = pools_[pool].spec().FirstNearPage(table.read(), resume());
   }
   table.pages = pages;
   table.full = static_cast<int>(pages.size());
   for (int index = 0; index < table.full; ++index) {
     Refer(table, index, +1);
-    if (table.keep) SetKept(pages[index], true);
+    KeepIfAsked(table, index);
   }
   return resume();
 }
@@ -129,12 +132,16 @@ void PageStore::Claim(const PageTable& table, int committed, int tokens, int chu
                       Claims& claims) const {
   const int size = static_cast<int>(table.pages.size());
   const int more = std::max(0, CeilDiv(tokens, page_tokens_) - size);
+  const ReadRule read = table.read().At(committed);
+  const int rows = std::min({chunk, AssuredRows(read), tokens - committed});
   claims.ids += more;
   for (size_t pool = 0; pool < pools_.size(); ++pool) {
     const PoolSpec& spec = pools_[pool].spec();
-    const int pinned = std::min(size, size - table.first_near[pool] + spec.SinkPages());
-    const int rows = std::min({chunk, MostRows(0), tokens - committed});
-    const int more_pinned = std::clamp(spec.DeviceDemand(tokens, rows) - pinned, 0, more);
+    const int sinks = spec.SinkPages(table.read().rule);
+    const int pinned = std::min(size, size - table.first_near[pool] + sinks);
+    // Skimming's sinks stay pinned under retrieval.
+    const int demand = spec.DeviceDemand(read, tokens, rows) + sinks - spec.SinkPages(read);
+    const int more_pinned = std::clamp(demand - pinned, 0, more);
     claims.pinned[pool] += more_pinned;
     claims.needed[pool] += spec.slides() ? more_pinned : more;
   }
@@ -180,8 +187,9 @@ std::vector<int> PageStore::Commit(PageTable& table, Tokens tokens) {
   }
   for (size_t pool = 0; pool < pools_.size(); ++pool) {
     int& first = table.first_near[pool];
-    for (; first < pools_[pool].spec().FirstNearPage(committed); ++first) {
-      if (first >= pools_[pool].spec().SinkPages()) pools_[pool].Pin(table.pages[first], -1);
+    const PoolSpec& spec = pools_[pool].spec();
+    for (; first < spec.FirstNearPage(table.read(), committed); ++first) {
+      if (first >= spec.SinkPages(table.read().rule)) pools_[pool].Pin(table.pages[first], -1);
     }
   }
   return filled;
@@ -200,7 +208,7 @@ bool PageStore::Publish(PageTable& table, Tokens tokens, int index) {
   } else if (index_.Insert(hash, TokensOf(tokens, index), page)) {
     pages_[page].hash = hash;
   }
-  if (table.keep) SetKept(table.pages[index], true);
+  KeepIfAsked(table, index);
   return !twin;
 }
 
@@ -255,7 +263,13 @@ Tokens PageStore::TokensOf(Tokens tokens, int index) const {
 }
 
 bool PageStore::IsPinned(const PageTable& table, int pool, int index) const {
-  return index < pools_[pool].spec().SinkPages() || index >= table.first_near[pool];
+  return index < pools_[pool].spec().SinkPages(table.read().rule) ||
+         index >= table.first_near[pool];
+}
+
+// No later question could use the pages of a skimmed prompt's tail.
+void PageStore::KeepIfAsked(const PageTable& table, int index) {
+  if (table.keep && index < table.read().skim_end / page_tokens_) SetKept(table.pages[index], true);
 }
 
 void PageStore::Refer(const PageTable& table, int index, int change) {

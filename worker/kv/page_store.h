@@ -22,6 +22,8 @@ struct PageTable {
   std::array<int, kMaxPools> first_near{};  // By pool; see PoolSpec::FirstNearPage.
   int brought = 0;  // Of the first so many pages, those that are pinned are on the device.
   TableCopy copy;
+
+  const ReadPlan& read() const { return hashes.read(); }
 };
 
 // Pages that sequences have yet to take, by pool.
@@ -52,9 +54,14 @@ class PageStore {
 
   // In one step of a sequence with `committed` tokens: the rows of a chain, and the levels of a
   // tree.
-  int MostRows(int committed) const;
-  int MostLevels(int committed) const;
-  int LongestSequence() const;
+  int MostRows(const ReadPlan& read, int committed) const;
+  int MostLevels(const ReadPlan& read, int committed) const;
+  // The least of the pools'. Claims cover no more rows in a step than these.
+  int AssuredRows(ReadRule read) const;
+  // How many more than those would fit on the device beside `claims`.
+  int SpareRows(ReadRule read, const Claims& claims) const;
+  // Whether a chain of `rows` may choose blocks that it fills itself; see Batch::filled_pages.
+  bool SummarizesInPass(ReadRule read, int rows) const;
   // The largest of the rules'. Above 0, the kernels keep a running importance.
   int SummaryLag() const;
 
@@ -98,6 +105,7 @@ class PageStore {
 
   Tokens TokensOf(Tokens tokens, int index) const;
   bool IsPinned(const PageTable& table, int pool, int index) const;
+  void KeepIfAsked(const PageTable& table, int index);
   // Takes or drops the table's reference, pins and holds on its page at `index`.
   void Refer(const PageTable& table, int index, int change);
   int NewPage(int index);

@@ -7,24 +7,28 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "worker/kv/read_plan.h"
 
 namespace longleaf {
 
 using Tokens = std::span<const int32_t>;
 
-// A hash for each full page of a sequence, which covers the salt and all tokens up to its end.
+// A hash for each full page of a sequence, which covers the salt, and all tokens up to its end and
+// how they are read.
 class HashChain {
  public:
-  HashChain(std::string_view salt, int page_tokens);
+  HashChain(std::string_view salt, int page_tokens, const ReadPlan& read = {});
 
   // `tokens` starts with those of earlier calls.
   void Extend(Tokens tokens);
   int size() const { return static_cast<int>(hashes_.size()); }
+  const ReadPlan& read() const { return read_; }
   uint64_t operator[](int page) const { return hashes_[page]; }
 
  private:
   uint64_t root_;
   int page_tokens_;
+  ReadPlan read_;
   std::vector<uint64_t> hashes_;
 };
 

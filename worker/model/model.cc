@@ -41,6 +41,14 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Create(ModelSpec spec, Weights wei
   return model;
 }
 
+int64_t Model::RowBytes(const ModelSpec& spec, DType type) {
+  const int64_t choices = spec.routing.routed > 0 ? spec.routing.choices() : 0;
+  const int64_t wide = (2 + choices) * spec.width + spec.QkvWidth({.indexed = true}, spec.kv_heads);
+  const int64_t narrow =
+      spec.width + spec.kv_heads * spec.GroupWidth() + spec.mlp_width + choices * spec.expert_width;
+  return wide * SizeOf(DType::kF32) + narrow * SizeOf(type);
+}
+
 absl::Status Model::AllocateForExperts(DType type, int rows) {
   const Routing& routing = spec_.routing;
   const int choices = rows * routing.choices();

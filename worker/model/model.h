@@ -35,6 +35,8 @@ class Model {
   static absl::StatusOr<std::unique_ptr<Model>> Create(ModelSpec spec, Weights weights,
                                                        Backend& backend, DType type, int rows,
                                                        int logit_rows);
+  // About what Create allocates for each of `rows`.
+  static int64_t RowBytes(const ModelSpec& spec, DType type);
 
   // Queues the pass, after which rank 0 has the picked rows' logits.
   void Forward(const Pass& pass);

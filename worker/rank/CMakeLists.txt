@@ -1,3 +1,4 @@
 longleaf_library(longleaf_rank
-  SOURCES link.cc memory_plan.cc open_backend.cc planner.cc rank.cc runner.cc setup.cc step_plan.cc
+  SOURCES attention_setup.cc link.cc memory_plan.cc open_backend.cc planner.cc rank.cc
+          read_time.cc runner.cc setup.cc step_plan.cc
   DEPS longleaf_cpu longleaf_kv longleaf_model)

@@ -23,9 +23,18 @@ struct Appetite {
   int64_t host = 0;
   int64_t summaries = 0;
   int64_t selection = 0;  // The blocks that one token retrieves.
+  // In place of `device`, in a pool that retrieves and also offers these.
+  int64_t skimming = 0;  // With the most sinks.
+  int64_t dense = 0;
 
   int64_t OnDevice() const { return device + summaries + selection; }
 };
+
+// What every pool that retrieves must have room for.
+ReadRule UsualRead(const Setup& setup) {
+  return {setup.modes.front() == AttentionMode::kSkim ? AttentionMode::kSkim
+                                                      : AttentionMode::kRetrieval};
+}
 
 std::vector<Appetite> AppetitesOf(const Setup& setup, int tokens) {
   std::vector<Appetite> appetites(setup.rules.size());
@@ -38,15 +47,23 @@ std::vector<Appetite> AppetitesOf(const Setup& setup, int tokens) {
       shape.layers = layers;
     }
   }
-  for (auto& [shape, device, host, summaries, selection] : appetites) {
+  for (auto& [shape, device, host, summaries, selection, skimming, dense] : appetites) {
     const PoolSpec spec{shape.rule};
     const int chunk =
         shape.rule.indexed() ? setup.step_tokens : std::min(setup.step_tokens, shape.rule.window);
-    const int near = spec.DeviceDemand(tokens, chunk);
-    device = near * shape.DevicePageBytes();
+    const int near = spec.DeviceDemand(UsualRead(setup), tokens, chunk);
+    const int64_t page_bytes = shape.DevicePageBytes();
+    device = near * page_bytes;
     selection = std::min(shape.rule.retrieve, spec.Pages(tokens)) * shape.HostPageBytes();
     summaries = spec.Pages(tokens) * shape.PageSummaryBytes();
     host = (spec.slides() ? near : spec.Pages(tokens)) * shape.HostPageBytes();
+    const auto bytes_in = [&](ReadRule read) -> int64_t {
+      if (!spec.rule.summarizes() || !setup.Offers(read.mode)) return 0;
+      const int length = std::min(tokens, setup.ContextFor(read.mode));
+      return spec.DeviceDemand(read, length, chunk) * page_bytes;
+    };
+    skimming = bytes_in({AttentionMode::kSkim, kMaxSkimSinks});
+    dense = bytes_in({AttentionMode::kDense});
   }
   return appetites;
 }
@@ -90,10 +107,13 @@ int64_t BesideHost(const std::vector<Appetite>& appetites, int64_t host) {
   const int64_t one_host = Total(appetites).host;
   int64_t bytes = 0;
   for (const Appetite& appetite : appetites) {
-    const bool dense = appetite.shape.rule.window == 0;
-    bytes += dense ? ShareOf(std::max(host, one_host), appetite.device, one_host)
-                   : kCpuWindows * appetite.device + kCacheSelections * appetite.selection +
-                         ShareOf(host, appetite.summaries, one_host);
+    if (appetite.shape.rule.window == 0) {
+      bytes += ShareOf(std::max(host, one_host), appetite.device, one_host);
+      continue;
+    }
+    bytes += std::max(kCpuWindows * appetite.device, appetite.device + appetite.skimming) +
+             kCpuSequences * appetite.dense + kCacheSelections * appetite.selection +
+             ShareOf(host, appetite.summaries, one_host);
   }
   return bytes;
 }
@@ -122,8 +142,11 @@ int PlanPool(const Setup& setup, const Appetite& appetite, KvBudget budget, int&
                    : std::min(spare / 8, appetite.device + kCacheSelections * appetite.selection);
   pool.host_pages = std::min(pool.host_pages, PagesIn(spare - left, summary));
   budget.device -= pool.host_pages * summary;
-  const int64_t cache = std::max(
-      budget.device / 3, std::min(budget.device / 2, kCacheSelections * appetite.selection));
+  // Beyond a few selections, the cache leaves room for a sequence in any mode.
+  const int64_t widest = std::max(appetite.skimming, appetite.dense) / shape.DevicePageBytes();
+  const int64_t cache =
+      std::max(std::min(budget.device / 3, budget.device - widest * page),
+               std::min(budget.device / 2, kCacheSelections * appetite.selection));
   const int lines =
       std::min({PagesIn(std::min(cache, budget.device - near * page), shape.HostPageBytes()),
                 kCacheSelections * shape.rule.retrieve * max_running, pool.host_pages});
@@ -168,10 +191,12 @@ absl::StatusOr<MemoryPlan> PlanMemory(const Setup& setup, KvBudget budget, int m
     plan.cache_lines.push_back(PlanPool(setup, appetite, share, plan.max_running, pool));
     // Retrieval begins only where a sequence outgrows its window.
     const bool retrieves = pool.rule.retrieves();
-    if (pool.device_pages < (retrieves ? pool.DeviceDemand(setup.max_context, 1) : 1)) {
+    if (pool.device_pages <
+        (retrieves ? pool.DeviceDemand(UsualRead(setup), setup.max_context, 1) : 1)) {
+      const char* window = pool.rule.For(UsualRead(setup)).skims() ? "--skim-window" : "--window";
       return InvalidArgument(
           "--device-kv is ", budget.device, " bytes, too few for ",
-          pool.rule.summarizes() ? "the sinks and the --window; " : "a step's pages; ",
+          pool.rule.summarizes() ? Cat("the sinks and the ", window) : "a step's pages", "; ",
           CeilDiv<int64_t>(total.device * 3 / 2, 1 << 20),
           "MiB would serve a sequence of the full context");
     }

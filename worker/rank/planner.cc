@@ -8,7 +8,8 @@ void Planner::AddSegment(PageTable& table, int committed, int state) {
   plan_.segments.push_back({.first_row = static_cast<int32_t>(plan_.rows.size()),
                             .committed = committed,
                             .stored = table.full * store_.page_tokens(),
-                            .state = state});
+                            .state = state,
+                            .read = table.read().At(committed)});
   tables_.push_back(&table);
 }
 

@@ -15,7 +15,7 @@ namespace longleaf {
 namespace {
 
 // Raised by any change to the bytes of a page, or to how the kernels round.
-constexpr int kKvRevision = 3;
+constexpr int kKvRevision = 4;
 // A draft model reads only the end of a sequence, so it sets no limit on the context.
 constexpr int kDraftContext = 2048;
 constexpr int kDraftSequences = 4;  // Of that length; with more, drafts are dropped.
@@ -82,7 +82,8 @@ absl::StatusOr<LoadedModel> Rank::LoadModel(const WorkerOptions& options, int ra
   ASSIGN_OR_RETURN(Weights weights,
                    LoadWeights(setup.spec, checkpoint, *backend_, {rank, setup.ranks, setup.int8}));
   loaded.fingerprint = checkpoint.Fingerprint();
-  const int rows = backend_->PadRows(setup.step_tokens);
+  loaded.setup.FitLongSteps(free - bytes - options.device_kv.value_or(0));
+  const int rows = backend_->PadRows(setup.MostRows());
   ASSIGN_OR_RETURN(loaded.model,
                    Model::Create(setup.spec, std::move(weights), *backend_, setup.type, rows,
                                  std::min(rows, backend_->PadRows(kMaxLogitRows))));
@@ -97,6 +98,7 @@ absl::StatusOr<std::unique_ptr<RankMembership>> Rank::Join(const Exchange& excha
   membership->abortable = {nullptr, [this](void* /*nothing*/) { SetGroup(nullptr); }};
   if (draft_.model != nullptr) RETURN_IF_ERROR(StartDrafting(*membership));
   ASSIGN_OR_RETURN(const KvBudget budget, AgreeOnBudget(exchange));
+  ASSIGN_OR_RETURN(membership->most_rows, Least(exchange, setup().MostRows()));
   ASSIGN_OR_RETURN(membership->memory, PlanMemory(setup(), budget, options_.max_running));
   absl::StatusOr<std::unique_ptr<Runner>> runner = Runner::Create(
       setup(), membership->memory, index_, *target_.model, *backend_, *membership->group);

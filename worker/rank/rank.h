@@ -21,6 +21,7 @@ struct LoadedModel {
 // A rank's part in one group. Destroying it leaves the group.
 struct RankMembership {
   MemoryPlan memory;
+  int most_rows = 0;  // In a step, on every rank.
   std::unique_ptr<Collective> group;
   std::shared_ptr<void> abortable;  // While this lives, Rank::Abort reaches the group.
   std::unique_ptr<Runner> runner;

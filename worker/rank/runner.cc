@@ -48,7 +48,7 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(const Setup& setup, const
     const KvConfig config{.shape = runner->layout_.shapes[pool],
                           .capacity = memory.CapacityOf(pool),
                           .rotary = setup.spec.rotary,
-                          .max_rows = backend.PadRows(setup.step_tokens),
+                          .max_rows = backend.PadRows(setup.MostRows()),
                           .max_heads = CeilDiv(setup.spec.kv_heads, setup.ranks),
                           .max_context = setup.max_context,
                           .summary_of_slice = runner->layout_.summary_of_slice[pool]};

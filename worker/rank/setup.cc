@@ -3,129 +3,16 @@
 #include <xxhash.h>
 
 #include <algorithm>
-#include <bit>
 
 #include "base/status.h"
 #include "worker/model/sharding.h"
+#include "worker/rank/attention_setup.h"
 
 namespace longleaf {
 namespace {
 
-constexpr int kMaxContext = 1 << 26;
 constexpr int kMaxStepTokens = 1 << 16;
-
-absl::Status CheckRange(const char* flag, int value, int least, int most) {
-  if (value >= least && value <= most) return absl::OkStatus();
-  return InvalidArgument(flag, " is ", value, "; it must be from ", least, " to ", most);
-}
-
-absl::Status CheckMultiple(const char* flag, int value, int of, const char* unit) {
-  if (value % of == 0) return absl::OkStatus();
-  return InvalidArgument(flag, " is ", value, ", which is not a multiple of ", unit, of, "; try ",
-                         RoundUp(value, of));
-}
-
-absl::Status CheckBlock(int block) {
-  RETURN_IF_ERROR(CheckRange("--block", block, 16, kMaxBlock));
-  return CheckMultiple("--block", block, 16, "");
-}
-
-absl::StatusOr<AttentionRule> DenseRule(const AttentionOptions& options) {
-  if (options.sinks || options.window || options.retrieve || options.representatives ||
-      options.selector || options.far_positions || options.far_scale) {
-    return InvalidArgument(
-        "--sinks, --window, --retrieve, --selector, --representatives, --far-positions and "
-        "--far-scale need --attention retrieval");
-  }
-  const AttentionRule rule{.block = options.block.value_or(64)};
-  RETURN_IF_ERROR(CheckBlock(rule.block));
-  return rule;
-}
-
-// Of the dense layers beside indexed ones, whose blocks are the pages.
-absl::StatusOr<AttentionRule> RuleBesideIndex(AttentionOptions options, int block) {
-  if (options.retrieval) {
-    return InvalidArgument("this model chooses its own blocks; leave out --attention retrieval");
-  }
-  if (options.block.value_or(block) != block) {
-    return InvalidArgument("--block is ", *options.block, ", but this model's index needs ", block);
-  }
-  options.block = block;
-  return DenseRule(options);
-}
-
-absl::Status SettleFarPositions(const AttentionOptions& options, int trained, int max_context,
-                                AttentionRule& rule) {
-  const bool stretches = max_context > trained || options.far_scale;
-  rule.far_positions =
-      options.far_positions.value_or(stretches ? FarPositions::kScaled : FarPositions::kTrue);
-  if (rule.far_positions != FarPositions::kScaled) {
-    return options.far_scale ? InvalidArgument("--far-scale needs --far-positions scaled")
-                             : absl::OkStatus();
-  }
-  // The least that keeps every distance within those that the model was trained on.
-  const int least =
-      std::max(1, CeilDiv(max_context - rule.window, std::max(1, trained - rule.window)));
-  rule.far_scale = options.far_scale.value_or(least);
-  return CheckRange("--far-scale", rule.far_scale, least, kMaxContext);
-}
-
-// By default a token reads an eighth of the trained length, up to 8,192 keys.
-absl::StatusOr<AttentionRule> RetrievalRule(const AttentionOptions& options, int trained,
-                                            int max_context) {
-  const int budget = std::clamp(trained / 8, 128, 8192);
-  AttentionRule rule{.block = options.block.value_or(budget > 2048 ? 64 : 32)};
-  RETURN_IF_ERROR(CheckBlock(rule.block));
-  rule.selector = options.selector.value_or(Selector::kSketch);
-  rule.sinks = options.sinks.value_or(rule.block);
-  rule.window = options.window.value_or(RoundUp(budget * 3 / 8, rule.block));
-  // One block's worth goes to the keys between the window and the last sealed block.
-  rule.retrieve = options.retrieve.value_or(std::max(1, budget * 5 / 8 / rule.block - 2));
-  RETURN_IF_ERROR(CheckRange("--sinks", rule.sinks, 0, trained));
-  RETURN_IF_ERROR(CheckRange("--window", rule.window, rule.block, trained));
-  RETURN_IF_ERROR(CheckRange("--retrieve", rule.retrieve, 0, kMaxRetrieve));
-  RETURN_IF_ERROR(CheckMultiple("--sinks", rule.sinks, rule.block, "--block "));
-  RETURN_IF_ERROR(CheckMultiple("--window", rule.window, rule.block, "--block "));
-  if (rule.selector == Selector::kRepresentatives) {
-    rule.representatives = options.representatives.value_or(4);
-    RETURN_IF_ERROR(CheckRange("--representatives", rule.representatives, 1, rule.block));
-  } else if (options.representatives) {
-    return InvalidArgument("--representatives needs --selector representatives");
-  }
-  RETURN_IF_ERROR(SettleFarPositions(options, trained, max_context, rule));
-  return rule;
-}
-
-// Of the layers that have none of their own.
-absl::StatusOr<AttentionRule> FullRule(const AttentionOptions& options, const Setup& setup) {
-  const ModelSpec& spec = setup.spec;
-  if (spec.index_rule.indexed()) return RuleBesideIndex(options, spec.index_rule.block);
-  return options.retrieval ? RetrievalRule(options, spec.trained_context, setup.max_context)
-                           : DenseRule(options);
-}
-
-// A sliding-window layer keeps its own rule, under retrieval too.
-void AssignPools(const AttentionRule& full_rule, Setup& setup) {
-  for (const LayerSpec& layer : setup.spec.layers) {
-    AttentionRule rule = layer.indexed ? setup.spec.index_rule : full_rule;
-    if (layer.window > 0) rule = {.block = full_rule.block, .window = layer.window};
-    const auto pool = std::ranges::find(setup.rules, rule) - setup.rules.begin();
-    if (pool == std::ssize(setup.rules)) setup.rules.push_back(rule);
-    setup.pool_of_layer.push_back(static_cast<int>(pool));
-  }
-}
-
-std::string NameOfSelector(const AttentionRule& rule) {
-  if (rule.selector == Selector::kRepresentatives)
-    return Cat(rule.representatives, " representatives");
-  if (rule.indexed()) return "the model's index";
-  return rule.selector == Selector::kBounds ? "bounds" : "sketch";
-}
-
-std::string NameOfFarPositions(const AttentionRule& rule) {
-  if (rule.far_positions == FarPositions::kScaled) return Cat("scaled by ", rule.far_scale);
-  return rule.far_positions == FarPositions::kFixed ? "fixed" : "true";
-}
+constexpr int kLongStepTokens = 1 << 15;
 
 template <class Number>
 std::string HashOf(const std::vector<Number>& numbers) {
@@ -152,6 +39,19 @@ std::string HashOf(const ModelSpec& spec) {
 }
 
 }  // namespace
+
+int Setup::ContextFor(AttentionMode mode) const {
+  const bool stretched = std::ranges::any_of(rules, &AttentionRule::moves_far_keys);
+  return mode == AttentionMode::kDense && stretched ? std::min(max_context, spec.trained_context)
+                                                    : max_context;
+}
+
+void Setup::FitLongSteps(int64_t free) {
+  while (long_step_tokens > step_tokens &&
+         long_step_tokens * Model::RowBytes(spec, type) > free / 8) {
+    long_step_tokens /= 2;
+  }
+}
 
 KvLayout Setup::LayoutOf(int rank) const {
   KvLayout layout;
@@ -183,18 +83,8 @@ Settings Setup::Describe() const {
                        {"constants", HashOf(spec)},
                        {"dtype", type_name},
                        {"quantize", int8.weights ? "int8" : "none"},
-                       {"kv-dtype", int8.kv ? "int8" : type_name},
-                       {"attention", "dense"}};
-  for (const AttentionRule& rule : rules) {
-    if (!rule.retrieves()) continue;
-    settings["attention"] = rule.indexed() ? "sparse" : "retrieval";
-    settings["block"] = Cat(rule.block);
-    settings["sinks"] = Cat(rule.sinks);
-    settings["window"] = Cat(rule.window);
-    settings["retrieve"] = Cat(rule.retrieve);
-    settings["far-positions"] = NameOfFarPositions(rule);
-    settings["selector"] = NameOfSelector(rule);
-  }
+                       {"kv-dtype", int8.kv ? "int8" : type_name}};
+  DescribeAttention(*this, settings);
   return settings;
 }
 
@@ -204,26 +94,16 @@ absl::StatusOr<Setup> SettleOptions(const WorkerOptions& options, bool on_gpu) {
   const int trained = setup.spec.trained_context;
   setup.max_context = options.max_context.value_or(std::min(trained, kMaxContext));
   setup.step_tokens = options.step_tokens.value_or(on_gpu ? 4096 : 512);
-  RETURN_IF_ERROR(CheckRange("--tp", options.ranks, 1, kMaxRanks));
-  RETURN_IF_ERROR(CheckRange("--max-context", setup.max_context, 2, kMaxContext));
-  RETURN_IF_ERROR(CheckRange("--step-tokens", setup.step_tokens, 1, kMaxStepTokens));
-  RETURN_IF_ERROR(CheckRange("--max-running", options.max_running, 1, kMaxLogitRows));
-  RETURN_IF_ERROR(CheckRange("--draft-nodes", options.draft.nodes.value_or(1), 1, kMaxTreeNodes));
+  RETURN_IF_ERROR(CheckFlag("--tp", options.ranks, 1, kMaxRanks));
+  RETURN_IF_ERROR(CheckFlag("--max-context", setup.max_context, 2, kMaxContext));
+  RETURN_IF_ERROR(CheckFlag("--step-tokens", setup.step_tokens, 1, kMaxStepTokens));
+  RETURN_IF_ERROR(CheckFlag("--max-running", options.max_running, 1, kMaxLogitRows));
+  RETURN_IF_ERROR(CheckFlag("--draft-nodes", options.draft.nodes.value_or(1), 1, kMaxTreeNodes));
 
-  ASSIGN_OR_RETURN(const AttentionRule rule, FullRule(options.attention, setup));
-  AssignPools(rule, setup);
-  const bool has_full_layers = std::ranges::count(setup.spec.layers, 0, &LayerSpec::window) > 0;
-  if (rule.retrieves() && !has_full_layers) {
-    return InvalidArgument("every layer of this model sees only its last ", setup.rules[0].window,
-                           " tokens, so there is nothing to retrieve; use --attention dense");
-  }
-  if (setup.max_context > trained && has_full_layers && !rule.moves_far_keys()) {
-    return InvalidArgument("--max-context ", setup.max_context, " is past the ", trained,
-                           " tokens that the model was trained for; lower it, or use ",
-                           setup.spec.index_rule.indexed()
-                               ? ""
-                               : "--attention retrieval with --far-positions scaled or fixed, or ",
-                           "--rope-scaling");
+  RETURN_IF_ERROR(SettleAttention(options.attention, setup));
+  // Only retrieval gains from them: a step moves a host page over the bus once for all its rows.
+  if (!options.step_tokens && std::ranges::any_of(setup.rules, &AttentionRule::retrieves)) {
+    setup.long_step_tokens = std::min(kLongStepTokens, setup.max_context);
   }
   return setup;
 }

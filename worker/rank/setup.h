@@ -1,6 +1,7 @@
 // The options, settled against the model.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <string>
 #include <vector>
@@ -15,6 +16,8 @@ namespace longleaf {
 
 // Rows in one step that may have logits, and so the most sequences that can decode at once.
 inline constexpr int kMaxLogitRows = 256;
+
+inline constexpr int kMaxContext = 1 << 26;
 
 // By name, in words that can be shown to a user.
 using Settings = std::map<std::string, std::string>;
@@ -34,9 +37,18 @@ struct Setup {
   int ranks = 1;
   int max_context = 0;
   int step_tokens = 0;
+  int long_step_tokens = 0;          // For long prompts while nothing decodes, if that is more.
+  std::vector<AttentionMode> modes;  // That requests may name, the default first.
+  int skim_tail = 0;
   std::vector<AttentionRule> rules;  // One for each pool.
   std::vector<int> pool_of_layer;
 
+  int MostRows() const { return std::max(step_tokens, long_step_tokens); }
+  bool Offers(AttentionMode mode) const { return std::ranges::count(modes, mode) > 0; }
+  // The longest sequence that the model can read so.
+  int ContextFor(AttentionMode mode) const;
+  // Shortens long steps until their activations are a small part of the `free` device bytes.
+  void FitLongSteps(int64_t free);
   KvLayout LayoutOf(int rank) const;
   // Those that the answer depends on.
   Settings Describe() const;

@@ -88,18 +88,25 @@ bool FitsPool(const PoolPlan& plan, const PoolSpec& pool, int page_ids, int tabl
          std::ranges::all_of(plan.imports, has_home, &ImportedPage::page);
 }
 
+bool MayRead(ReadRule read, const Setup& setup) {
+  if (read.mode != AttentionMode::kRetrieval && !setup.Offers(read.mode)) return false;
+  return Below(read.sinks, kMaxSkimSinks + 1) && read.sinks % setup.rules[0].block == 0;
+}
+
 bool SegmentsFit(const StepPlan& plan, const Setup& setup, const MemoryPlan& memory) {
   int rows = 0;
+  int sinks = 0;
   for (const Segment& segment : plan.segments) {
-    if (segment.first_row != rows || !Below(int64_t{segment.rows} - 1, setup.step_tokens - rows) ||
+    if (segment.first_row != rows || !Below(int64_t{segment.rows} - 1, setup.MostRows() - rows) ||
         !Below(segment.committed, setup.max_context) || segment.first_entry < 0 ||
-        !Below(segment.state, memory.max_running)) {
+        !Below(segment.state, memory.max_running) || !MayRead(segment.read, setup)) {
       return false;
     }
     rows += segment.rows;
+    sinks += segment.read.sinks;
     const int64_t end =
         int64_t{segment.first_entry} + memory.pools[0].Pages(segment.committed + segment.rows);
-    if (end > plan.table_entries) return false;
+    if (end > plan.table_entries || sinks > kMaxStepSinks) return false;
   }
   const int most_pages = memory.pools[0].Pages(setup.max_context) + kMaxTreeNodes;
   return plan.table_entries <= RankTables::MostEntries(memory.max_running, most_pages) &&
@@ -107,15 +114,17 @@ bool SegmentsFit(const StepPlan& plan, const Setup& setup, const MemoryPlan& mem
          std::ranges::all_of(plan.picks, [&](int32_t row) { return Below(row, rows); });
 }
 
+bool AreFilledBy(const std::vector<FilledPage>& pages, const StepPlan& pass, int block) {
+  return std::ranges::all_of(pages, [&](const FilledPage& page) {
+    if (!Below(page.segment, std::ssize(pass.segments))) return false;
+    const Segment& segment = pass.segments[page.segment];
+    return Below(page.index, (segment.committed + segment.rows) / block);
+  });
+}
+
 bool SettlesLastPass(const StepPlan& plan, const StepPlan& last, int block) {
   const auto is_row = [&](int32_t row) { return Below(row, last.RowCount()); };
-  const auto is_page = [&](const FilledPage& page) {
-    if (!Below(page.segment, std::ssize(last.segments))) return false;
-    const Segment& segment = last.segments[page.segment];
-    return Below(page.index, (segment.committed + segment.rows) / block);
-  };
-  return std::ranges::all_of(plan.kept_rows, is_row) &&
-         std::ranges::all_of(plan.filled_pages, is_page);
+  return std::ranges::all_of(plan.kept_rows, is_row) && AreFilledBy(plan.filled_pages, last, block);
 }
 
 }  // namespace
@@ -142,7 +151,9 @@ absl::Status CheckPlan(const StepPlan& plan, const StepPlan& last, const Setup& 
   if (!std::ranges::equal(plan.pools, memory.pools, fits)) {
     return InvalidArgument("the step plan names pages that this rank does not have");
   }
-  if (!SegmentsFit(plan, setup, memory) || !SettlesLastPass(plan, last, setup.rules[0].block)) {
+  const int block = setup.rules[0].block;
+  if (!SegmentsFit(plan, setup, memory) || !AreFilledBy(plan.filled_in_pass, plan, block) ||
+      !SettlesLastPass(plan, last, block)) {
     return InvalidArgument("the step plan's rows are inconsistent");
   }
   return absl::OkStatus();

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "base/status.h"
+#include "worker/server/attention.h"
 #include "worker/server/call.h"
 
 namespace longleaf {
@@ -47,7 +48,8 @@ class CacheCall : public LoopCall<Reactor> {
   }
 
   Prefix prefix() const {
-    return {std::span(prefix_.tokens().data(), prefix_.tokens_size()), prefix_.cache_salt()};
+    return {std::span(prefix_.tokens().data(), prefix_.tokens_size()), prefix_.cache_salt(),
+            ToAttentionChoice(prefix_.read())};
   }
   const EngineInfo& info() const { return this->desk_.engine->info(); }
   int batch_pages() const { return std::max<int64_t>(1, kBatchBytes / info().page_bytes); }

@@ -4,6 +4,7 @@
 
 #include "absl/time/clock.h"
 #include "base/log.h"
+#include "worker/server/attention.h"
 #include "worker/server/call.h"
 
 namespace longleaf {
@@ -48,6 +49,7 @@ Request ToRequest(const internal::SequenceRequest& from,
       .priority = from.priority(),
       .priority_is_global = from.priority_is_global(),
       .deadline = unlimited ? absl::InfiniteFuture() : absl::FromChrono(deadline),
+      .attention = ToAttentionChoice(from.read()),
   };
 }
 

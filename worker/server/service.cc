@@ -6,6 +6,7 @@
 #include "absl/time/clock.h"
 #include "base/status.h"
 #include "proto/protocol.h"
+#include "worker/server/attention.h"
 
 namespace longleaf {
 namespace {
@@ -91,6 +92,12 @@ void WorkerService::Attach(Engine& engine) {
   state_.set_vocabulary(info.vocabulary);
   state_.set_max_context(info.max_context);
   state_.set_max_sequence(info.max_sequence);
+  state_.clear_modes();
+  for (const auto& [mode, max_sequence] : engine.modes()) {
+    internal::OfferedMode& offered = *state_.add_modes();
+    offered.set_attention(ToWire(mode));
+    offered.set_max_sequence(max_sequence);
+  }
   state_.set_page_tokens(info.page_tokens);
   state_.set_page_bytes(info.page_bytes);
   state_.mutable_capacity()->set_device(info.device_bytes);

@@ -111,7 +111,7 @@ TEST(Engine, AFullQueueRefusesOnlyTenantsThatHaveTheirShareOfIt) {
 TEST(Engine, ImportsMorePagesAtOnceThanTheDeviceHolds) {
   const Request request{.tokens = RandomTokens(200, 1), .max_tokens = 4, .logprobs = 0};
   WorkerOptions options = TinyOptions();
-  options.attention = {true, 16, 16, 32, 2};
+  options.attention = {AttentionMode::kRetrieval, 16, 16, 32, 2};
   TestGroup roomy(options);
   const Answer expected = roomy.Generate(request);
   const std::vector<std::string> pages = *roomy.engine().Export({request.tokens}, 0, 12);

@@ -7,10 +7,12 @@
 
 #include "kernels/cuda/cuda_backend.h"
 #include "tests/worker/engine/test_group.h"
-#include "worker/kv/page_store.h"
+#include "worker/engine/read_policy.h"
 
 namespace longleaf {
 namespace {
+
+using enum AttentionMode;
 
 #ifdef LONGLEAF_TEST_CUDA
 constexpr Device kDevice = Device::kCuda;
@@ -45,7 +47,16 @@ struct Setting {
 };
 
 AttentionOptions Retrieval(Selector selector, FarPositions positions) {
-  return {true, 16, 16, 32, 2, std::nullopt, selector, positions};
+  return {kRetrieval, 16, 16, 32, 2, std::nullopt, selector, positions};
+}
+
+AttentionOptions EveryMode(FarPositions positions) {
+  AttentionOptions options = Retrieval(Selector::kSketch, positions);
+  options.mode = kSkim;
+  options.modes = {kDense, kRetrieval};
+  options.skim_window = 50;
+  options.skim_tail = 13;
+  return options;
 }
 
 const std::string kSliding = R"("use_sliding_window": true, "sliding_window": 21,)";
@@ -65,6 +76,11 @@ const std::vector<Setting> kSettings = {
      Retrieval(Selector::kBounds, FarPositions::kFixed)},
     {"ScaledSketch", R"("max_position_embeddings": 128)",
      Retrieval(Selector::kSketch, FarPositions::kScaled)},
+    {"EveryMode", "", EveryMode(FarPositions::kTrue)},
+    {"Int8ScaledEveryMode",
+     R"("max_position_embeddings": 128)",
+     EveryMode(FarPositions::kScaled),
+     {.kv = true}},
     {"Representatives", "", Retrieval(Selector::kRepresentatives, FarPositions::kFixed)},
     {"Experts", R"("model_type": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 2,
                    "moe_intermediate_size": 48)"},
@@ -82,7 +98,7 @@ const std::vector<Setting> kSettings = {
 };
 
 // Few distinct tokens, so that drafts are often right and often wrong.
-std::vector<Request> Requests() {
+std::vector<Request> RequestsFor(const AttentionOptions& attention) {
   const int longest = kBrief ? 125 : 250;
   std::vector<Request> requests;
   for (const int length : {longest, longest - 28, 31, 1}) {
@@ -106,6 +122,12 @@ std::vector<Request> Requests() {
     request.stop_tokens = {kTestStop};
     request.min_tokens = kOutput;
   }
+  if (attention.modes.empty()) return requests;
+  // The first two skim a common start. These read the same tokens in other ways.
+  requests[2].attention.mode = kDense;
+  for (const AttentionChoice choice : {AttentionChoice{kRetrieval}, {kSkim, 20, 37}}) {
+    requests.emplace_back(requests[1]).attention = choice;
+  }
   return requests;
 }
 
@@ -121,6 +143,8 @@ class Equivalence : public ::testing::TestWithParam<Setting> {
     options.max_context = 320;
     return options;
   }
+
+  static std::vector<Request> Requests() { return RequestsFor(GetParam().attention); }
 
   static bool Retrieves() {
     return std::ranges::any_of(SettleOptions(Options(), false)->rules, &AttentionRule::retrieves);
@@ -161,13 +185,15 @@ class Equivalence : public ::testing::TestWithParam<Setting> {
   // Makes the device pool the smallest that holds the longest request.
   static void Squeeze(WorkerOptions& options) {
     const longleaf::Setup setup = *SettleOptions(options, false);
-    const int longest = static_cast<int>(Requests()[0].tokens.size()) + kOutput;
+    const std::vector<Request> requests = Requests();
     for (options.device_kv = 0;; *options.device_kv += 4096) {
       const auto plan =
           PlanMemory(setup, {*options.device_kv, *options.host_kv}, options.max_running);
-      if (plan.ok() && PageStore(plan->pools, plan->page_ids, true).LongestSequence() >= longest) {
-        return;
-      }
+      const auto fits = [&](const Request& request) {
+        return LongestSequence(plan->pools, plan->page_ids, PlanRead(setup, request)->rule) >=
+               std::ssize(request.tokens) + kOutput;
+      };
+      if (plan.ok() && std::ranges::all_of(requests, fits)) return;
     }
   }
 
@@ -221,6 +247,10 @@ TEST_P(Equivalence, StepSizesBatchMatesAndPrefixHits) {
         Expect("step size", [&](WorkerOptions& options) { options.step_tokens = rows; }, 2);
     EXPECT_GT(stats.prefix_hits, 150);
   }
+}
+
+TEST_P(Equivalence, StepsThatFollowTheClock) {
+  Expect("paced", [](WorkerOptions& options) { options.step_tokens.reset(); });
 }
 
 TEST_P(Equivalence, PreemptionAndTierSizes) {
@@ -325,12 +355,14 @@ TEST_P(Equivalence, DraftsWithATinyDevicePoolOnTwoRanks) {
 
 TEST_P(Equivalence, ResumingOnAnotherGroup) {
   TestGroup group(Options());
-  Request request = Requests()[2];
-  request.score_prompt = false;
-  request.resumed = 4;
-  for (int i = 0; i < request.resumed; ++i) request.tokens.push_back(reference_[2].tokens[i].id);
-  EXPECT_EQ(group.Generate(request).tokens,
-            std::vector(reference_[2].tokens.begin() + 4, reference_[2].tokens.end()));
+  for (const int index : {1, 2}) {
+    Request request = Requests()[index];
+    const std::vector<Token>& answer = reference_[index].tokens;
+    request.score_prompt = false;
+    request.resumed = 4;
+    for (int i = 0; i < request.resumed; ++i) request.tokens.push_back(answer[i].id);
+    EXPECT_EQ(group.Generate(request).tokens, std::vector(answer.begin() + 4, answer.end()));
+  }
 }
 
 TEST_P(Equivalence, SavedOnTwoRanksAndRestoredOnOne) {

@@ -23,14 +23,25 @@ int FirstSeen(const PoolSpec& spec, int position) {
   return spec.slides() ? spec.rule.WindowEdge(position) : 0;
 }
 
-std::vector<int32_t> ExpectedOutput(const Request& request, const PoolSpec& spec) {
-  std::vector<int32_t> tokens = request.tokens;
-  for (int count = 0; count < request.max_tokens; ++count) {
-    const int position = static_cast<int>(tokens.size()) - 1;
-    tokens.push_back(NextToken(Tokens(tokens).subspan(FirstSeen(spec, position))));
-    if (std::ranges::count(request.stop_tokens, tokens.back()) > 0) break;
+// A token's KV, which depends on how it was read.
+int32_t Stored(int32_t token, ReadRule read) {
+  return token + kVocabulary * (static_cast<int>(read.mode) + read.sinks);
+}
+
+std::vector<int32_t> ExpectedOutput(const Request& request, const ReadPlan& read,
+                                    const PoolSpec& spec) {
+  std::vector<int32_t> kv;
+  const auto add = [&](int32_t token) {
+    kv.push_back(Stored(token, read.At(static_cast<int>(kv.size()))));
+  };
+  std::ranges::for_each(request.tokens, add);
+  std::vector<int32_t> output;
+  while (std::ssize(output) < request.max_tokens) {
+    const int position = static_cast<int>(kv.size()) - 1;
+    add(output.emplace_back(NextToken(Tokens(kv).subspan(FirstSeen(spec, position)))));
+    if (std::ranges::count(request.stop_tokens, output.back()) > 0) break;
   }
-  return {tokens.begin() + std::ssize(request.tokens), tokens.end()};
+  return output;
 }
 
 // A rank whose KV is the tokens themselves. It knows only what the plans tell it.
@@ -53,7 +64,11 @@ class FakeRank {
     for (Row& row : plan.rows) {
       if (row.token < 0) row.token = results_.at(~row.token).draws[0];
       const Segment& segment = plan.segments[row.segment];
-      if (row.slot >= segment.stored) Slot(segment, row.slot) = row.token;
+      if (row.slot >= segment.stored) Slot(segment, row.slot) = Stored(row.token, segment.read);
+      const AttentionRule rule = spec_.rule.For(segment.read);
+      for (const int slot : {std::min(rule.sinks - 1, row.slot), rule.WindowEdge(row.slot)}) {
+        EXPECT_TRUE(slot < 0 || table_.at(segment.first_entry + slot / kBlock)->on_device());
+      }
     }
     logits_.clear();
     for (const int pick : plan.picks) {
@@ -93,6 +108,7 @@ class FakeRank {
 
 struct Client {
   Request request;
+  ReadPlan read;
   std::vector<int32_t> output;
   std::vector<int32_t> scored;
 };
@@ -104,13 +120,16 @@ class Simulation {
     int64_t cancelled_in_flight = 0;
     int64_t stopped_in_flight = 0;
     int64_t preempted_in_flight = 0;
+    int64_t long_steps = 0;
+    int64_t summarized_in_pass = 0;
   };
 
   Simulation(const PoolSpec& spec, StepLimits limits, int seed, Counts& counts)
       : spec_(spec),
         limits_(limits),
-        store_({&spec_, 1}, spec.Capacity() + 8, seed % 4 != 0),
-        tenants_(1 + seed / 10),
+        page_ids_(spec.Capacity() + 8),
+        store_({&spec_, 1}, page_ids_, seed % 4 != 0),
+        tenants_(1 + seed / 14),
         random_(seed),
         counts_(counts) {}
 
@@ -141,7 +160,12 @@ class Simulation {
 
   // Prompts are mostly one of two texts, so that they share pages.
   void Submit() {
-    const EngineInfo info{.max_sequence = store_.LongestSequence(), .page_tokens = kBlock};
+    ReadPlan read;
+    if (spec_.rule.skim_window > 0) read.rule.mode = static_cast<AttentionMode>(Below(3));
+    const bool skims = read.rule.mode == AttentionMode::kSkim;
+    if (skims) read.rule.sinks = kBlock * (1 + Below(2));
+    const EngineInfo info{.max_sequence = LongestSequence({&spec_, 1}, page_ids_, read.rule),
+                          .page_tokens = kBlock};
     const int room = std::min(info.max_sequence, 320);
     Request request{
         .max_tokens = Below(40), .score_prompt = Below(6) == 0, .priority = Below(3) / 2};
@@ -150,8 +174,9 @@ class Simulation {
     request.tenant = std::string(Below(tenants_), 't');
     request.priority_is_global = request.tenant.size() == 2;
     if (Below(2) == 0) request.stop_tokens = {Below(kVocabulary)};
-    clients_[++last_id_] = {request};
-    scheduler_.Add(std::make_unique<Sequence>(last_id_, request, nullptr, info));
+    if (skims) read.skim_end = Below(request.tokens.size());
+    clients_[++last_id_] = {request, read};
+    scheduler_.Add(std::make_unique<Sequence>(last_id_, request, nullptr, info, read));
   }
 
   void Remove(RequestId id) {
@@ -165,7 +190,9 @@ class Simulation {
   // In StepLoop's order, but overlapping at random. False if there was nothing to do.
   bool Advance() {
     const int64_t preemptions = Stats().preemptions;
-    const Schedule schedule = scheduler_.Next();
+    const int alone = Below(4 * limits_.rows);
+    const Schedule schedule =
+        scheduler_.Next({.shared = 1 + Below(2 * limits_.rows), .alone = alone});
     if (last_) counts_.preempted_in_flight += Stats().preemptions - preemptions;
     EXPECT_LE(Stats().running, limits_.running);
     if (schedule.work.empty() && !last_) return false;
@@ -173,7 +200,9 @@ class Simulation {
     if (!schedule.work.empty()) {
       for (const Work& work : schedule.work) EXPECT_FALSE(work.sequence->paused);
       StepPlan plan = next_.emplace(schedule, store_, planner_).Plan();
-      EXPECT_LE(plan.RowCount(), limits_.rows);
+      EXPECT_LE(plan.RowCount(), std::max(limits_.rows, alone));
+      counts_.long_steps += plan.RowCount() > limits_.rows ? 1 : 0;
+      counts_.summarized_in_pass += std::ssize(plan.filled_in_pass);
       EXPECT_LE(plan.picks.size(), limits_.logit_rows);
       rank_.Launch(std::move(plan));
     }
@@ -195,7 +224,7 @@ class Simulation {
       for (const Token& token : update.prompt_scores) client.scored.push_back(token.id);
       if (update.finish == Finish::kNotYet) continue;
       const Request& request = client.request;
-      EXPECT_EQ(client.output, ExpectedOutput(request, spec_));
+      EXPECT_EQ(client.output, ExpectedOutput(request, client.read, spec_));
       EXPECT_EQ(client.scored, std::vector(request.score_prompt ? request.tokens.begin() + 1
                                                                 : request.tokens.end(),
                                            request.tokens.end()));
@@ -213,6 +242,7 @@ class Simulation {
 
   const PoolSpec spec_;
   const StepLimits limits_;
+  const int page_ids_;
   PageStore store_;
   Planner planner_{store_};
   Scheduler scheduler_{store_, limits_};
@@ -231,11 +261,14 @@ TEST(Scheduler, RandomOperationsGiveTheModelsAnswers) {
   const AttentionRule sliding{.block = kBlock, .window = 21};
   const AttentionRule tiered{
       .block = kBlock, .window = 32, .selector = Selector::kBounds, .sinks = 16};
-  const std::vector<PoolSpec> pools = {
-      {dense, 60}, {dense, 12}, {dense, 12, 20}, {sliding, 8}, {tiered, 10, 30}};
+  AttentionRule mixed = tiered;
+  mixed.skim_window = 70;
+  const std::vector<PoolSpec> pools = {{dense, 60},    {dense, 12},      {dense, 12, 20},
+                                       {sliding, 8},   {tiered, 10, 30}, {mixed, 10, 30},
+                                       {mixed, 24, 40}};
   const std::vector<StepLimits> limits = {{64, 8, 8}, {7, 3, 5}, {200, 200, 2}};
   Simulation::Counts counts;
-  for (int seed = 0; seed < 30 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 42 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Simulation simulation(pools[seed % pools.size()], limits[seed % limits.size()], seed, counts);
     for (int i = 0; i < 1000 && !HasFailure(); ++i) simulation.Act();
@@ -245,6 +278,8 @@ TEST(Scheduler, RandomOperationsGiveTheModelsAnswers) {
   EXPECT_GT(counts.cancelled_in_flight, 20);
   EXPECT_GT(counts.stopped_in_flight, 20);
   EXPECT_GT(counts.preempted_in_flight, 20);
+  EXPECT_GT(counts.long_steps, 20);
+  EXPECT_GT(counts.summarized_in_pass, 20);
 }
 
 // Steps of one sequence, with no rank.

@@ -29,9 +29,9 @@ class SchedulerTest : public ::testing::Test {
     scheduler_.Add(std::make_unique<Sequence>(last_id_, std::move(request), nullptr, info));
   }
 
-  std::map<RequestId, int> Step() {
+  std::map<RequestId, int> Step(PromptRows most = {}) {
     std::map<RequestId, int> rows;
-    for (const auto& [sequence, count] : scheduler_.Next().work) {
+    for (const auto& [sequence, count] : scheduler_.Next(most).work) {
       rows[sequence->id] = count;
       sequence->computed += count;
       store_.Commit(sequence->table, sequence->tokens().first(sequence->computed));
@@ -51,6 +51,40 @@ TEST_F(SchedulerTest, ALongPromptDoesNotStallDecoding) {
   Step();
   Add(1000);
   EXPECT_THAT(Step(), ElementsAre(Pair(1, 1), Pair(2, 63)));
+}
+
+TEST_F(SchedulerTest, AStepIsLongOnlyWhileNobodyWaitsForAToken) {
+  constexpr PromptRows kRows = {.shared = 20, .alone = 300};
+  Add(1000);
+  EXPECT_THAT(Step(kRows), ElementsAre(Pair(1, 300)));
+  Add(4);
+  EXPECT_THAT(Step(kRows), ElementsAre(Pair(1, 60), Pair(2, 4)));
+  EXPECT_THAT(Step(kRows), ElementsAre(Pair(1, 20), Pair(2, 1)));
+}
+
+TEST(Scheduler, SkimmingPromptsTakeTurnsAtTheRoomForSinks) {
+  const PoolSpec pool{{.block = 16, .window = 32, .selector = Selector::kSketch, .skim_window = 64},
+                      100};
+  PageStore store({&pool, 1}, 100, false);
+  Scheduler scheduler(store, {.rows = 512, .logit_rows = 8, .running = 8});
+  for (RequestId id = 0; id < 6; ++id) {
+    scheduler.Add(std::make_unique<Sequence>(id, Request{RandomTokens(20, id)}, nullptr,
+                                             EngineInfo{.max_sequence = 100, .page_tokens = 16},
+                                             ReadPlan{{AttentionMode::kSkim, kMaxSkimSinks}}));
+  }
+  EXPECT_THAT(scheduler.Next().work, SizeIs(kMaxStepSinks / kMaxSkimSinks));
+}
+
+TEST(StepPace, FollowsTheLastStepWithinItsBounds) {
+  StepPace pace(4096, 32768, /*on_gpu=*/true);
+  const auto rows_after = [&](int rows, double seconds) {
+    pace.Observe(rows, seconds);
+    return std::pair(pace.rows().shared, pace.rows().alone);
+  };
+  EXPECT_EQ(rows_after(4096, 0.125), std::pair(4096, 32768));
+  EXPECT_EQ(rows_after(4096, 2), std::pair(1024, 10240));
+  EXPECT_EQ(rows_after(10, 1), std::pair(1024, 10240));
+  EXPECT_EQ(rows_after(1024, 60), std::pair(512, 4096));
 }
 
 TEST_F(SchedulerTest, LongAndShortPromptsShareTheRows) {

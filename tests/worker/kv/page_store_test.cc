@@ -20,15 +20,19 @@ struct Owner {
 class Simulation {
  public:
   Simulation(const std::vector<PoolSpec>& pools, int page_ids, int seed)
-      : store_(pools, page_ids, true), places_(pools.size()), random_(seed) {}
+      : store_(pools, page_ids, true),
+        longest_(LongestSequence(pools, page_ids, {})),
+        places_(pools.size()),
+        random_(seed) {}
 
   void Act() {
     Owner& owner = owners_[Below(owners_.size())];
     if (owner.tokens.empty()) return Start(owner);
     if (Below(12) == 0 || owner.computed == std::ssize(owner.tokens)) return End(owner);
 
-    const int rows = std::min({1 + Below(40), store_.MostRows(owner.computed),
-                               static_cast<int>(owner.tokens.size()) - owner.computed});
+    const int rows =
+        std::min({1 + Below(40), store_.MostRows({}, owner.computed), store_.AssuredRows({}),
+                  static_cast<int>(owner.tokens.size()) - owner.computed});
     const int rejected = Below(3) == 0 ? Below(20) : 0;
     const size_t before = owner.table.pages.size();
     if (!store_.Reserve(owner.table, owner.computed + rows + rejected)) {
@@ -54,7 +58,7 @@ class Simulation {
 
   // One of three texts, which may turn into another at some point.
   void Start(Owner& owner) {
-    owner.tokens.assign(1 + Below(std::min(store_.LongestSequence(), 400)), Below(3));
+    owner.tokens.assign(1 + Below(std::min(longest_, 400)), Below(3));
     std::fill(owner.tokens.begin() + Below(owner.tokens.size()), owner.tokens.end(), Below(3));
     owner.table.keep = Below(5) == 0;
     owner.computed =
@@ -80,7 +84,7 @@ class Simulation {
       }
     }
     const PoolSpec& spec = store_.pools()[pool].spec();
-    const int near = spec.FirstNearPage(owner.computed);
+    const int near = spec.FirstNearPage({}, owner.computed);
     const int stored = std::max(owner.computed, owner.table.full * kBlock);
     const auto upto = [&](int index, int end) {
       return std::vector(owner.tokens.begin(),
@@ -88,7 +92,7 @@ class Simulation {
     };
     for (int index = spec.slides() ? near : 0; index < spec.Pages(owner.computed + rows); ++index) {
       const PageRef page = store_.Ref(pool, owner.table.pages[index]);
-      ASSERT_TRUE(page.on_device() || (index >= spec.SinkPages() && index < near));
+      ASSERT_TRUE(page.on_device() || (index >= spec.SinkPages({}) && index < near));
       ASSERT_LT(page.home, spec.device_pages);
       ASSERT_LT(page.host_place(), spec.host_pages);
       if (index * kBlock < stored) {
@@ -99,6 +103,7 @@ class Simulation {
   }
 
   PageStore store_;
+  int longest_;
   std::vector<std::map<int, std::vector<int32_t>>> places_;  // By pool and PageRef::home.
   std::array<Owner, 4> owners_;
   std::mt19937 random_;

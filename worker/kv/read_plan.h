@@ -1,0 +1,17 @@
+#pragma once
+
+#include <climits>
+
+#include "kernels/attention_rule.h"
+
+namespace longleaf {
+
+// How a whole sequence is read. With its tokens, this decides every bit of its KV.
+struct ReadPlan {
+  ReadRule rule;
+  int skim_end = INT_MAX;  // Skimming gives way to retrieval here.
+
+  ReadRule At(int position) const { return position < skim_end ? rule : ReadRule(); }
+};
+
+}  // namespace longleaf

@@ -1,0 +1,65 @@
+#include "worker/rank/read_time.h"
+
+#include <algorithm>
+
+namespace longleaf {
+namespace {
+
+// What an operation costs beside one in a matmul, from prototypes that were timed on an H100.
+constexpr double kChosenKeyCost = 4.4;  // Few rows share a chosen block.
+constexpr double kScoringCost = 0.7;    // In integers.
+
+// The keys that `rows` rows read in all, if each reads those before it up to `most`.
+double KeysRead(double rows, double most) {
+  if (rows <= 0) return 0;
+  return rows <= most ? rows * rows / 2 : most * (rows - most / 2);
+}
+
+double MatmulFlops(const ModelSpec& spec, int tokens) {
+  double weights = static_cast<double>(spec.Parameters());
+  weights -= (spec.tied_embeddings ? 1.0 : 2.0) * spec.vocabulary * spec.width;
+  const double idle_experts = spec.routing.routed - spec.routing.active;
+  for (const LayerSpec& layer : spec.layers) {
+    if (layer.routed) weights -= idle_experts * 3 * spec.expert_width * spec.width;
+  }
+  return 2 * weights * tokens;
+}
+
+// The numbers that scoring multiplies, for one row and one key of a KV head.
+double ScoredChannels(const ModelSpec& spec, const AttentionRule& rule) {
+  if (rule.indexed()) return rule.index_size;
+  if (rule.selector != Selector::kSketch) return 2.0 * spec.GroupWidth() / rule.block;
+  return spec.group_heads * SketchLayout{spec.head_size}.channels();
+}
+
+double AttentionFlops(const ModelSpec& spec, const AttentionRule& rule, int tokens) {
+  const int near = rule.window > 0 ? rule.window + rule.sinks : tokens;
+  double flops = 4.0 * spec.GroupWidth() * KeysRead(tokens, near);
+  if (rule.retrieves()) {
+    flops += kChosenKeyCost * 4 * spec.GroupWidth() *
+             KeysRead(tokens - near, rule.retrieve * rule.block);
+    flops += kScoringCost * 2 * ScoredChannels(spec, rule) * KeysRead(tokens - near, tokens);
+  }
+  return flops * spec.kv_heads;
+}
+
+}  // namespace
+
+double SecondsToRead(const Setup& setup, const MemoryPlan& memory, AttentionMode mode, int tokens,
+                     RankSpeed speed) {
+  double flops = MatmulFlops(setup.spec, tokens);
+  for (const int pool : setup.pool_of_layer) {
+    flops += AttentionFlops(setup.spec, setup.rules[pool].For({mode}), tokens);
+  }
+  // At worst each step fetches every page that the device has no room for, beside its arithmetic.
+  double bytes = 0;
+  for (size_t pool = 0; const KvShape& shape : setup.LayoutOf(0).shapes) {
+    const double on_host = tokens - 1.0 * memory.pools[pool++].device_pages * shape.rule.block;
+    if (!setup.on_gpu || !shape.rule.For({mode}).retrieves()) continue;
+    bytes +=
+        KeysRead(on_host, tokens) / setup.MostRows() * shape.HostPageBytes() / shape.rule.block;
+  }
+  return std::max(flops / setup.ranks / speed.flops, bytes / speed.bus_bytes);
+}
+
+}  // namespace longleaf
