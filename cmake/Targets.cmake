@@ -1,3 +1,9 @@
+# Every program gets this object, which tells the sanitizer how Abseil and gRPC order threads.
+if(LONGLEAF_SANITIZE MATCHES "thread")
+  add_library(thread_sanitizer OBJECT tests/support/thread_sanitizer.cc)
+  link_libraries($<TARGET_OBJECTS:thread_sanitizer> $<LINK_ONLY:PkgConfig::grpc>)
+endif()
+
 # longleaf_library(name SOURCES ... DEPS ...): one folder's static library.
 function(longleaf_library name)
   cmake_parse_arguments(ARG "" "" "SOURCES;DEPS" ${ARGN})

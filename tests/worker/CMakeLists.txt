@@ -7,13 +7,6 @@ longleaf_test(engine_test
           engine/equivalence_test.cc engine/random_steps_test.cc engine/scheduler_test.cc
           grammar/matcher_test.cc kv/page_store_test.cc rank/rank_test.cc
   DEPS test_group longleaf_cuda)
-if(LONGLEAF_SANITIZE MATCHES "thread")
-  target_sources(engine_test PRIVATE ../support/thread_sanitizer.cc)
-  foreach(symbol 5Mutex4LockEv 5Mutex6UnlockEv 7CondVar4WaitEPNS0_5MutexE
-                 5Mutex17AwaitWithDeadlineERKNS0_9ConditionENS0_4TimeE)
-    target_link_options(engine_test PRIVATE LINKER:--wrap=_ZN4absl7debian3${symbol})
-  endforeach()
-endif()
 longleaf_test(worker_server_test SOURCES server/group_test.cc server/service_test.cc
   DEPS longleaf_worker_server longleaf_cuda)
 longleaf_test(traffic_test SOURCES model/traffic_test.cc DEPS longleaf_model)
