@@ -1,6 +1,9 @@
 #include "worker/model/fingerprint.h"
 
 #include <xxhash.h>
+#ifdef __x86_64__
+#include <xxh_x86dispatch.h>  // The same hashes with the widest vectors at hand, in place of SSE2.
+#endif
 
 #include <algorithm>
 #include <atomic>
