@@ -2,6 +2,7 @@
 
 #include "cli/values.h"
 #include "coordinator/access.h"
+#include "coordinator/contexts/shelf.h"
 #include "coordinator/prompter.h"
 #include "kernels/cpu/machine.h"
 #include "worker/rank/footprint.h"
@@ -44,6 +45,8 @@ absl::Status Preflight(const NodeOptions& options) {
   std::error_code ignored;
   const bool piped = front.api_key_file == "-" || is_fifo(front.api_key_file, ignored);
   RETURN_IF_ERROR(ApiKeys::Load(front.api_keys, piped ? "" : front.api_key_file).status());
+  if (!front.contexts.folder.empty())
+    RETURN_IF_ERROR(Shelf::InFolder(front.contexts.folder).status());
   return Prompter::Load(front.model, front.tokenizer_optional, front.chat).status();
 }
 

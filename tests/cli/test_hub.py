@@ -284,6 +284,7 @@ NVFP4 = b'{"quantization": {"quant_algo": "NVFP4"}}'
         ({}, {"device_kv": "1KiB"}, "--device-kv"),
         ({}, {"cpu_kernels": "abacus"}, "portable"),
         ({}, {"api_key_file": "/no/such/keys"}, "/no/such/keys"),
+        ({}, {"context_dir": f"{__file__}/contexts"}, "--context-dir"),
         ({}, {"tls_cert": __file__, "tls_key": __file__}, "PEM"),
         ({}, {"draft": "owner/typo"}, "--draft"),
         ({}, {}, "not a safetensors file"),
