@@ -23,4 +23,12 @@ class JsonAllowance {
   int64_t left_;
 };
 
+// Frees a parsed tree where it lies. Its destructor would first move every element onto a growing
+// stack, which triples the memory of a long list.
+inline void ClearInPlace(Json& json) {
+  if (!json.is_structured()) return;
+  for (Json& child : json) ClearInPlace(child);
+  json.clear();
+}
+
 }  // namespace longleaf
