@@ -1,5 +1,6 @@
 // Any bytes, as any of the service's requests, are parsed as protobuf would or refused as invalid.
 // A generation's then passes its checks or is refused likewise, and becomes tokens or is refused.
+// Seeds are in grpc_request_seeds/.
 #include <cstddef>
 #include <cstdint>
 #include <memory>
