@@ -14,5 +14,8 @@ longleaf_library(longleaf_generation
        longleaf_protocol longleaf_tokenizer PkgConfig::crypto PkgConfig::prometheus PkgConfig::xxhash)
 add_subdirectory(contexts)
 longleaf_library(longleaf_coordinator SOURCES coordinator.cc membership.cc DEPS longleaf_contexts)
-longleaf_library(longleaf_grpc_server SOURCES grpc_call.cc grpc_server.cc
-  DEPS longleaf_coordinator longleaf_grpc_longleaf)
+longleaf_library(longleaf_grpc_server
+  SOURCES grpc_call.cc grpc_health.cc grpc_inflate.cc grpc_reflection.cc grpc_server.cc
+          keyless_calls.cc open_calls.cc
+  DEPS longleaf_coordinator longleaf_grpc_longleaf longleaf_proto_health longleaf_proto_reflection
+       ZLIB::ZLIB)

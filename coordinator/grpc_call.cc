@@ -2,62 +2,80 @@
 
 #include <utility>
 
-#include "absl/time/clock.h"
+#include "coordinator/grpc_inflate.h"
 #include "coordinator/wire.h"
 #include "proto/channel.h"
 
 namespace longleaf {
+namespace {
 
-void OpenCalls::CancelStalled(absl::Time time) {
-  const absl::MutexLock lock(&mutex_);
-  for (GrpcCall* call : calls_) {
-    absl::ReleasableMutexLock own_lock(&call->mutex_);
-    if (call->waiting_since_ >= time) continue;
-    own_lock.Release();
-    call->context_.TryCancel();
-  }
+// Health and reflection take only names.
+constexpr size_t kMaxKeylessMessageBytes = 16 << 10;
+
+absl::Status ClientLeft() { return absl::CancelledError("the client has left"); }
+
+// Only the C buffer says so. A ByteBuffer is a pointer to one, as its own header asserts.
+bool IsCompressed(const grpc::ByteBuffer& buffer) {
+  const grpc_byte_buffer* raw = reinterpret_cast<grpc_byte_buffer* const&>(buffer);
+  return buffer.Length() > 0 && raw->data.raw.compression != GRPC_COMPRESS_NONE;
 }
 
-void OpenCalls::AwaitNone(absl::Duration timeout) {
-  const auto none = [this] { return calls_.empty(); };
-  const absl::MutexLock lock(&mutex_);
-  mutex_.AwaitWithTimeout(absl::Condition(&none), timeout);
-}
+}  // namespace
 
-GrpcCall::GrpcCall(grpc::CallbackServerContext& context, OpenCalls& open)
-    : context_(context), open_(open) {
-  const absl::MutexLock lock(&open_.mutex_);
-  open_.calls_.insert(this);
+GrpcCall::GrpcCall(GrpcContext& context, Tenant tenant, Shared& shared)
+    : context_(context), tenant_(std::move(tenant)), shared_(shared) {
+  shared_.open.Add(context_, tenant_);
 }
 
 void GrpcCall::Read(Message& message, Done<bool> done) {
+  if (!tenant_ && target_ == nullptr) shared_.keyless.Add(context_);
   target_ = &message;
   on_read_ = std::move(done);
-  SetWaiting(true);
+  shared_.open.BeginWait(context_, 0);
   StartRead(&incoming_);
 }
 
 void GrpcCall::OnReadDone(bool ok) {
-  SetWaiting(false);
-  const Done<bool> done = std::exchange(on_read_, nullptr);
+  shared_.open.EndWait(context_);
+  Done<bool> done = std::exchange(on_read_, nullptr);
   if (!ok) {
-    return context_.IsCancelled() ? done(absl::CancelledError("the client has left")) : done(false);
+    if (!tenant_) shared_.keyless.Remove(context_);
+    return context_.IsCancelled() ? done(ClientLeft()) : done(false);
   }
-  grpc::Slice bytes;
-  absl::Status status = FromGrpc(incoming_.DumpToSingleSlice(&bytes));
-  incoming_.Clear();
-  if (status.ok()) {
-    status = ParseRequest({reinterpret_cast<const char*>(bytes.begin()), bytes.size()}, *target_);
+  auto parse = [self = self_, done = std::move(done)] {
+    const absl::Status status = self->ParseIncoming();
+    status.ok() ? done(true) : done(status);
+  };
+  if (tenant_ && IsCompressed(incoming_)) return shared_.inflaters.Post(*tenant_, std::move(parse));
+  parse();
+}
+
+absl::Status GrpcCall::ParseIncoming() {
+  grpc::ByteBuffer buffer;
+  buffer.Swap(&incoming_);
+  const size_t most = tenant_ ? MaxMessageBytes(Plane::kPublic) : kMaxKeylessMessageBytes;
+  if (buffer.Length() > most) {
+    return absl::ResourceExhaustedError(
+        Cat("the message has ", buffer.Length(), " bytes; the limit is ", most));
   }
-  bytes = {};
-  status.ok() ? done(true) : done(status);
+  const bool compressed = IsCompressed(buffer);
+  grpc::Slice slice;
+  RETURN_IF_ERROR(FromGrpc(buffer.DumpToSingleSlice(&slice)));
+  buffer.Clear();
+  const std::string_view bytes(reinterpret_cast<const char*>(slice.begin()), slice.size());
+  if (!compressed) return ParseRequest(bytes, *target_);
+  if (context_.IsCancelled()) return ClientLeft();
+  ASSIGN_OR_RETURN(const size_t size, InflatedSize(bytes, most));
+  RETURN_IF_ERROR(shared_.open.HoldInflated(context_, size));
+  return ParseRequest(Inflate(bytes, size), *target_);
 }
 
 void GrpcCall::Serialize(const Message& message) {
-  const grpc::Slice bytes(message.ByteSizeLong());
+  const size_t size = message.ByteSizeLong();
+  shared_.open.BeginWait(context_, size);
+  const grpc::Slice bytes(size);
   message.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(bytes.begin()));
   outgoing_ = grpc::ByteBuffer(&bytes, 1);
-  SetWaiting(true);
 }
 
 void GrpcCall::Write(const Message& message, std::function<void()> done) {
@@ -67,7 +85,8 @@ void GrpcCall::Write(const Message& message, std::function<void()> done) {
 }
 
 void GrpcCall::OnWriteDone(bool ok) {
-  SetWaiting(false);
+  outgoing_.Clear();
+  shared_.open.EndWait(context_);
   if (!ok) OnCancel();
   std::exchange(on_written_, nullptr)();
 }
@@ -103,17 +122,10 @@ void GrpcCall::OnCancel() {
   if (work) work->Cancel();
 }
 
-void GrpcCall::SetWaiting(bool waiting) {
-  const absl::MutexLock lock(&mutex_);
-  waiting_since_ = waiting ? absl::Now() : absl::InfiniteFuture();
-}
-
 void GrpcCall::OnDone() {
-  {
-    const absl::MutexLock lock(&open_.mutex_);
-    open_.calls_.erase(this);
-  }
-  delete this;
+  if (!tenant_) shared_.keyless.Remove(context_);
+  shared_.open.Remove(context_);
+  self_.reset();
 }
 
 }  // namespace longleaf

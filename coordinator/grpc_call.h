@@ -1,45 +1,37 @@
-// One call of the public gRPC service, as bytes.
+// One call of the public gRPC port, as bytes.
 //
 // Every method is served as a stream in both directions, which looks the same on the wire. gRPC
 // then reads no message until it is asked to, so a caller without a key is turned away unread.
 #pragma once
 
-#include <grpcpp/server_context.h>
 #include <grpcpp/support/byte_buffer.h>
 #include <grpcpp/support/server_callback.h>
 
 #include <functional>
 #include <memory>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/synchronization/mutex.h"
 #include "coordinator/call.h"
+#include "coordinator/fair_executor.h"
+#include "coordinator/keyless_calls.h"
+#include "coordinator/open_calls.h"
 
 namespace longleaf {
-
-class GrpcCall;
-
-// The calls that gRPC has not done with. Any thread may call.
-class OpenCalls {
- public:
-  // Cancels those that have waited for their clients since before `time`.
-  void CancelStalled(absl::Time time);
-  // Blocks until there is none, or for `timeout`.
-  void AwaitNone(absl::Duration timeout);
-
- private:
-  friend class GrpcCall;
-
-  absl::Mutex mutex_;
-  absl::flat_hash_set<GrpcCall*> calls_;
-};
 
 // Owns itself, until some time after End. One read or write at a time, from any thread.
 class GrpcCall final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer> {
  public:
   using Message = google::protobuf::Message;
 
-  GrpcCall(grpc::CallbackServerContext& context, OpenCalls& open);
+  // What a server's calls have in common.
+  struct Shared {
+    OpenCalls open;
+    KeylessCalls keyless{open};
+    // A few kilobytes can take a second to inflate, which gRPC's own threads cannot spare.
+    FairExecutor inflaters{/*threads=*/4, /*threads_per_tenant=*/2};
+  };
+
+  GrpcCall(GrpcContext& context, Tenant tenant, Shared& shared);
 
   // `done` gets false after the client's last message, or CANCELLED if the client has left.
   void Read(Message& message, Done<bool> done);
@@ -53,27 +45,26 @@ class GrpcCall final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::By
   void Follow(std::shared_ptr<Call> work);
 
  private:
-  friend class OpenCalls;
-
+  absl::Status ParseIncoming();
   void Serialize(const Message& message);
-  void SetWaiting(bool waiting);
   void OnReadDone(bool ok) override;
   void OnWriteDone(bool ok) override;
   void OnCancel() override;
   void OnDone() override;
 
-  grpc::CallbackServerContext& context_;
-  OpenCalls& open_;
+  GrpcContext& context_;
+  const Tenant tenant_;
+  Shared& shared_;
+  std::shared_ptr<GrpcCall> self_{this};
   grpc::ByteBuffer incoming_;
   grpc::ByteBuffer outgoing_;
-  Message* target_ = nullptr;
+  Message* target_ = nullptr;  // Of the last read.
   Done<bool> on_read_;
   std::function<void()> on_written_;
 
   absl::Mutex mutex_;
   std::shared_ptr<Call> work_;
   bool cancelled_ = false;
-  absl::Time waiting_since_ = absl::InfiniteFuture();
 };
 
 }  // namespace longleaf

@@ -1,7 +1,6 @@
 #include "coordinator/grpc_server.h"
 
 #include <grpc/grpc.h>
-#include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/impl/codegen/server_callback_handlers.h>
 #include <grpcpp/impl/service_type.h>
 #include <grpcpp/server.h>
@@ -15,19 +14,24 @@
 #include "coordinator/contexts/contexts.h"
 #include "coordinator/executor.h"
 #include "coordinator/grpc_call.h"
+#include "coordinator/grpc_health.h"
+#include "coordinator/grpc_reflection.h"
 
 namespace longleaf {
 namespace {
 
-using ServerContext = grpc::CallbackServerContext;
 // Takes a call whose caller has a key, and sees it to its end.
 using Handler = std::function<void(GrpcCall&, Caller)>;
 
-constexpr char kServiceName[] = "longleaf.v1.Longleaf";
+constexpr std::string_view kLongleaf = "longleaf.v1.Longleaf";
+constexpr std::string_view kHealth = "grpc.health.v1.Health";
+constexpr std::string_view kReflection = "grpc.reflection.v1.ServerReflection";
+constexpr std::string_view kOldReflection = "grpc.reflection.v1alpha.ServerReflection";
+constexpr std::string_view kServices[] = {kLongleaf, kHealth, kReflection, kOldReflection};
 // Lets the last pieces of finished calls go out.
 constexpr absl::Duration kShutdownGrace = absl::Milliseconds(500);
 
-std::string Metadata(const ServerContext& context, const char* key) {
+std::string Metadata(const GrpcContext& context, const char* key) {
   const auto found = context.client_metadata().find(key);
   if (found == context.client_metadata().end()) return "";
   return {found->second.data(), found->second.size()};
@@ -82,13 +86,17 @@ void WriteRest(GrpcCall& call, Stream<Piece>& stream) {
   });
 }
 
+template <class Piece>
+void WriteAll(GrpcCall& call, const std::shared_ptr<Stream<Piece>>& stream) {
+  call.Follow(stream);
+  WriteRest(call, *stream);
+}
+
 template <class Target, class Request, class Piece>
 Handler Streaming(Target& target,
                   std::shared_ptr<Stream<Piece>> (Target::*method)(Caller, Request)) {
   return WithRequest<Request>([&target, method](GrpcCall& call, auto& caller, Request request) {
-    const std::shared_ptr<Stream<Piece>> stream = (target.*method)(caller, std::move(request));
-    call.Follow(stream);
-    WriteRest(call, *stream);
+    WriteAll(call, (target.*method)(caller, std::move(request)));
   });
 }
 
@@ -106,9 +114,31 @@ void ReadRest(GrpcCall& call, Upload<v1::ImportContextRequest, v1::Context>& upl
   });
 }
 
+// Serves only once the client has ended its side, so that it can make the server buffer no more.
+void ReadHealthRequest(GrpcCall& call, std::function<void(const Health::Request&)> serve) {
+  const auto read = [serve](GrpcCall& call, const Caller&, Health::Request request) {
+    const auto extra = std::make_shared<Health::Request>();
+    call.Read(*extra, [&call, serve, request, extra](const absl::StatusOr<bool>& came) {
+      if (!came.ok()) return call.End(came.status());
+      *came ? call.End(InvalidArgument("the call has more than one request")) : serve(request);
+    });
+  };
+  WithRequest<Health::Request>(read)(call, {});
+}
+
+void ReflectRest(GrpcCall& call) {
+  const auto request = std::make_shared<reflection::ServerReflectionRequest>();
+  call.Read(*request, [&call, request](const absl::StatusOr<bool>& came) {
+    if (!came.ok() || !*came) return call.End(came.status());
+    call.Write(Reflect(*request, kServices), [&call] { ReflectRest(call); });
+  });
+}
+
+// The library's own health and reflection services would take messages of any size.
 class Service final : public grpc::Service {
  public:
-  Service(Coordinator& coordinator, OpenCalls& open) : coordinator_(coordinator), open_(open) {
+  Service(Coordinator& coordinator, Health& health, GrpcCall::Shared& shared)
+      : coordinator_(coordinator), shared_(shared) {
     Contexts& contexts = coordinator.contexts();
     Add("Generate", Unary(coordinator, &Coordinator::Generate));
     Add("GenerateStream", Streaming(coordinator, &Coordinator::GenerateStream));
@@ -131,25 +161,50 @@ class Service final : public grpc::Service {
       call.Follow(upload);
       ReadRest(call, *upload);
     });
+
+    AddKeyless(kHealth, "Check", [&health](GrpcCall& call) {
+      ReadHealthRequest(call, [&](const Health::Request& request) {
+        Ending<Health::Response>(call)(health.Check(request));
+      });
+    });
+    AddKeyless(kHealth, "Watch", [&health](GrpcCall& call) {
+      ReadHealthRequest(
+          call, [&](const Health::Request& request) { WriteAll(call, health.Watch(request)); });
+    });
+    AddKeyless(kReflection, "ServerReflectionInfo", ReflectRest);
+    AddKeyless(kOldReflection, "ServerReflectionInfo", ReflectRest);
   }
 
  private:
-  // As a generated service does for a raw callback method.
   void Add(const char* method, const Handler& handle) {
-    namespace rpc = grpc::internal;
-    const std::string& path = paths_.emplace_back(Cat("/", kServiceName, "/", method));
-    AddMethod(new rpc::RpcServiceMethod(path.c_str(), rpc::RpcMethod::BIDI_STREAMING, nullptr));
-    const auto start = [this, handle](ServerContext* context) {
-      auto* call = new GrpcCall(*context, open_);
+    Register(kLongleaf, method, [this, handle](GrpcContext* context) {
       absl::StatusOr<Caller> caller = Identify(*context);
+      auto* call = new GrpcCall(*context, caller.ok() ? caller->tenant : Tenant(), shared_);
       caller.ok() ? handle(*call, *std::move(caller)) : call->End(caller.status());
       return call;
-    };
+    });
+  }
+
+  void AddKeyless(std::string_view service, const char* method,
+                  const std::function<void(GrpcCall&)>& handle) {
+    Register(service, method, [this, handle](GrpcContext* context) {
+      auto* call = new GrpcCall(*context, Tenant(), shared_);
+      handle(*call);
+      return call;
+    });
+  }
+
+  // As a generated service does for a raw callback method.
+  void Register(std::string_view service, const char* method,
+                const std::function<GrpcCall*(GrpcContext*)>& start) {
+    namespace rpc = grpc::internal;
+    const std::string& path = paths_.emplace_back(Cat("/", service, "/", method));
+    AddMethod(new rpc::RpcServiceMethod(path.c_str(), rpc::RpcMethod::BIDI_STREAMING, nullptr));
     MarkMethodRawCallback(static_cast<int>(paths_.size()) - 1,
                           new rpc::CallbackBidiHandler<grpc::ByteBuffer, grpc::ByteBuffer>(start));
   }
 
-  absl::StatusOr<Caller> Identify(ServerContext& context) const {
+  absl::StatusOr<Caller> Identify(GrpcContext& context) const {
     ASSIGN_OR_RETURN(std::string tenant,
                      coordinator_.Authenticate(Metadata(context, "authorization")));
     const bool open_ended = context.deadline() == std::chrono::system_clock::time_point::max();
@@ -161,24 +216,26 @@ class Service final : public grpc::Service {
   }
 
   Coordinator& coordinator_;
-  OpenCalls& open_;
+  GrpcCall::Shared& shared_;
   std::deque<std::string> paths_;
 };
 
 }  // namespace
 
 struct GrpcServer::Parts {
-  explicit Parts(Coordinator& coordinator) : coordinator(coordinator) {}
+  Parts(Coordinator& coordinator, size_t bytes_per_tenant)
+      : coordinator(coordinator), calls{OpenCalls(bytes_per_tenant)} {}
 
   void CancelStalledCalls(absl::Duration timeout) {
-    open.CancelStalled(absl::Now() - timeout);
+    calls.open.CancelStalled(absl::Now() - timeout);
     timer.PostAt(absl::Now() + std::min(timeout / 4, absl::Seconds(1)),
                  [this, timeout] { CancelStalledCalls(timeout); });
   }
 
   Coordinator& coordinator;
-  OpenCalls open;
-  Service service{coordinator, open};
+  Health health;
+  GrpcCall::Shared calls;
+  Service service{coordinator, health, calls};
   RunningServer running;
   Executor timer;
 };
@@ -187,8 +244,9 @@ GrpcServer::GrpcServer(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) 
 
 GrpcServer::~GrpcServer() {
   parts_->coordinator.OnReadiness(nullptr);
+  parts_->calls.keyless.Stop();
   parts_->running.listener.reset();
-  parts_->open.AwaitNone(kShutdownGrace);
+  parts_->calls.open.AwaitNone(kShutdownGrace);
   // Shutdown answers the calls that cross its GOAWAY with CANCELLED, which no client retries. With
   // its connection closed first, a client sees UNAVAILABLE.
   grpc_server_cancel_all_calls(parts_->running.server->c_server());
@@ -197,19 +255,14 @@ GrpcServer::~GrpcServer() {
 
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(Coordinator& coordinator,
                                                               const GrpcServerOptions& options) {
-  auto parts = std::make_unique<Parts>(coordinator);
+  auto parts = std::make_unique<Parts>(coordinator, options.bytes_per_tenant);
   grpc::ServerBuilder builder;
   builder.RegisterService(&parts->service);
   ASSIGN_OR_RETURN(parts->running, StartServer(builder, options.address, options.tls,
                                                Plane::kPublic, options.connections));
   parts->CancelStalledCalls(options.stall_timeout);
-  grpc::HealthCheckServiceInterface* health = parts->running.server->GetHealthCheckService();
-  health->SetServingStatus("liveness", true);
-  coordinator.OnReadiness([health](bool ready) {
-    for (const char* service : {"", "readiness", kServiceName}) {
-      health->SetServingStatus(service, ready);
-    }
-  });
+  if (parts->running.listener) parts->calls.keyless.Start(*parts->running.listener);
+  coordinator.OnReadiness([health = &parts->health](bool ready) { health->SetReady(ready); });
   return std::unique_ptr<GrpcServer>(new GrpcServer(std::move(parts)));
 }
 

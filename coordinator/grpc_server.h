@@ -17,10 +17,11 @@ struct GrpcServerOptions {
   ConnectionLimits connections;
   // For a client that sends no next message, or takes none.
   absl::Duration stall_timeout = absl::Minutes(10);
+  // Of replies that a tenant's clients have not read, and again of its inflated requests.
+  size_t bytes_per_tenant = size_t{1} << 30;
 };
 
-// Health needs no key. Its service "liveness" always serves; "", "readiness" and
-// "longleaf.v1.Longleaf" follow Coordinator::Ready.
+// Health and reflection need no key.
 class GrpcServer {
  public:
   // The coordinator outlives the server.

@@ -23,6 +23,7 @@ function(longleaf_proto name)
 endfunction()
 
 longleaf_proto(health)
+longleaf_proto(reflection)
 longleaf_proto(sampling)
 longleaf_proto(stored_context)
 longleaf_proto(longleaf SERVICE DEPS longleaf_proto_sampling)

@@ -2,6 +2,7 @@
 
 #include <grpc/support/log.h>
 #include <grpcpp/create_channel.h>
+#include <grpcpp/ext/health_check_service_server_builder_option.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/resource_quota.h>
@@ -9,8 +10,6 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <openssl/pem.h>
 
 #include <climits>
@@ -121,6 +120,23 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> ServerCredentials(const
   return grpc::SslServerCredentials(options);
 }
 
+// Reflection is the only plugin, and the library gives it to every builder.
+class WithoutReflection final : public grpc::ServerBuilderOption {
+  void UpdateArguments(grpc::ChannelArguments* /*arguments*/) override {}
+  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* plugins) override {
+    plugins->clear();
+  }
+};
+
+// Turns off what would let a stranger's message take any amount of memory.
+void MakePublic(grpc::ServerBuilder& builder) {
+  builder.SetOption(std::make_unique<WithoutReflection>());
+  builder.SetOption(std::make_unique<grpc::HealthCheckServiceServerBuilderOption>(nullptr));
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);
+  // gRPC checks a message's size only once it has all of it.
+  builder.SetResourceQuota(grpc::ResourceQuota().Resize(kBufferBytes));
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<grpc::Channel>> MakeChannel(const std::string& target,
@@ -161,8 +177,7 @@ absl::StatusOr<RunningServer> StartServer(grpc::ServerBuilder& builder, const st
   builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeMilliseconds);
   const int64_t idle = std::min<int64_t>(absl::ToInt64Milliseconds(limits.idle), INT_MAX);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, static_cast<int>(idle));
-  // gRPC checks a message's size only once it has all of it.
-  if (plane == Plane::kPublic) builder.SetResourceQuota(grpc::ResourceQuota().Resize(kBufferBytes));
+  if (plane == Plane::kPublic) MakePublic(builder);
   if (address.empty()) return RunningServer{builder.BuildAndStart()};
 
   ASSIGN_OR_RETURN(const auto credentials, ServerCredentials(tls, plane));
@@ -177,10 +192,9 @@ absl::StatusOr<RunningServer> StartServer(grpc::ServerBuilder& builder, const st
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials);
   RunningServer running{builder.BuildAndStart(), listener, listener->port()};
   if (!running.server) return absl::InternalError("gRPC cannot start; see --log-level debug");
-  listener->Start(limits.count, [acceptor, plane](int socket, int connection) {
-    // No ping can be sent while a write is blocked, so the kernel must notice such a peer.
-    const int patience = PatienceMilliseconds(plane);
-    setsockopt(connection, IPPROTO_TCP, TCP_USER_TIMEOUT, &patience, sizeof patience);
+  // No ping can be sent while a write is blocked, so the kernel must notice such a peer.
+  const absl::Duration patience = absl::Milliseconds(PatienceMilliseconds(plane));
+  listener->Start(limits.count, patience, [acceptor](int socket, int connection) {
     Acceptor::NewConnectionParameters parameters{socket, connection};
     acceptor->HandleNewConnection(&parameters);
   });

@@ -18,6 +18,8 @@ class Status;
 
 namespace longleaf {
 
+class TcpListener;
+
 // PEM files. With none, traffic is in the clear.
 struct TlsOptions {
   std::filesystem::path certificate;  // This end's chain and its key.
@@ -59,12 +61,13 @@ struct ConnectionLimits {
 
 struct RunningServer {
   std::unique_ptr<grpc::Server> server;
-  std::shared_ptr<void> listener;  // Drop it before the server shuts down.
+  std::shared_ptr<TcpListener> listener;  // Drop it before the server shuts down.
   int port = 0;  // The one that was bound, also when the address asked for port 0.
 };
 
-// Starts the services registered with `builder`, with reflection and the standard health service
-// (Server::GetHealthCheckService). `address` is host:port, or empty for a server with no port.
+// Starts the services registered with `builder`. `address` is host:port, or empty for a server with
+// no port. An internal server gets the library's reflection and health services
+// (Server::GetHealthCheckService). A public one gets neither, and its messages stay compressed.
 absl::StatusOr<RunningServer> StartServer(grpc::ServerBuilder& builder, const std::string& address,
                                           const TlsOptions& tls, Plane plane,
                                           const ConnectionLimits& limits = {});

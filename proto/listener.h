@@ -8,10 +8,13 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <thread>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
 
 namespace longleaf {
 
@@ -27,16 +30,28 @@ class TcpListener {
 
   int port() const { return port_; }
   // Connections past the limit, or past half of the process's descriptors, are closed at once.
-  void Start(size_t max_connections, Serve serve);
+  // The kernel drops those whose peer takes none of their data for `patience`.
+  void Start(size_t max_connections, absl::Duration patience, Serve serve);
+  // What the kernel has received on the open connections from `peer`, which is as gRPC writes it:
+  // "ipv4:127.0.0.1:5000". Any thread may call.
+  uint64_t BytesFrom(std::string_view peer) const;
 
  private:
+  struct Connection {
+    int descriptor;
+    ino_t inode;
+
+    bool IsOpen() const;
+  };
+
   TcpListener() = default;
-  void Accept(size_t max_connections, const Serve& serve);
-  bool HasRoom(size_t max_connections);
+  void Accept(size_t max_connections, absl::Duration patience, const Serve& serve);
+  bool Admit(int connection, std::string peer, size_t max_connections);
 
   std::vector<int> sockets_;
   int port_ = 0;
-  std::map<int, ino_t> connections_;  // By descriptor. Some may have been closed since.
+  mutable absl::Mutex mutex_;
+  std::multimap<std::string, Connection> connections_;  // By peer. Some may have been closed since.
   std::thread thread_;
 };
 

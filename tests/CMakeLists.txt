@@ -3,6 +3,7 @@ include(GoogleTest)
 
 add_subdirectory(emulator)
 add_subdirectory(base)
+add_subdirectory(proto)
 add_subdirectory(kernels)
 add_subdirectory(worker)
 add_subdirectory(gpu)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 import resource
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,8 @@ from support.stubs import pb
 KEY = "secret"
 MB = 1e6
 CAP = 2 << 30
+HEALTH = "grpc.health.v1.Health/Check"
+REFLECTION = "grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Case:
     route: str  # An HTTP path, or a gRPC method.
     body: Callable[[int], bytes]  # Of about so many bytes.
     has_key: bool = True
+    gzip: bool = False  # The body is then what the message inflates to.
 
     def allowed(self, size: int) -> float:
         return 8 * size + 100 * MB if self.has_key else 10 * MB
@@ -42,6 +45,16 @@ def _ids(size: int) -> bytes:
     return bytes(pb.ImportContextRequest(data=ids).SerializeToString())
 
 
+def _name(size: int) -> bytes:
+    return bytes(pb.GetContextRequest(name="q" * size).SerializeToString())
+
+
+def _constraint(kind: str, text: Callable[[int], bytes]) -> Callable[[int], bytes]:
+    return lambda size: pb.GenerateRequest(
+        text="q", constraint={kind: text(size)}
+    ).SerializeToString()
+
+
 def _tools(size: int) -> bytes:
     objects = ",".join(["{}"] * (size // 3000))
     tool = f'{{"function": {{"name": "f", "parameters": [{objects}]}}}}'
@@ -58,12 +71,24 @@ def _long_messages(size: int) -> bytes:
 CASES = [
     Case("Empty messages, no key", "Generate", _empty_messages, has_key=False),
     Case("Token ids, no key", "/v1/completions", _repeat('{"prompt":[', "1,", "1]}"), False),
+    Case("A long name, no key", HEALTH, _name, has_key=False),
+    Case("A long name, no key", REFLECTION, _name, has_key=False),
+    Case("A long name, no key, gzip", HEALTH, _name, has_key=False, gzip=True),
+    Case("A long name, no key, gzip", REFLECTION, _name, has_key=False, gzip=True),
     Case("Empty messages", "Generate", _empty_messages),
+    Case("Token ids, gzip", "Generate", _ids, gzip=True),
+    Case(
+        "A schema of empty objects",
+        "Generate",
+        _constraint("json_schema", _repeat('{"anyOf":[', "{},", "{}]}")),
+    ),
+    Case("A long regex", "Generate", _constraint("regex", _repeat("", "q?", ""))),
     Case("Token ids", "Generate", _ids),
     Case("Tools full of empty objects", "Generate", _tools),
     Case("Empty messages", "/v1/chat/completions", _repeat('{"messages":[', "{},", "{}]}")),
     Case("16,000 messages", "/v1/chat/completions", _long_messages),
     Case("Token ids", "/v1/completions", _repeat('{"prompt":[', "1,", "1]}")),
+    Case("Token ids in five bytes each", "/v1/completions", _repeat('{"prompt":[', "1   ,", "1]}")),
     Case("Text", "/v1/completions", _repeat('{"prompt":"', "q ", '"}')),
     Case("One word", "/v1/completions", _repeat('{"prompt":"', "q", '"}')),
     Case("Text", "/tokenize", _repeat('{"prompt":"', "q ", '"}')),
@@ -88,16 +113,20 @@ def _send(server: Server, case: Case, body: bytes) -> None:
         with contextlib.suppress(OSError):
             server.http.post(server.url + case.route, body, headers=headers, timeout=PATIENCE)
     else:
-        call = server.channel.unary_unary(f"/longleaf.v1.Longleaf/{case.route}")
+        path = case.route if "/" in case.route else f"longleaf.v1.Longleaf/{case.route}"
+        call = server.channel.unary_unary(f"/{path}")
+        compression = grpc.Compression.Gzip if case.gzip else None
         with contextlib.suppress(grpc.RpcError):
-            call(body, metadata=list(headers.items()), timeout=PATIENCE)
+            call(body, metadata=list(headers.items()), timeout=PATIENCE, compression=compression)
     assert server.get("/health").ok, server.log
 
 
-def measure(launcher: Launcher, model: Path, size: int) -> Iterator[tuple[Case, int, int]]:
+def measure(
+    launcher: Launcher, model: Path, size: int, cases: Sequence[Case] = CASES
+) -> Iterator[tuple[Case, int, int]]:
     """Each case, its body's bytes, and by how much it raises a new coordinator's peak."""
     leaders = launcher.group(model)
-    for case in CASES:
+    for case in cases:
         server = launcher.coordinator(model, leaders, api_key=KEY)
         resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (CAP, CAP))
         body, before = case.body(size), _status(server, "VmRSS")

@@ -6,8 +6,13 @@ import subprocess
 import grpc
 import pytest
 import requests
+from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
 from support.checkpoints import random_ids
-from support.processes import PATIENCE, run, wait_until
+from support.processes import PATIENCE, free_port, run, wait_until
 from support.stubs import pb, request, rpc
 
 KEYS = ["first-secret", "second-secret"]
@@ -109,6 +114,40 @@ def test_every_public_method_and_route_needs_a_key(front, ours, key):
     for path, body in WORK.items():
         assert https(front, ours, path, body, bearer(key)).status_code == (200 if good else 401)
     assert https(front, ours, "/health").ok
+
+
+def test_grpcios_health_and_reflection_clients_need_no_key(front):
+    health, serving = (
+        health_pb2_grpc.HealthStub(front.channel),
+        health_pb2.HealthCheckResponse.SERVING,
+    )
+    ask = health_pb2.HealthCheckRequest
+    assert health.Check(ask(), timeout=PATIENCE).status == serving
+    assert next(health.Watch(ask(service="liveness"), timeout=PATIENCE)).status == serving
+    for length, code in [(1000, "NOT_FOUND"), (20_000, "RESOURCE_EXHAUSTED")]:
+        for compression in grpc.Compression:
+            with pytest.raises(grpc.RpcError) as refused:
+                health.Check(ask(service="x" * length), timeout=PATIENCE, compression=compression)
+            assert refused.value.code().name == code
+
+    database = ProtoReflectionDescriptorDatabase(front.channel)
+    pool = DescriptorPool(database)
+    methods = {name: pool.FindServiceByName(name).methods for name in database.get_services()}
+    assert len(methods["longleaf.v1.Longleaf"]) == len(
+        pb.DESCRIPTOR.services_by_name["Longleaf"].methods
+    )
+    assert [method.name for method in methods["grpc.health.v1.Health"]] == ["Check", "Watch"]
+    assert not database.FindAllExtensionNumbers("longleaf.v1.Chat")
+    with pytest.raises(KeyError):
+        pool.FindMessageTypeByName("longleaf.v1.Nothing")
+
+
+@pytest.mark.parametrize("compression", [grpc.Compression.Gzip, grpc.Compression.Deflate])
+def test_a_compressed_request_means_the_same(front, compression):
+    message = pb.TokenizeRequest(text="Hi there. " * 20_000)
+    options = {"metadata": bearer(KEYS[0]), "timeout": PATIENCE}
+    expected = front.stub.Tokenize(message, **options)
+    assert front.stub.Tokenize(message, compression=compression, **options) == expected
 
 
 def test_the_public_ports_speak_only_tls(front, ours, stranger):
@@ -225,3 +264,11 @@ def test_listening_beyond_loopback_unguarded(launch, tiny, confined, ours, key_f
     (warning,) = warnings()
     assert cure in warning
     assert not warnings(**({"api_key_file": key_file} if command == "serve" else ours.flags(ours)))
+
+
+def test_a_host_whose_address_is_listed_twice(launch, tiny, confined, tmp_path):
+    (hosts := tmp_path / "hosts").write_text("127.0.0.1 twice\n" * 2)
+    binary = confined("mount", f"mount --bind {hosts} /etc/hosts")
+    multi = {"RESOLV_MULTI": "on"}
+    server = launch.serve(tiny(), binary=binary, env=multi, host="twice", grpc_port=free_port())
+    assert server.generate("Hi", max_tokens=1).choices

@@ -20,6 +20,12 @@ def test_no_request_takes_many_times_its_size(launch, tiny):
         assert taken < case.allowed(body), f"{case.name} to {case.route}"
 
 
+def test_a_message_that_inflates_past_the_limit_takes_no_memory(launch, tiny):
+    bomb = memory.Case("Zeros", "Generate", bytes, gzip=True)
+    ((_, _, taken),) = memory.measure(launch, tiny(), 130 << 20, [bomb])
+    assert taken < 10 * memory.MB
+
+
 def test_a_key_that_fills_every_place_and_the_queue_shuts_nobody_out(launch, endless, tmp_path):
     (keys := tmp_path / "keys").write_text("flood\nquiet\n")
     server = launch.serve(endless, api_key_file=keys, max_running=4, max_queue=4)

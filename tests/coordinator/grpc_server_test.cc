@@ -2,18 +2,25 @@
 
 #include <gmock/gmock.h>
 #include <grpcpp/channel.h>
+#include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <gtest/gtest.h>
+#include <zlib.h>
 
 #include <deque>
 #include <fstream>
+#include <random>
 
+#include "coordinator/grpc_inflate.h"
+#include "proto/health.pb.h"
 #include "proto/longleaf.grpc.pb.h"
 #include "tests/coordinator/rig.h"
 
 namespace longleaf {
 namespace {
 
+using grpc::health::v1::HealthCheckRequest;
+using grpc::health::v1::HealthCheckResponse;
 using testing::HasSubstr;
 
 class GrpcServerTest : public testing::Test, public Rig {
@@ -30,13 +37,30 @@ class GrpcServerTest : public testing::Test, public Rig {
     settings.address = "127.0.0.1:0";
     server.reset();
     server = GrpcServer::Start(*coordinator, settings).value();
-    channel = MakeChannel(Cat("127.0.0.1:", server->port()), {}, Plane::kPublic).value();
+    channel = Connect();
     stub = v1::Longleaf::NewStub(channel);
+  }
+  std::shared_ptr<grpc::Channel> Connect() const {
+    return MakeChannel(Cat("127.0.0.1:", server->port()), {}, Plane::kPublic).value();
+  }
+
+  // It buffers 64 KiB of a reply that is not read. Another's window may grow to many megabytes.
+  std::shared_ptr<grpc::Channel> ConnectWithSmallWindow() const {
+    grpc::ChannelArguments arguments;
+    arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+    return grpc::CreateCustomChannel(Cat("127.0.0.1:", server->port()),
+                                     grpc::InsecureChannelCredentials(), arguments);
   }
 
   grpc::ClientContext* With(const std::string& key = "first") {
     grpc::ClientContext* context = &contexts.emplace_back();
     if (!key.empty()) context->AddMetadata("authorization", "Bearer " + key);
+    return context;
+  }
+  grpc::ClientContext* Zipped(const std::string& key = "first") {
+    grpc::ClientContext* context = With(key);
+    context->set_compression_algorithm(GRPC_COMPRESS_GZIP);
     return context;
   }
   std::string Trailer(const char* name) const {
@@ -53,13 +77,19 @@ class GrpcServerTest : public testing::Test, public Rig {
     return Await<grpc::Status>(
         [&](auto done) { generic.UnaryCall(With(key), method, {}, &request, &response, done); });
   }
-  // The health protocol's messages have the same fields as these two.
   bool Serving(const std::string& service) {
-    v1::SaveContextRequest request;
-    request.set_name(service);
-    v1::Progress response;
+    HealthCheckRequest request;
+    request.set_service(service);
+    HealthCheckResponse response;
     EXPECT_TRUE(Call("/grpc.health.v1.Health/Check", "", request, response).ok());
-    return response.read_tokens() == 1;
+    return response.status() == HealthCheckResponse::SERVING;
+  }
+  // With no key, and left open.
+  auto CallHealth(const char* path) {
+    namespace rpc = grpc::internal;
+    using Factory = rpc::ClientReaderWriterFactory<HealthCheckRequest, HealthCheckResponse>;
+    return std::unique_ptr<grpc::ClientReaderWriter<HealthCheckRequest, HealthCheckResponse>>(
+        Factory::Create(channel.get(), {path, rpc::RpcMethod::BIDI_STREAMING}, With("")));
   }
 
   std::unique_ptr<GrpcServer> server;
@@ -114,6 +144,23 @@ TEST_F(GrpcServerTest, CountsARequestsFieldsBeforeItParsesThem) {
   EXPECT_THAT(status.error_message(), HasSubstr("more than 262144 fields"));
 }
 
+// ParseRequest goes by the descriptors, so it counts new fields as long as they are of these kinds.
+void ExpectCountable(const google::protobuf::Descriptor& type, int depth = 0) {
+  ASSERT_LT(depth, 8) << type.name() << " contains itself";
+  for (int i = 0; i < type.field_count(); ++i) {
+    const auto& field = *type.field(i);
+    EXPECT_TRUE(!field.is_packable() || field.type() == field.TYPE_INT32) << field.full_name();
+    if (field.message_type() != nullptr) ExpectCountable(*field.message_type(), depth + 1);
+  }
+}
+
+TEST(ParseRequest, CanCountEveryRequestOfTheProtocol) {
+  const auto* service = v1::Model::descriptor()->file()->service(0);
+  for (int i = 0; i < service->method_count(); ++i) {
+    ExpectCountable(*service->method(i)->input_type());
+  }
+}
+
 TEST_F(GrpcServerTest, OnlyAKeyThatIsGrantedItHasPriorityOverOthers) {
   v1::GenerateResponse response;
   for (const char* key : {"first", "second"}) {
@@ -133,12 +180,133 @@ TEST_F(GrpcServerTest, DropsClientsThatReadOrSendNothing) {
   EXPECT_TRUE(Eventually([&] { return coordinator->cluster().requests() == 0; }));
   EXPECT_EQ(silent->Finish().error_code(), grpc::CANCELLED);
 
-  // Far more than the connection buffers.
-  const std::string echoed = Cat("echo: true n: 128 text: '", std::string(50'000, 'x'), "'");
+  const Proto echoed{Cat("echo: true n: 20 text: '", std::string(30'000, 'x'), "'")};
   workers[0]->Play({.hold_at = 40});
-  const auto deaf = stub->GenerateStream(With(), Proto{echoed + " return_token_ids: true"});
+  const auto small = v1::Longleaf::NewStub(ConnectWithSmallWindow());
+  const auto deaf = small->GenerateStream(With(), echoed);
   ASSERT_TRUE(Eventually([&] { return coordinator->cluster().requests() == 1; }));
   EXPECT_TRUE(Eventually([&] { return coordinator->cluster().requests() == 0; }));
+}
+
+TEST_F(GrpcServerTest, UnreadRepliesGiveWayToTheSameKeysLaterOnes) {
+  Listen({.bytes_per_tenant = 1 << 20});
+  const auto deaf = ConnectWithSmallWindow();
+  v1::DetokenizeRequest request;
+  request.mutable_ids()->Resize(600'000, 'x');
+  // As a stream, so that the reply is not asked for. Its headers leave once it is waiting.
+  const auto unread = [&](const char* key) {
+    namespace rpc = grpc::internal;
+    const rpc::RpcMethod method("/longleaf.v1.Longleaf/Detokenize",
+                                rpc::RpcMethod::SERVER_STREAMING);
+    std::unique_ptr<grpc::ClientReader<v1::DetokenizeResponse>> reader(
+        rpc::ClientReaderFactory<v1::DetokenizeResponse>::Create(deaf.get(), method, With(key),
+                                                                 request));
+    reader->WaitForInitialMetadata();
+    return reader;
+  };
+  const auto finish = [](auto& reader) {
+    for (v1::DetokenizeResponse reply; reader->Read(&reply);) continue;
+    return reader->Finish();
+  };
+  const auto others = unread("second");
+  const auto oldest = unread("first");
+  const auto newest = unread("first");
+  EXPECT_TRUE(finish(newest).ok());
+  EXPECT_FALSE(finish(oldest).ok());
+  EXPECT_TRUE(finish(others).ok());
+}
+
+TEST_F(GrpcServerTest, InflatesOnlyAsMuchAsAKeyMayHold) {
+  Listen({.bytes_per_tenant = 1 << 20});
+  v1::GenerateRequest request = Proto{"text: 'x' max_tokens: 2"};
+  request.GetReflection()->MutableUnknownFields(&request)->AddLengthDelimited(
+      1000, std::string(600'000, 'x'));
+  workers[0]->Play({.hold_at = 1});
+  v1::GenerateResponse held, response;
+  const auto status = Await<grpc::Status>([&](auto done) {
+    stub->async()->Generate(Zipped(), &request, &held, std::function<void(grpc::Status)>(done));
+    EXPECT_TRUE(Eventually([&] { return workers[0]->tally().open_streams == 1; }));
+    EXPECT_EQ(stub->Generate(Zipped(), request, &response).error_code(), grpc::RESOURCE_EXHAUSTED);
+    EXPECT_EQ(Trailer("grpc-retry-pushback-ms"), "1000");
+    request.set_max_tokens(0);
+    EXPECT_TRUE(stub->Generate(Zipped("second"), request, &response).ok());
+    workers[0]->Play({});
+  });
+  EXPECT_TRUE(status.ok());
+  EXPECT_EQ(held.usage().completion_tokens(), 2);
+  EXPECT_TRUE(stub->Generate(Zipped(), request, &response).ok());
+}
+
+TEST(Inflate, GivesBackWhatZlibCompressedAndRefusesTheRest) {
+  std::mt19937 random(1);
+  for (const size_t size : {0, 1, 1000, 65'535, 65'536, 65'537, 300'000}) {
+    std::string plain(size, '\0');
+    for (char& byte : plain) byte = static_cast<char>(random() % 3);
+    uLongf length = compressBound(size);
+    std::string packed(length, '\0');
+    compress(reinterpret_cast<Bytef*>(packed.data()), &length,
+             reinterpret_cast<const Bytef*>(plain.data()), size);
+    packed.resize(length);
+    EXPECT_EQ(Inflate(packed, InflatedSize(packed, size).value()), plain);
+    EXPECT_TRUE(size == 0 || absl::IsResourceExhausted(InflatedSize(packed, size - 1).status()));
+    for (const std::string& bad : {packed + "x", packed.substr(0, random() % length), plain}) {
+      EXPECT_TRUE(absl::IsInvalidArgument(InflatedSize(bad, 1 << 20).status())) << size;
+    }
+  }
+}
+
+TEST_F(GrpcServerTest, CutsOffALargeMessageWithoutAKey) {
+  HealthCheckRequest request;
+  request.set_service(std::string(100 << 20, 'x'));
+  HealthCheckResponse response;
+  const grpc::Status status = Call("/grpc.health.v1.Health/Check", "", request, response);
+  EXPECT_EQ(status.error_code(), grpc::RESOURCE_EXHAUSTED);
+  EXPECT_THAT(status.error_message(), HasSubstr("without a key may send 1 MiB"));
+  EXPECT_TRUE(Serving(""));
+}
+
+TEST_F(GrpcServerTest, AKeysUploadDoesNotCountAgainstHealthOnItsConnection) {
+  workers[0]->Play({.hold_at = 1});
+  const auto stream = stub->GenerateStream(With(), Proto{"text: 'x'"});
+  stream->WaitForInitialMetadata();
+  const auto check = CallHealth("/grpc.health.v1.Health/Check");
+  v1::GetContextRequest upload;
+  upload.set_name(std::string(30 << 20, 'x'));
+  v1::Context context;
+  EXPECT_EQ(stub->GetContext(With(), upload, &context).error_code(), grpc::INVALID_ARGUMENT);
+  check->WriteLast({}, {});
+  HealthCheckResponse response;
+  EXPECT_TRUE(check->Read(&response));
+}
+
+TEST_F(GrpcServerTest, SilentCallsWithoutAKeyGiveWayToAProbe) {
+  std::vector<decltype(CallHealth(""))> silent;
+  for (int i = 0; i < 1100; ++i) silent.push_back(CallHealth("/grpc.health.v1.Health/Check"));
+  EXPECT_TRUE(Serving(""));
+  EXPECT_THAT(silent.front()->Finish().error_message(), HasSubstr("the oldest"));
+}
+
+TEST_F(GrpcServerTest, TellsWatchersOfEachChange) {
+  const auto watch = [&](const char* service) {
+    auto call = CallHealth("/grpc.health.v1.Health/Watch");
+    call->WriteLast(Proto{Cat("service: '", service, "'")}, {});
+    return call;
+  };
+  const auto next = [](auto& call) {
+    HealthCheckResponse response;
+    return call->Read(&response) ? response.status() : HealthCheckResponse::UNKNOWN;
+  };
+  const auto ready = watch("readiness"), live = watch("liveness"), unknown = watch("x");
+  EXPECT_EQ(next(ready), HealthCheckResponse::SERVING);
+  EXPECT_EQ(next(live), HealthCheckResponse::SERVING);
+  EXPECT_EQ(next(unknown), HealthCheckResponse::SERVICE_UNKNOWN);
+  workers[0]->EditState([](internal::GroupState& state) { state.set_ready(false); });
+  EXPECT_EQ(next(ready), HealthCheckResponse::NOT_SERVING);
+  workers[0]->EditState([](internal::GroupState& state) { state.set_ready(true); });
+  EXPECT_EQ(next(ready), HealthCheckResponse::SERVING);
+  server.reset();
+  EXPECT_EQ(next(live), HealthCheckResponse::UNKNOWN);
+  EXPECT_EQ(live->Finish().error_code(), grpc::UNAVAILABLE);
 }
 
 TEST_F(GrpcServerTest, ASlowAnswerIsNoStall) {
@@ -158,8 +326,7 @@ TEST_F(GrpcServerTest, CapsItsConnectionsAndClosesIdleOnes) {
   v1::Model model;
   ASSERT_TRUE(stub->GetModel(With(), {}, &model).ok());
   const auto another_is_served = [&] {
-    const auto own = MakeChannel(Cat("127.0.0.1:", server->port()), {}, Plane::kPublic);
-    return v1::Longleaf::NewStub(*own)->GetModel(With(), {}, &model).ok();
+    return v1::Longleaf::NewStub(Connect())->GetModel(With(), {}, &model).ok();
   };
   EXPECT_FALSE(another_is_served());
   // An idle client hears the server's goodbye only while it waits for something.
