@@ -33,10 +33,13 @@ endif()
 set(cpp ${XGRAMMAR_SOURCE}/cpp)
 file(GLOB sources ${cpp}/*.cc ${cpp}/converter_ext/*.cc ${cpp}/support/*.cc)
 
-# A string with a minLength or a maxLength would admit control characters, which JSON forbids.
+# Two faults are mended in a copy. tests/support/schemas.py has a schema that shows each.
 file(READ ${cpp}/json_schema_converter.cc text)
-set(excluded [[{'"', '"'}, {'\\', '\\'}, {'\r', '\r'}, {'\n', '\n'}}, true);]])
-string(REPLACE "({${excluded}" "({{0, 0x1f}, ${excluded}" text "${text}")
+# A string with a minLength or a maxLength would admit control characters and surrogates.
+string(REPLACE [[({{'"', '"'}, {'\\', '\\'}, {'\r', '\r'}, {'\n', '\n'}}, true);]]
+  [[({{0, 0x1F}, {'"', '"'}, {'\\', '\\'}, {0xD800, 0xDFFF}}, true);]] text "${text}")
+# A pattern would go to a second regex engine, in which "(\.\d{1,9})?" matches digits with no dot.
+string(REPLACE "can_use_fsm = !force_cfg_expansion;" "can_use_fsm = false;" text "${text}")
 set(mended ${PROJECT_BINARY_DIR}/xgrammar/json_schema_converter.cc)
 file(WRITE ${mended}.new "${text}")
 file(COPY_FILE ${mended}.new ${mended} ONLY_IF_DIFFERENT)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -256,17 +257,18 @@ class Parser {
   const Characters banned_;
 };
 
-// Narrows the branch's one repeat of a single character, if that is what it takes.
+// Narrows the branch's longest repeat of a single character, if that is what it takes.
 absl::Status FitLength(Branch& branch, Count wanted) {
   const Count length = Join({branch}).unit;
   if (length.least >= wanted.least && length.most <= wanted.most) return absl::OkStatus();
-  const auto varies = [](const Piece& piece) { return piece.length().least < piece.length().most; };
-  const auto repeat = std::ranges::find_if(branch, varies);
-  if (std::ranges::count_if(branch, varies) == 1 && repeat->unit == Count{1, 1}) {
-    Count& times = repeat->times;
-    const int64_t others = length.least - times.least;
-    times.least = std::max(times.least, wanted.least - others);
-    if (wanted.most < Count::kAny) times.most = std::min(times.most, wanted.most - others);
+  const auto repeat =
+      std::ranges::max_element(branch, {}, [](const Piece& piece) { return piece.times.most; });
+  if (repeat != branch.end() && repeat->unit == Count{1, 1}) {
+    Count times = std::exchange(repeat->times, {0, 0});
+    const Count others = Join({branch}).unit;
+    times.least = std::max(times.least, wanted.least - others.least);
+    if (wanted.most < Count::kAny) times.most = std::min(times.most, wanted.most - others.most);
+    repeat->times = times;
     if (times.least <= times.most) return absl::OkStatus();
   }
   return InvalidArgument("minLength and maxLength cannot be combined with this pattern; ",
@@ -288,7 +290,8 @@ absl::StatusOr<std::string> TranslatePattern(std::string_view pattern, Count len
   for (Branch& branch : branches) {
     // With one anchor it asks for a prefix or a suffix. With none it is nearly always meant whole.
     const Piece whole = Join({branch});
-    if (whole.starts != whole.ends) {
+    if (whole.starts != whole.ends &&
+        (whole.starts ? branch.back() : branch.front()).times.most < Count::kAny) {
       branch.insert(whole.starts ? branch.end() : branch.begin(), anything);
     }
     RETURN_IF_ERROR(FitLength(branch, length));

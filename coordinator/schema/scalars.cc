@@ -30,9 +30,7 @@ std::optional<std::string> FormatPattern(std::string_view format, bool has_lengt
   if (format == "date-time") return Cat(date, "T", time);
   if (format == "ipv4") return Cat("(", byte, "\\.){3}", byte);
   // pydantic's URLs come with lengths, which only a simple pattern can take.
-  if (format == "uri" && has_length) {
-    return R"(http://[a-z0-9][\w.~!$&()*+,;=/?-]*|https://[a-z0-9][\w.~!$&()*+,;=/?-]*)";
-  }
+  if (format == "uri" && has_length) return R"(https?://[a-z0-9][\w.~!$&()*+,;=/?-]*)";
   return std::nullopt;
 }
 

@@ -9,6 +9,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <bit>
 #include <csignal>
 #include <cstring>
 #include <fstream>
@@ -20,7 +22,8 @@
 namespace longleaf {
 namespace {
 
-constexpr int kMaxSeconds = 5;  // Of processor time, so that load does not change the verdict.
+constexpr int kMaxSeconds = 10;  // Of processor time, so that load does not change the verdict.
+constexpr int kRehearsedTokens = 32;
 constexpr rlim_t kMaxBytes = rlim_t{1} << 30;
 
 void AppendFrame(std::string_view text, std::string& frames) {
@@ -82,6 +85,20 @@ void LimitSelf() {
   Limit(RLIMIT_STACK, stack_bytes / 2);
 }
 
+// A slow mask cannot be interrupted either, so this follows the grammar some way.
+absl::Status Rehearse(const Grammar& grammar) {
+  Matcher matcher(grammar, {}, 0);
+  for (int step = 0; step < kRehearsedTokens; ++step) {
+    std::vector<MaskWord> mask;
+    matcher.WriteMask({}, mask);
+    const auto word = std::ranges::find_if(mask, std::identity());
+    if (word == mask.end()) break;
+    const auto token = (word - mask.begin()) * kMaskWordBits + std::countr_zero(*word);
+    RETURN_IF_ERROR(matcher.Accept(static_cast<int32_t>(token)));
+  }
+  return absl::OkStatus();
+}
+
 // The whole command line, since the program may have been started through its loader.
 std::vector<std::string> OwnArguments() {
   std::vector<std::string> arguments;
@@ -125,11 +142,8 @@ int RunTrials() {
     const itimerval timer{.it_value = {.tv_sec = kMaxSeconds}};
     setitimer(ITIMER_PROF, &timer, nullptr);
     const auto grammar = compiler.Compile(*tag);
-    if (grammar.ok()) {
-      std::vector<MaskWord> first_mask;
-      Matcher(**grammar, {}, 0).WriteMask({}, first_mask);
-    }
-    Send(STDIN_FILENO, StdView(grammar.status().message()));
+    const absl::Status verdict = grammar.ok() ? Rehearse(**grammar) : grammar.status();
+    Send(STDIN_FILENO, StdView(verdict.message()));
   }
   return EXIT_SUCCESS;
 }
