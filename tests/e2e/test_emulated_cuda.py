@@ -104,7 +104,7 @@ def test_retrieval(launch, tiny, selector, far_positions):
 )
 def test_the_defaults_give_the_same_bits(launch, tiny, attention):
     family, flags = CASES[attention]
-    model, requests = tiny(family), workload(max_tokens=10)[2:5]
+    model, requests = tiny(family), workload(max_tokens=10)[2:6]
 
     def start(**more):
         return serve(launch, model, **(PLAIN | flags | more))

@@ -1,5 +1,7 @@
 """A mix of requests whose answers must not change by a bit, however they are served."""
 
+import json
+
 from support.checkpoints import TOKEN_BYTES, random_ids
 from support.processes import PATIENCE
 from support.stubs import request
@@ -38,6 +40,13 @@ PLAIN = {"draft": "none", "prefix_cache": False}
 REPETITIVE = {ord("a"): 30, ord("b"): 30}
 
 
+# Long enough to be cut by max_tokens, with text that is forced and text that repeats.
+ROW = {
+    "properties": {"the_name": {"enum": ["hat", "tea"]}, "n": {"type": "string", "maxLength": 3}}
+}
+TABLE = {"json_schema": json.dumps({"items": ROW | {"required": ["the_name"]}, "minItems": 9})}
+
+
 def page_bytes(flags):
     """Of a page in the usual shape, over all ranks. In int8, 64 numbers take 66 bytes."""
     return BLOCK * TOKEN_BYTES * (66 if "kv_dtype" in flags else 128) // 128
@@ -52,6 +61,7 @@ def workload(max_tokens=64):
         (shared + random_ids(30, seed=4), {"top_k": 40, "top_p": 0.9, "min_p": 0.01, "n": 3}),
         (shared + random_ids(14, seed=5), {"repetition_penalty": 1.3, "presence_penalty": 0.5}),
         (list(b"abbab" * 30), {"temperature": 0, "logit_bias": REPETITIVE}),
+        (random_ids(21, seed=6), {"constraint": TABLE, "top_p": 0.95, "n": 2}),
         (list(b"aab" * 20), {"frequency_penalty": 0.1, "logit_bias": REPETITIVE}),
         ([7], {"temperature": 1.5}),
     ]
