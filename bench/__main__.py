@@ -6,6 +6,7 @@ from pathlib import Path
 
 from bench import (
     block_selectors,
+    constraints,
     dense,
     drafts,
     host,
@@ -39,6 +40,7 @@ SUITES = {
     "selectors": block_selectors.run,
     "suffix": drafts.run_suffix,
     "draft-model": drafts.run_model,
+    "constraints": constraints.run,
     "plot": plot.run,
 }
 
