@@ -138,7 +138,7 @@ TEST(Constraints, ForcedTokensAreDraftedWithNothingToCopyFrom) {
 }
 
 TEST(Constraints, ADeadEndOrASlowGrammarEndsOnlyItsOwnSequence) {
-  WorkerOptions options = TinyOptions();
+  WorkerOptions options = TinyOptions(R"("max_position_embeddings": 4096)");
   options.overlap = true;
   options.max_context = 4096;
   TestGroup group(options);
