@@ -172,6 +172,7 @@ void grpc_server_start(grpc_server* server) {
 // makes itself, such as to memcpy and free, and nothing in the code that it calls back.
 extern "C" const char* __tsan_default_suppressions() {
   return "called_from_lib:libabsl_graphcycles_internal.so\n"
+         "called_from_lib:libabsl_status.so\n"
          "called_from_lib:libabsl_strerror.so\n"
          "called_from_lib:libabsl_time_zone.so\n"
          "called_from_lib:libgpr.so\n"
