@@ -7,7 +7,7 @@
 
 #include "coordinator/coordinator.h"
 #include "coordinator/grpc_server.h"
-#include "coordinator/http/openai_routes.h"
+#include "coordinator/http/api_routes.h"
 #include "coordinator/http/probe_routes.h"
 #include "coordinator/text/tokenizer.h"
 #include "worker/server/metrics.h"
@@ -86,7 +86,7 @@ absl::Status Node::StartCoordinator() {
 
 absl::Status Node::StartHttp() {
   std::vector<Route> routes;
-  if (coordinator_) routes = OpenAiRoutes(*coordinator_);
+  if (coordinator_) routes = ApiRoutes(*coordinator_);
   std::map<std::string, std::string> labels;
   // vLLM's dashboards filter on it.
   if (options_.coordinator.metrics_prefix == "vllm:")

@@ -5,10 +5,13 @@ longleaf_library(longleaf_http_server
   DEPS longleaf_http_exchange Boost::headers OpenSSL::SSL PkgConfig::prometheus)
 
 # Needs no coordinator, so that its tests and its fuzzer link little.
-longleaf_library(longleaf_openai
-  SOURCES fields.cc openai_request.cc openai_response.cc relay.cc
-  DEPS longleaf_call longleaf_http_exchange)
+longleaf_library(longleaf_dialects
+  SOURCES anthropic_request.cc anthropic_writer.cc block_writer.cc context_json.cc conversation.cc
+          dialect.cc fields.cc openai_request.cc openai_writer.cc relay.cc response_store.cc
+          responses_request.cc responses_writer.cc shared_fields.cc
+  DEPS longleaf_call longleaf_http_exchange longleaf_tokenizer)
 
-longleaf_library(longleaf_openai_routes
-  SOURCES openai_routes.cc
-  DEPS longleaf_coordinator longleaf_openai longleaf_http_server absl::random_random)
+longleaf_library(longleaf_api_routes
+  SOURCES api_routes.cc
+  DEPS longleaf_coordinator longleaf_dialects longleaf_http_server)
+add_library(longleaf_openai_routes ALIAS longleaf_api_routes)

@@ -5,17 +5,25 @@
 namespace longleaf {
 namespace {
 
-const char* ErrorType(int status) {
-  switch (status) {
-    case 401:
-      return "authentication_error";
-    case 404:
-      return "not_found_error";
-    case 429:
-      return "rate_limit_error";
-    default:
-      return status < 500 ? "invalid_request_error" : "server_error";
-  }
+Json OpenAiError(const HttpError& error) {
+  const char* type = error.status < 500 ? "invalid_request_error" : "server_error";
+  if (error.status == 401) type = "authentication_error";
+  if (error.status == 404) type = "not_found_error";
+  if (error.status == 429) type = "rate_limit_error";
+  return {{"error",
+           {{"message", error.message},
+            {"type", type},
+            {"param", error.param.empty() ? Json() : Json(error.param)},
+            {"code", error.status}}}};
+}
+
+Json AnthropicError(const HttpError& error) {
+  Json type = OpenAiError(error)["error"]["type"];
+  if (error.status == 413) type = "request_too_large";
+  if (error.status == 500) type = "api_error";
+  if (error.status == 503) type = "overloaded_error";
+  if (error.status == 504) type = "timeout_error";
+  return {{"type", "error"}, {"error", {{"type", std::move(type)}, {"message", error.message}}}};
 }
 
 }  // namespace
@@ -25,17 +33,14 @@ std::string_view HttpRequest::header(std::string_view name) const {
   return found == headers.end() ? std::string_view() : found->second;
 }
 
-HttpResponse ErrorResponse(int status, std::string_view message, std::string_view param,
-                           int retry_seconds) {
-  const Json error = {{"message", message},
-                      {"type", ErrorType(status)},
-                      {"param", param.empty() ? Json() : Json(param)},
-                      {"code", status}};
-  HttpResponse response{.status = status};
-  response.body = Json{{"error", error}}.dump(-1, ' ', false, Json::error_handler_t::replace);
-  if (status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
-  if (status == 429 || status == 503) {
-    response.headers.emplace_back("Retry-After", std::to_string(retry_seconds));
+HttpResponse ErrorResponse(const HttpError& error, ErrorShape shape) {
+  const Json body = shape == ErrorShape::kAnthropic ? AnthropicError(error) : OpenAiError(error);
+  HttpResponse response{.status = error.status,
+                        .headers = error.headers,
+                        .body = body.dump(-1, ' ', false, Json::error_handler_t::replace)};
+  if (error.status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
+  if (error.status == 429 || error.status == 503) {
+    response.headers.emplace_back("Retry-After", std::to_string(error.retry_seconds));
   }
   return response;
 }

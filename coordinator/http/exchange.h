@@ -1,6 +1,7 @@
 // What a route sees of HTTP: a request, and a handle through which to answer it.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
@@ -14,6 +15,7 @@ namespace longleaf {
 struct HttpRequest {
   std::string method;
   std::string path;                                         // Decoded, without the query.
+  std::map<std::string, std::string> query;                 // Decoded.
   std::map<std::string, std::string, std::less<>> headers;  // By lower-case name.
   std::string body;
 
@@ -31,10 +33,17 @@ struct HttpResponse {
   std::string body;
 };
 
-// An error in OpenAI's shape. `param` names the request's field at fault. 429 and 503 say when
-// to retry.
-HttpResponse ErrorResponse(int status, std::string_view message, std::string_view param = {},
-                           int retry_seconds = 1);
+struct HttpError {
+  int status;
+  std::string message;
+  std::string param;      // The request's field at fault, if there is one.
+  int retry_seconds = 1;  // Sent with 429 and 503.
+  HttpHeaders headers;
+};
+
+enum class ErrorShape : uint8_t { kOpenAi, kAnthropic };
+
+HttpResponse ErrorResponse(const HttpError& error, ErrorShape shape = ErrorShape::kOpenAi);
 
 // One request's answer: either Respond, or BeginStream, any number of Writes and EndStream.
 // Any thread may call and nothing blocks. Callbacks run on the server's I/O thread, never inside

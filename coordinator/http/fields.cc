@@ -10,6 +10,7 @@ namespace longleaf {
 namespace {
 
 constexpr int32_t kMaxInt = std::numeric_limits<int32_t>::max();
+constexpr size_t kMaxFields = 256;
 constexpr size_t kShownKeyBytes = 64;
 
 std::string MemberPath(const std::string& path, std::string_view key) {
@@ -38,6 +39,25 @@ std::vector<std::pair<std::string, Field>> Field::Unread(size_t limit) const {
     members.emplace_back(key, Child(value, MemberPath(path_, key)));
   }
   return members;
+}
+
+void Field::Ignore(std::initializer_list<std::string_view> keys) {
+  read_.insert(read_.end(), keys);
+}
+
+void Field::AllowOnly(const Json& neutral) {
+  for (const auto& [key, value] : neutral.get_ref<const Json::object_t&>()) {
+    if (std::ranges::count(read_, key) > 0) continue;
+    if (const Field member = (*this)[key]; member && member.json() != value) {
+      member.Refuse(Cat("is not supported; leave it out or send ", value.dump()));
+    }
+  }
+}
+
+void Field::RefuseUnread() const {
+  for (const auto& [key, member] : Unread(kMaxFields)) {
+    member.Refuse("is not supported here; leave it out");
+  }
 }
 
 std::vector<Field> Field::Items(size_t limit) const {
@@ -114,6 +134,11 @@ Field Field::Child(const Json& value, std::string path) const {
 bool Field::Expect(bool matches, std::string_view what) const {
   if (!matches) Refuse(Cat("must be ", what, ", not a JSON ", value_->type_name()));
   return matches;
+}
+
+Field Required(Field field) {
+  if (!field) field.Refuse("is required");
+  return field;
 }
 
 }  // namespace longleaf

@@ -1,13 +1,18 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "base/json.h"
+#include "base/json_allowance.h"
+#include "base/status.h"
 
 namespace longleaf {
 
@@ -25,6 +30,13 @@ class Field {
   Field operator[](std::string_view key);
   // The members that are not null and that operator[] has not been asked for, by key.
   std::vector<std::pair<std::string, Field>> Unread(size_t limit) const;
+  // Takes these members as read: they cannot change the answer.
+  void Ignore(std::initializer_list<std::string_view> keys);
+  // `neutral` has, for features that we lack, the value that turns each off. Refuses any other
+  // value in a member that is still unread. It must outlive the field.
+  void AllowOnly(const Json& neutral);
+  // A member that we do not know might change the answer elsewhere, or be a slip of the pen.
+  void RefuseUnread() const;
   // Of an array.
   std::vector<Field> Items(size_t limit) const;
 
@@ -49,5 +61,27 @@ class Field {
   std::string path_;
   std::vector<std::string_view> read_;
 };
+
+// Refuses a field that is absent.
+Field Required(Field field);
+
+// Lets `map` read an object, and refuses what it left unread.
+template <class Map>
+auto MapObject(const Json& json, Map map) -> absl::StatusOr<std::invoke_result_t<Map, Field&>> {
+  if (!json.is_object()) return InvalidArgument("the body must be a JSON object");
+  absl::Status error;
+  Field body(json, error);
+  auto result = map(body);
+  body.RefuseUnread();
+  RETURN_IF_ERROR(error);
+  return result;
+}
+
+template <class Map>
+auto MapBody(std::string_view text, Map map) -> decltype(MapObject(Json(), map)) {
+  ASSIGN_OR_RETURN(Json json, JsonAllowance(text.size()).Parse(text));
+  const absl::Cleanup clear = [&] { ClearInPlace(json); };
+  return MapObject(json, map);
+}
 
 }  // namespace longleaf

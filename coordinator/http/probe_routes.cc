@@ -6,8 +6,6 @@
 
 #include <utility>
 
-#include "base/status.h"
-
 namespace longleaf {
 namespace {
 
@@ -21,7 +19,7 @@ Route Get(std::string path, std::function<HttpResponse()> answer) {
 }
 
 HttpResponse Health(const absl::Status& status) {
-  if (!status.ok()) return ErrorResponse(503, StdView(status.message()));
+  if (!status.ok()) return ErrorResponse({503, std::string(status.message())});
   return {.body = R"({"status":"ok"})"};
 }
 

@@ -1,5 +1,6 @@
 #include "coordinator/http/relay.h"
 
+#include <algorithm>
 #include <atomic>
 #include <optional>
 #include <utility>
@@ -7,7 +8,6 @@
 
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
-#include "coordinator/http/openai_response.h"
 
 namespace longleaf {
 namespace {
@@ -22,13 +22,16 @@ constexpr size_t kMaxPrintedBytes = 64 << 20;
 // Kept alive by the callbacks that it has given out.
 class Pump : public std::enable_shared_from_this<Pump> {
  public:
-  Pump(const AnswerStyle& style, const std::string& id, std::shared_ptr<HttpExchange> exchange,
-       std::vector<std::shared_ptr<AnswerStream>> streams)
-      : style_(style),
+  Pump(Completion completion, int choices, ErrorShape error_shape, const std::string& id,
+       std::shared_ptr<HttpExchange> exchange, std::vector<std::shared_ptr<AnswerStream>> streams)
+      : stream_(completion.stream),
+        choices_(choices),
+        names_(completion.names),
+        error_shape_(error_shape),
         id_(id),
         exchange_(std::move(exchange)),
         streams_(std::move(streams)),
-        writer_(style, streams_.size(), id, absl::ToUnixSeconds(absl::Now())),
+        writer_(std::move(completion.writer)),
         answers_(streams_.size()),
         open_(streams_.size()) {}
 
@@ -49,7 +52,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
                                  "the answer is too large to send at once; stream it, or ask "
                                  "for fewer choices or log-probabilities"));
       }
-      style_.stream ? Send(prompt, **std::move(next)) : Keep(prompt, **std::move(next));
+      stream_ ? Send(prompt, **std::move(next)) : Keep(prompt, **std::move(next));
     });
   }
 
@@ -57,7 +60,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
   size_t PrintedBytes(const v1::GenerateResponse& piece) const {
     size_t bytes = piece.ByteSizeLong();
     for (const v1::TokenLogprob& score : piece.prompt_logprobs()) {
-      bytes += (style_.choices - 1) * score.ByteSizeLong();
+      bytes += (choices_ - 1) * score.ByteSizeLong();
     }
     return bytes;
   }
@@ -77,12 +80,13 @@ class Pump : public std::enable_shared_from_this<Pump> {
       const absl::MutexLock lock(&mutex_);
       if (ended_) return;
       if (!std::exchange(begun_, true)) {
-        exchange_->BeginStream({.content_type = "text/event-stream",
-                                .headers = {{"X-Request-Id", id_},
-                                            {"Cache-Control", "no-cache"},
-                                            {"X-Accel-Buffering", "no"}}});
+        HttpHeaders headers = IdHeaders(id_);
+        headers.emplace_back("Cache-Control", "no-cache");
+        headers.emplace_back("X-Accel-Buffering", "no");
+        exchange_->BeginStream(
+            {.content_type = "text/event-stream", .headers = std::move(headers)});
       }
-      exchange_->Write(ProgressComment(piece) + writer_.Events(prompt, piece),
+      exchange_->Write(ProgressComment(piece) + writer_->Events(prompt, piece),
                        [self, prompt] { self->Read(prompt); });
     });
   }
@@ -97,13 +101,13 @@ class Pump : public std::enable_shared_from_this<Pump> {
   void Finish() {
     const absl::MutexLock lock(&mutex_);
     if (--open_ > 0 || std::exchange(ended_, true)) return;
-    if (style_.stream) {
-      exchange_->Write(writer_.LastEvents(), nullptr);
-      return exchange_->EndStream();
-    }
-    // Every stream has ended, so nothing else touches the answers.
-    Print(unprinted_bytes_, [this, self = shared_from_this()] {
-      exchange_->Respond({.headers = {{"X-Request-Id", id_}}, .body = writer_.Whole(answers_)});
+    // Every stream has ended, so nothing else touches the answers or the writer.
+    Print(unprinted_bytes_ + writer_->kept_bytes(), [this, self = shared_from_this()] {
+      if (!stream_) {
+        return exchange_->Respond({.headers = IdHeaders(id_), .body = writer_->Whole(answers_)});
+      }
+      exchange_->Write(writer_->LastEvents(), nullptr);
+      exchange_->EndStream();
     });
   }
 
@@ -111,13 +115,12 @@ class Pump : public std::enable_shared_from_this<Pump> {
     {
       const absl::MutexLock lock(&mutex_);
       if (std::exchange(ended_, true)) return;
-      HttpResponse response = ErrorResponse(WithHttpField(error, style_));
-      response.headers.emplace_back("X-Request-Id", id_);
+      const HttpError failure = ToHttpError(WithHttpField(error, names_), id_);
       if (begun_) {
-        exchange_->Write(Cat("data: ", response.body, "\n\n"), nullptr);
+        exchange_->Write(writer_->ErrorEvents(failure), nullptr);
         exchange_->EndStream();
       } else {
-        exchange_->Respond(std::move(response));
+        exchange_->Respond(ErrorResponse(failure, error_shape_));
       }
     }
     Cancel();
@@ -131,14 +134,17 @@ class Pump : public std::enable_shared_from_this<Pump> {
     bytes > kLargeBytes ? exchange_->Offload(std::move(print)) : print();
   }
 
-  const AnswerStyle style_;
+  const bool stream_;
+  const int choices_;  // For each prompt.
+  const FieldNames names_;
+  const ErrorShape error_shape_;
   const std::string id_;
   const std::shared_ptr<HttpExchange> exchange_;
   const std::vector<std::shared_ptr<AnswerStream>> streams_;
   std::atomic<size_t> unprinted_bytes_ = 0;
 
   absl::Mutex mutex_;  // Never held while calling a stream, which may call straight back.
-  AnswerWriter writer_;
+  const std::unique_ptr<AnswerWriter> writer_;
   std::vector<v1::GenerateResponse> answers_;  // Unless streaming.
   size_t open_;
   bool begun_ = false;
@@ -148,14 +154,16 @@ class Pump : public std::enable_shared_from_this<Pump> {
 
 }  // namespace
 
-void Relay(Completion completion, const std::string& request_id,
+void Relay(Completion completion, ErrorShape error_shape, const std::string& request_id,
            std::shared_ptr<HttpExchange> exchange,
            const std::function<std::shared_ptr<AnswerStream>(v1::GenerateRequest)>& start) {
+  const int choices = std::max(completion.requests.front().n(), 1);
   std::vector<std::shared_ptr<AnswerStream>> streams;
   for (v1::GenerateRequest& request : completion.requests) {
     streams.push_back(start(std::move(request)));
   }
-  std::make_shared<Pump>(completion.style, request_id, std::move(exchange), std::move(streams))
+  std::make_shared<Pump>(std::move(completion), choices, error_shape, request_id,
+                         std::move(exchange), std::move(streams))
       ->Start();
 }
 

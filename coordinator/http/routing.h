@@ -10,11 +10,14 @@
 
 namespace longleaf {
 
-// Drops the query and undoes percent-encoding.
-std::string DecodePath(std::string_view target);
+// A request with only its path and its query.
+HttpRequest ReadTarget(std::string_view target);
 
-// The first route with the request's path, or else the 404 or 405 to answer with.
-std::variant<const Route*, HttpResponse> FindRoute(std::span<const Route> routes,
-                                                   const HttpRequest& request);
+// The first route with the request's path and method, or else the 404 or 405 to answer with.
+std::variant<const Route*, HttpError> FindRoute(std::span<const Route> routes,
+                                                const HttpRequest& request);
+
+// Needs only the target, since a body may be refused for its size before the route is sought.
+ErrorShape ErrorShapeAt(std::span<const Route> routes, std::string_view target);
 
 }  // namespace longleaf

@@ -40,8 +40,8 @@ constexpr size_t kSlowestBytesPerSecond = 64 << 10;
 constexpr auto kLinger = std::chrono::seconds(5);
 
 HttpRequest ToRequest(const http::request_header<>& head) {
-  HttpRequest request{.method = std::string(head.method_string()),
-                      .path = DecodePath(std::string(head.target()))};
+  HttpRequest request = ReadTarget(std::string(head.target()));
+  request.method = std::string(head.method_string());
   for (const auto& field : head) {
     request.headers.emplace(absl::AsciiStrToLower(std::string(field.name_string())),
                             std::string(field.value()));
@@ -119,9 +119,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void Read();
   void Parse();
   void RefuseMalformed(error_code error);
-  std::optional<HttpResponse> AdmitHead();
+  std::optional<HttpError> AdmitHead();
   void Dispatch();
-  void Refuse(const HttpResponse& response);
+  void Refuse(const HttpError& error);
   void QueueHead(const HttpResponse& response, std::string_view framing);
   void Flush();
   void Sent();
@@ -263,7 +263,7 @@ void Connection::Parse() {
   buffered_ += added;
   if ((site_.buffered_bytes += added) > site_.options.max_buffered_bytes &&
       buffered_ > kLargeBodyBytes) {
-    return Refuse(ErrorResponse(429, "too many large requests are arriving at once; retry soon"));
+    return Refuse({429, "too many large requests are arriving at once; retry soon"});
   }
   if (parser_->is_done()) return Dispatch();
   SetDeadline(started_ + site_.options.request_timeout +
@@ -272,31 +272,30 @@ void Connection::Parse() {
 
 void Connection::RefuseMalformed(error_code error) {
   if (error == http::error::body_limit) {
-    Refuse(ErrorResponse(413, Cat("the body is larger than ", site_.options.max_body_bytes,
-                                  " bytes; send less, or raise --max-body")));
+    Refuse({413, Cat("the body is larger than ", site_.options.max_body_bytes,
+                     " bytes; send less, or raise --max-body")});
   } else if (error == http::error::header_limit || error == http::error::need_more) {
-    Refuse(ErrorResponse(
-        431, Cat("the headers are larger than ", HttpServer::kMaxHeaderBytes, " bytes")));
+    Refuse({431, Cat("the headers are larger than ", HttpServer::kMaxHeaderBytes, " bytes")});
   } else {
-    Refuse(ErrorResponse(400, Cat("not an HTTP/1.1 request: ", error.message())));
+    Refuse({400, Cat("not an HTTP/1.1 request: ", error.message())});
   }
 }
 
 // Finds the route and tells a waiting client to send its body, or returns the refusal.
-std::optional<HttpResponse> Connection::AdmitHead() {
+std::optional<HttpError> Connection::AdmitHead() {
   request_ = ToRequest(parser_->get());
   head_only_ = request_.method == "HEAD";
   chunked_ = parser_->get().version() >= 11;
   keep_alive_ = chunked_ && parser_->keep_alive() && !surplus_;
   if (request_.headers.contains("transfer-encoding") && !parser_->chunked()) {
-    return ErrorResponse(400, "the only supported Transfer-Encoding is chunked");
+    return HttpError{400, "the only supported Transfer-Encoding is chunked"};
   }
   const auto found = FindRoute(site_.routes, request_);
-  if (const auto* refusal = std::get_if<HttpResponse>(&found)) return *refusal;
+  if (const auto* refusal = std::get_if<HttpError>(&found)) return *refusal;
   const Route* route = std::get<const Route*>(found);
   if (surplus_ && route->method != "GET") {
-    return ErrorResponse(429, Cat("all ", site_.options.max_connections,
-                                  " connections are in use; retry, or raise --max-connections"));
+    return HttpError{429, Cat("all ", site_.options.max_connections,
+                              " connections are in use; retry, or raise --max-connections")};
   }
   if (route->screen) {
     if (auto refusal = route->screen(request_)) return refusal;
@@ -326,12 +325,13 @@ void Connection::Dispatch() {
 }
 
 // Answers a request that may be only partly read, so the connection cannot be used again.
-void Connection::Refuse(const HttpResponse& response) {
+void Connection::Refuse(const HttpError& error) {
   state_ = State::kAnswering;
   keep_alive_ = false;
+  const ErrorShape shape = ErrorShapeAt(site_.routes, std::string(parser_->get().target()));
   parser_.reset();
   site_.buffered_bytes -= std::exchange(buffered_, 0);
-  Respond(response);
+  Respond(ErrorResponse(error, shape));
 }
 
 void Connection::QueueHead(const HttpResponse& response, std::string_view framing) {
@@ -418,7 +418,7 @@ void Connection::SetDeadline(Clock::time_point deadline) {
 
 void Connection::Expire() {
   if (state_ != State::kReading) return Close();
-  Refuse(ErrorResponse(408, "the request did not arrive in full in time"));
+  Refuse({408, "the request did not arrive in full in time"});
 }
 
 void Connection::Close() {

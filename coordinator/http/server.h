@@ -20,7 +20,9 @@ struct Route {
   // A GET is handled on the I/O thread and must not block; anything else on a pool.
   std::function<void(HttpRequest, std::shared_ptr<HttpExchange>)> handle;
   // Optional. May refuse a request from its headers, on the I/O thread, before its body is read.
-  std::function<std::optional<HttpResponse>(const HttpRequest&)> screen;
+  std::function<std::optional<HttpError>(const HttpRequest&)> screen;
+  // Of the server's own refusals, at this path and below it.
+  ErrorShape error_shape = ErrorShape::kOpenAi;
 };
 
 struct HttpOptions {

@@ -1,5 +1,7 @@
 """The official openai package. Every answer is fetched both whole and streamed, and compared."""
 
+import json
+import re
 import shutil
 import struct
 
@@ -151,6 +153,73 @@ def test_text_parts_and_template_variables(client, server):
     assert server.post("/tokenize", prompt="é").json()["tokens"] == [BOS, *"é".encode()]
 
 
+ORDERED = {
+    "type": "object",
+    "properties": {"z": {"type": "boolean"}, "a": {"enum": [1, 2]}},
+    "required": ["z", "a"],
+}
+IN_ORDER = r'\{\s*"z"\s*:\s*(true|false)\s*,\s*"a"\s*:\s*[12]\s*\}'
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "pattern"),
+    [
+        ("json", ORDERED, IN_ORDER),
+        ("json", json.dumps(ORDERED), IN_ORDER),
+        ("regex", "[a-c]{5}", "[a-c]{5}"),
+        ("choice", ["yes", "no"], "yes|no"),
+        ("grammar", 'root ::= "x" [0-9]', "x[0-9]"),
+    ],
+    ids=["json", "json as text", "regex", "choice", "grammar"],
+)
+def test_vllms_constraints_under_both_names(client, kind, value, pattern):
+    older = client.complete("Hi", max_tokens=200, extra_body={f"guided_{kind}": value})
+    assert re.fullmatch(pattern, older.choices[0].text)
+    newer = client.chat(HELLO, extra_body={"structured_outputs": {kind: value}})
+    assert re.fullmatch(pattern, newer.choices[0].message.content)
+
+
+def test_response_format(client):
+    schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": ORDERED}}
+    answer = client.chat(HELLO, response_format=schema)
+    assert re.fullmatch(IN_ORDER, answer.choices[0].message.content)
+    brief = {str(ord("}")): 100}
+    answer = client.chat(HELLO, response_format={"type": "json_object"}, logit_bias=brief)
+    assert json.loads(answer.choices[0].message.content) == {}
+
+
+def test_what_other_clients_send(client, server):
+    def chat(**extra):
+        return ids_of(client.chat(HELLO, max_tokens=9, extra_body=extra))
+
+    hints = {"prompt_cache_options": {"ttl": "30m"}, "cache_control": {"type": "ephemeral"}}
+    assert chat(**hints, reasoning_effort="low", attention="dense") == chat()
+    assert chat(top_p=0) == chat(temperature=0) != chat()
+
+    cut = client.complete([1, 2, 3, 4], extra_body={"truncate_prompt_tokens": 2})
+    assert ids_of(cut) == ids_of(client.complete([3, 4]))
+    keep = {"include_stop_str_in_output": True}
+    text = client.complete("Hi", logit_bias=LETTERS, stop="b", extra_body=keep).choices[0].text
+    assert re.fullmatch("[acd]*b", text)
+    lone = server.post("/tokenize", prompt="\ud83c").json()["tokens"]
+    assert lone == [BOS, *"\ufffd".encode()]
+
+
+def test_prompt_logprobs(server, tiny):
+    ids = random_ids(9)
+    body = {"max_tokens": 1, "prompt_logprobs": 2}
+    (choice,) = server.post("/v1/completions", prompt=ids, logprobs=0, **body).json()["choices"]
+    first, *places = choice["prompt_logprobs"]
+    assert first is None and len(choice["logprobs"]["tokens"]) == 1
+    rows = Reference(tiny()).logits(ids[:-1]).log_softmax(-1)
+    for place, token, row in zip(places, ids[1:], rows, strict=True):
+        ranks = {token: None} | {id: i + 1 for i, id in enumerate(row.topk(2).indices.tolist())}
+        assert {int(id): entry["rank"] for id, entry in place.items()} == ranks
+        assert place[str(token)]["logprob"] == pytest.approx(row[token].item(), abs=F32_TOLERANCE)
+    chat = server.post("/v1/chat/completions", messages=HELLO, **body).json()
+    assert len(chat["prompt_logprobs"]) == chat["usage"]["prompt_tokens"]
+
+
 def test_cached_tokens(client):
     def cached(**extra):
         answer = client.api.completions.create(
@@ -195,7 +264,10 @@ def test_api_keys(launch, tiny, tmp_path):
         ("completions", "prompt", []),
         ("completions", "temperature", -1),
         ("completions", "temperature", "hot"),
-        ("completions", "top_p", 0),
+        ("completions", "top_p", -0.1),
+        ("completions", "prompt_logprobs", 21),
+        ("completions", "truncate_prompt_tokens", -2),
+        ("completions", "attention", "skim"),
         ("completions", "n", 0),
         ("completions", "n", 129),
         ("completions", "max_tokens", -1),
@@ -213,7 +285,9 @@ def test_api_keys(launch, tiny, tmp_path):
         ("chat", "max_completion_tokens", -1),
         ("chat", "top_logprobs", 2),
         ("chat", "response_format", {"type": "json_schema", "json_schema": {"name": "x"}}),
-        ("chat", "guided_regex", "a+"),
+        ("chat", "guided_regex", "(a"),
+        ("chat", "guided_choice", []),
+        ("chat", "structured_outputs", {"json": {"type": "array", "uniqueItems": True}}),
         ("chat", "tool_choice", "required"),
         ("chat", "tools", [{"type": "function", "function": {"name": "f"}}]),
     ],

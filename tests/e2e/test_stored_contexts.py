@@ -2,7 +2,9 @@
 
 import json
 import random
+import shutil
 import threading
+from urllib.parse import quote
 
 import grpc
 import pytest
@@ -10,6 +12,7 @@ from support.checkpoints import random_ids
 from support.processes import run
 from support.stubs import pb
 from support.workload import CASES, INT8_KV, INT8_WEIGHTS, PLAIN, bits
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 DOCUMENT = random_ids(300)
 QUESTION = random_ids(9, seed=1)
@@ -156,6 +159,9 @@ def test_from_the_terminal_and_over_http(launch, tiny):
     context("truncate", "b", 7)
     assert context("show", "b", text=True) == "<s>034567"
     context("generate", "b", prompt="8", raw=True, max_tokens=3, ignore_eos=True, keep=True)
+    context("replace", "a", "345", "")
+    context("erase", "a", 1, 2, replacement="zero")
+    assert context("show", "a", text=True) == "<s>zero126789"
     context("delete", "a")
     (listed,) = json.loads(context("list", json=True))["contexts"]
     assert (listed["name"], listed["length"]) == ("b", 11)
@@ -165,3 +171,94 @@ def test_from_the_terminal_and_over_http(launch, tiny):
     direct = server.post("/v1/completions", prompt=tokens_of(server, "b") + QUESTION, **body).json()
     assert continued["choices"] == direct["choices"]
     assert server.post("/v1/completions", context="a", prompt="Hi").status_code == 404
+
+
+def test_the_http_routes(launch, tiny, tmp_path):
+    server = launch.serve(tiny(), context_dir=tmp_path)
+    name = "Zürich/append?"
+    path = f"/v1/contexts/{quote(name, safe='')}"
+
+    def text(path):
+        ids = server.get(f"{path}?return_token_ids=true").json()["token_ids"]
+        return server.post("/detokenize", tokens=ids).json()["prompt"]
+
+    def refusal(response):
+        return response.status_code, response.json()["error"]["param"]
+
+    body = {"name": name, "prompt": "0" * 99, "ttl_seconds": 60, "attention": "dense"}
+    made = server.post("/v1/contexts", **body).json()
+    assert (made["name"], made["length"], made["attention"]) == (name, 100, "dense")
+    assert made["expire_time"] > made["create_time"]
+    assert server.post("/v1/contexts", **body).status_code == 409
+    assert server.http.post(f"{server.url}{path}/save").json()["saved_bytes"] > 0
+    assert server.get(path).json()["resident_tokens"] == 64
+    assert server.post(f"{path}/truncate", length=2).json()["length"] == 2
+    assert server.post(f"{path}/append", prompt=list(b"12345"), expected_length=2).ok
+    assert server.post(f"{path}/fork", new_name="b").json()["name"] == "b"
+    assert server.post(f"{path}/erase", begin=1, end=3).ok
+    assert server.post(f"{path}/erase", text="34", replacement="é").ok
+    assert (text(path), text("/v1/contexts/b")) == ("<s>2é5", "<s>012345")
+
+    assert refusal(server.post(f"{path}/append", prompt="x", expected_length=1)) == (409, None)
+    assert refusal(server.post(f"{path}/append", prompt=[320])) == (400, "prompt")
+    assert refusal(server.post(f"{path}/erase", text="absent")) == (400, "text")
+    assert refusal(server.post(f"{path}/erase", text="5", replacement=[320])) == (
+        400,
+        "replacement",
+    )
+    too_long = server.post(f"{path}/erase", text="5", replacement="5" * 5000)
+    assert refusal(too_long) == (400, "replacement")
+    assert refusal(server.post("/v1/contexts/b/rename")) == (404, None)
+    assert server.http.delete(f"{server.url}{path}?expected_length=1").status_code == 409
+    assert server.http.delete(server.url + path).json()["deleted"]
+    assert refusal(server.get(path)) == (404, "name")
+
+    system, user = ({"role": role, "content": "Hi"} for role in ("system", "user"))
+    assert server.post("/v1/contexts", name="a", messages=[system]).ok
+    assert [entry["name"] for entry in server.get("/v1/contexts").json()["data"]] == ["a", "b"]
+    ask = {"seed": 1, "max_tokens": 9}
+    continued = server.post("/v1/chat/completions", context="a", messages=[user], **ask).json()
+    direct = server.post("/v1/chat/completions", messages=[system, user], **ask).json()
+    assert continued["choices"] == direct["choices"]
+
+
+def with_sentencepiece(folder):
+    """A tokenizer that starts each text with a space, and falls back on bytes."""
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("a", "t")]
+    names = [f"<0x{byte:02X}>" for byte in range(256)] + ["<s>", "</s>", *"▁thea"]
+    names += map("".join, merges)
+    vocabulary = {name: id for id, name in enumerate(names)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
+def test_replacing_by_text_is_as_in_a_string(launch, tiny, tmp_path, kind):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    if kind == "sentencepiece":
+        with_sentencepiece(folder)
+    judge = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    server = launch.serve(folder)
+    rng = random.Random(0)
+
+    def words(count):
+        return "".join(rng.choices([" the", "at", "h", " ", "é", "🌲", "\n"], k=count))
+
+    text = "#" + words(60)
+    call(server, "Create", name="a", text=text)
+    replaced = 0
+    for _ in range(150):
+        start = rng.randrange(1, len(text))
+        old, new = text[start : start + rng.randint(1, 9)], words(rng.randint(0, 6))
+        if text.find(old) != text.rfind(old):
+            with pytest.raises(grpc.RpcError, match="more than once"):
+                call(server, "Erase", name="a", text=old, new_text=new)
+            continue
+        call(server, "Erase", name="a", text=old, new_text=new)
+        text, replaced = text.replace(old, new), replaced + 1
+        assert judge.decode(tokens_of(server, "a")) == text
+    assert replaced > 30

@@ -1,3 +1,3 @@
 longleaf_test(http_test
-  SOURCES openai_test.cc server_test.cc
-  DEPS longleaf_http_server longleaf_openai)
+  SOURCES blocks_test.cc openai_test.cc server_test.cc
+  DEPS longleaf_http_server longleaf_dialects)

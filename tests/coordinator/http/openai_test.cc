@@ -1,5 +1,4 @@
 #include <gmock/gmock.h>
-#include <google/protobuf/text_format.h>
 #include <gtest/gtest.h>
 
 #include <bit>
@@ -8,8 +7,9 @@
 
 #include "absl/strings/str_split.h"
 #include "coordinator/http/openai_request.h"
-#include "coordinator/http/openai_response.h"
+#include "coordinator/http/openai_writer.h"
 #include "coordinator/http/relay.h"
+#include "tests/coordinator/http/text_proto.h"
 
 namespace longleaf {
 namespace {
@@ -17,11 +17,9 @@ namespace {
 using ::testing::EndsWith;
 using ::testing::HasSubstr;
 
-template <class Message>
-Message Proto(const std::string& text) {
-  Message message;
-  EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &message)) << text;
-  return message;
+absl::StatusOr<Completion> ParseText(std::string_view body) { return ParseCompletion(body, "id"); }
+absl::StatusOr<Completion> ParseChat(std::string_view body) {
+  return ParseChatCompletion(body, "id");
 }
 
 void ExpectRequest(const absl::StatusOr<Completion>& completion, const std::string& expected) {
@@ -32,7 +30,7 @@ void ExpectRequest(const absl::StatusOr<Completion>& completion, const std::stri
 
 TEST(Request, MapsACompletion) {
   ExpectRequest(
-      ParseCompletion(R"({"prompt": ["a", [1, 2]], "n": 2.0, "echo": true, "logprobs": 0,
+      ParseText(R"({"prompt": ["a", [1, 2]], "n": 2.0, "echo": true, "logprobs": 0,
       "seed": -1, "stop": "x", "logit_bias": {"5": -100}, "top_p": null, "context": "c",
       "user": "u", "best_of": 1, "response_format": {"type": "text"}, "suffix": null})"),
       R"(tokens { ids: [1, 2] } n: 2 echo: true logprobs: 0 prompt_logprobs: true stop: "x"
@@ -41,14 +39,16 @@ TEST(Request, MapsACompletion) {
 }
 
 TEST(Request, MapsAChat) {
-  ExpectRequest(ParseChatCompletion(R"({"max_tokens": 1, "max_completion_tokens": 2, "messages": [
+  ExpectRequest(ParseChat(R"({"max_tokens": 1, "max_completion_tokens": 2, "messages": [
       {"role": "developer", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
       {"role": "assistant", "content": null, "refusal": null, "reasoning_content": "r",
        "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]}],
-      "tools": [{"type": "function", "function": {"name": "f"}}],
+      "tools": [{"type": "function", "function": {"name": "f"}, "cache_control": {}}],
+      "parallel_tool_calls": false, "reasoning_effort": "low", "include_reasoning": false,
       "tool_choice": {"type": "function", "function": {"name": "f"}},
       "chat_template_kwargs": {"z": 1, "a": 2}})"),
-                R"(n: 1 max_tokens: 2 sampling {} chat {
+                R"(n: 1 max_tokens: 2 sampling {} hide_reasoning: true chat {
+      parallel_tool_calls: false reasoning_effort: "low"
       messages { role: "system" content: "a\nb" }
       messages { role: "assistant" reasoning: "r" tool_calls { id: "1" name: "f" arguments_json: "{}" } }
       tools_json: '{"type":"function","function":{"name":"f"}}'
@@ -67,20 +67,24 @@ TEST(Request, NamesTheFieldAtFault) {
       {R"("stop_token_ids": [-1])", "stop_token_ids"},
       {R"("logit_bias": {"word": 1})", "logit_bias"},
       {R"("top_logprobs": 2)", "top_logprobs"},
-      {R"("response_format": {"type": "json_object"})", "response_format"},
-      {R"("guided_regex": "a+")", "guided_regex"},
+      {R"("response_format": {"type": "xml"})", "response_format.type"},
+      {R"("response_format": {"type": "json_object", "schema": {}})", "response_format.schema"},
+      {R"("guided_regex": "a+", "response_format": {"type": "json_object"})", "response_format"},
+      {R"("structured_outputs": {"structural_tag": "{}"})", "structured_outputs.structural_tag"},
+      {R"("attention": "sparse")", "attention"},
+      {R"("best_of": 2)", "best_of"},
+      {R"("prompt_logprobs": 1, "stream": true)", "prompt_logprobs"},
       {R"("context": {"name": "c", "kep": true})", "context.kep"},
       {R"("tool_choice": "any")", "tool_choice"},
-      {R"("tools": [{"function": {"name": "f", "strict": true}}])", "tools[0].function.strict"},
+      {R"("tools": [{"function": {"name": "f", "strict": 1}}])", "tools[0].function.strict"},
       {R"("messages": null)", "messages"},
       {R"("messages": [3])", "messages[0]"},
       {R"("messages": [{"role": "user"}])", "messages[0].content"},
       {R"("messages": [{"role": "user", "content": [{"type": "image_url"}]}])",
        "messages[0].content[0].type"}};
   for (const auto& [member, field] : cases) {
-    const absl::Status error =
-        ParseChatCompletion(Cat(R"({"messages": [], )", member, "}")).status();
-    const HttpResponse response = ErrorResponse(error);
+    const absl::Status error = ParseChat(Cat(R"({"messages": [], )", member, "}")).status();
+    const HttpResponse response = ErrorResponse(ToHttpError(error, "id"));
     EXPECT_EQ(response.status, 400) << member;
     EXPECT_EQ(Json::parse(response.body)["error"]["param"], field) << response.body;
   }
@@ -88,18 +92,21 @@ TEST(Request, NamesTheFieldAtFault) {
 
 TEST(Errors, CarryTheHttpNameAndTheRetryHint) {
   const auto renamed = [](std::string_view field) {
-    return FieldOf(WithHttpField(InvalidField(field, "bad"), {.chat = true}));
+    return FieldOf(WithHttpField(
+        InvalidField(field, "bad"),
+        {.prompt = "messages", .logprobs = "top_logprobs", .constraint = "guided_json"}));
   };
   EXPECT_EQ(renamed("sampling.top_p"), "top_p");
   EXPECT_EQ(renamed("chat"), "messages");
+  EXPECT_EQ(renamed("constraint.json_schema"), "guided_json");
   EXPECT_EQ(renamed("logprobs"), "top_logprobs");
-  const HttpResponse busy =
-      ErrorResponse(WithRetryHint(absl::ResourceExhaustedError("full"), absl::Seconds(2.5)));
+  const HttpResponse busy = ErrorResponse(
+      ToHttpError(WithRetryHint(absl::ResourceExhaustedError("full"), absl::Seconds(2.5)), "id"));
   EXPECT_EQ(busy.status, 429);
-  EXPECT_EQ(busy.headers, HttpHeaders({{"Retry-After", "3"}}));
+  EXPECT_THAT(busy.headers, ::testing::Contains(::testing::Pair("Retry-After", "3")));
 }
 
-TEST(AnswerWriter, PrintsLogprobsThatRoundTrip) {
+TEST(CompletionWriter, PrintsLogprobsThatRoundTrip) {
   std::mt19937 random(1);
   v1::GenerateResponse answer;
   v1::Choice& choice = *answer.add_choices();
@@ -107,7 +114,7 @@ TEST(AnswerWriter, PrintsLogprobsThatRoundTrip) {
     choice.add_logprobs()->set_logprob(
         -std::bit_cast<float>(static_cast<uint32_t>(random() % 0x7F800000)));
   }
-  const Json whole = Json::parse(AnswerWriter({.logprobs = true}, 1, "x", 0).Whole({&answer, 1}));
+  const Json whole = Json::parse(CompletionWriter({.logprobs = true}, 1, "x").Whole({&answer, 1}));
   const Json& printed = whole["choices"][0]["logprobs"]["token_logprobs"];
   for (int i = 0; i < 1000; ++i) EXPECT_EQ(printed[i].get<double>(), choice.logprobs(i).logprob());
 }
@@ -151,16 +158,17 @@ class RelayTest : public ::testing::Test {
   void TearDown() override { *exchange_ = {}; }
 
   // Gives every prompt the same pieces.
-  void Start(const absl::StatusOr<Completion>& completion, const std::deque<std::string>& pieces,
+  void Start(absl::StatusOr<Completion> completion, const std::deque<std::string>& pieces,
              const absl::Status& end = absl::OkStatus()) {
     ASSERT_TRUE(completion.ok()) << completion.status();
     *exchange_ = {};
-    Relay(*completion, "id", exchange_, [&](const v1::GenerateRequest&) {
-      stream_ = std::make_shared<ScriptedStream>();
-      stream_->pieces = pieces;
-      stream_->end = end;
-      return stream_;
-    });
+    Relay(*std::move(completion), ErrorShape::kOpenAi, "id", exchange_,
+          [&](const v1::GenerateRequest&) {
+            stream_ = std::make_shared<ScriptedStream>();
+            stream_->pieces = pieces;
+            stream_->end = end;
+            return stream_;
+          });
   }
 
   std::string ReadAll() {
@@ -205,7 +213,7 @@ TEST_F(RelayTest, EventsAddUpToTheWholeAnswer) {
       "usage { prompt_tokens: 1 completion_tokens: 2 draft_tokens: 3 accepted_tokens: 1 }"};
   const std::string body = R"({"prompt": ["é", "é"], "n": 2, "echo": true, "logprobs": 1,
       "return_token_ids": true, "stream_options": {"include_usage": true}, "stream": )";
-  Start(ParseCompletion(body + "false}"), pieces);
+  Start(ParseText(body + "false}"), pieces);
   const Json whole = Json::parse(ReadAll());
   EXPECT_EQ(whole["choices"][3]["logprobs"], Json::parse(R"({"tokens": ["é", "a", "b"],
       "token_logprobs": [null, -1, -9999],
@@ -213,7 +221,7 @@ TEST_F(RelayTest, EventsAddUpToTheWholeAnswer) {
   EXPECT_EQ(whole["usage"]["total_tokens"], 6);
   EXPECT_EQ(whole["usage"]["completion_tokens_details"]["rejected_prediction_tokens"], 4);
 
-  Start(ParseCompletion(body + "true}"), pieces);
+  Start(ParseText(body + "true}"), pieces);
   const std::vector<Json> events = ReadEvents();
   Json joined;
   for (const Json& event : events) {
@@ -224,20 +232,23 @@ TEST_F(RelayTest, EventsAddUpToTheWholeAnswer) {
 }
 
 TEST_F(RelayTest, StreamsReasoningAndNumberedCalls) {
-  Start(
-      ParseChatCompletion(R"({"messages": [], "stream": true})"),
-      {R"(choices { reasoning: "hm" })", R"(choices { tool_calls { id: "a" name: "f" } })",
-       R"(choices { tool_calls { id: "b" name: "g" } finish_reason: FINISH_REASON_TOOL_CALLS })"});
+  Start(ParseChat(R"({"messages": [], "stream": true})"),
+        {R"(choices { reasoning: "hm" })",
+         R"(choices { tool_call_pieces { id: "a" name: "f" arguments: "{" } })",
+         R"(choices { tool_call_pieces { arguments: "}" } tool_calls { id: "a" name: "f" }
+           tool_call_pieces { index: 1 id: "b" name: "g" } finish_reason: FINISH_REASON_TOOL_CALLS })"});
   const std::vector<Json> events = ReadEvents();
   ASSERT_EQ(events.size(), 4);
   EXPECT_EQ(events[0]["choices"][0]["delta"]["role"], "assistant");
   EXPECT_EQ(events[1]["choices"][0]["delta"]["reasoning"], "hm");
-  EXPECT_EQ(events[3]["choices"][0]["delta"]["tool_calls"][0]["index"], 1);
+  EXPECT_EQ(events[3]["choices"][0]["delta"]["tool_calls"], Json::parse(R"([
+      {"function": {"arguments": "}"}, "index": 0},
+      {"id": "b", "type": "function", "function": {"name": "g", "arguments": ""}, "index": 1}])"));
   EXPECT_EQ(events[3]["choices"][0]["finish_reason"], "tool_calls");
 }
 
 TEST_F(RelayTest, ReadsNoFasterThanTheClientAndCancelsWhenItLeaves) {
-  Start(ParseCompletion(R"({"prompt": "a", "stream": true})"), {"choices {}", "choices {}"});
+  Start(ParseText(R"({"prompt": "a", "stream": true})"), {"choices {}", "choices {}"});
   EXPECT_EQ(stream_->pieces.size(), 1);
   EXPECT_FALSE(stream_->cancelled);
   exchange_->abandon();
@@ -245,16 +256,16 @@ TEST_F(RelayTest, ReadsNoFasterThanTheClientAndCancelsWhenItLeaves) {
 }
 
 TEST_F(RelayTest, AnErrorIsAStatusBeforeTheFirstEventAndAnEventAfterIt) {
-  const auto completion = ParseCompletion(R"({"prompt": "a", "stream": true})");
-  Start(completion, {}, absl::UnavailableError("lost"));
+  const std::string body = R"({"prompt": "a", "stream": true})";
+  Start(ParseText(body), {}, absl::UnavailableError("lost"));
   EXPECT_EQ(exchange_->response.status, 503);
-  Start(completion, {"choices {}"}, absl::UnavailableError("lost"));
+  Start(ParseText(body), {"choices {}"}, absl::UnavailableError("lost"));
   EXPECT_THAT(ReadAll(), HasSubstr(R"(data: {"error":{"message":"lost")"));
   EXPECT_TRUE(exchange_->ended);
 }
 
 TEST_F(RelayTest, RefusesAnAnswerTooLargeToPrint) {
-  Start(ParseCompletion(R"({"prompt": "a", "n": 128})"),
+  Start(ParseText(R"({"prompt": "a", "n": 128})"),
         {Cat("prompt_logprobs { raw: '", std::string(1 << 20, 'x'), "' }")});
   EXPECT_EQ(exchange_->response.status, 400);
   EXPECT_TRUE(stream_->cancelled);

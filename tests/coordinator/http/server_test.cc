@@ -73,9 +73,9 @@ class ServerTest : public ::testing::Test {
       exchange->Respond(
           {.body = Cat("[", request.method == "POST" ? request.body : request.path, "]")});
     };
-    const auto screen = [](const HttpRequest& request) -> std::optional<HttpResponse> {
+    const auto screen = [](const HttpRequest& request) -> std::optional<HttpError> {
       if (request.header("x-key") != "wrong") return std::nullopt;
-      return ErrorResponse(401, "no");
+      return HttpError{401, "no"};
     };
     const auto test = [handle](const HttpRequest&, ExchangePtr exchange) {
       handle(std::move(exchange));

@@ -1,41 +1,18 @@
-#include "coordinator/http/openai_response.h"
+#include "coordinator/http/openai_writer.h"
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "coordinator/call.h"
+#include "absl/time/clock.h"
+#include "base/status.h"
 
 namespace longleaf {
 namespace {
 
 using Scores = google::protobuf::RepeatedPtrField<v1::TokenLogprob>;
-
-int HttpStatus(absl::StatusCode code) {
-  switch (code) {
-    case absl::StatusCode::kInvalidArgument:
-    case absl::StatusCode::kFailedPrecondition:
-    case absl::StatusCode::kOutOfRange:
-    case absl::StatusCode::kUnimplemented:
-      return 400;
-    case absl::StatusCode::kUnauthenticated:
-      return 401;
-    case absl::StatusCode::kNotFound:
-      return 404;
-    case absl::StatusCode::kAborted:
-      return 409;
-    case absl::StatusCode::kResourceExhausted:
-      return 429;
-    case absl::StatusCode::kUnavailable:
-    case absl::StatusCode::kCancelled:
-      return 503;
-    case absl::StatusCode::kDeadlineExceeded:
-      return 504;
-    default:
-      return 500;
-  }
-}
 
 Json FinishReason(v1::FinishReason reason) {
   switch (reason) {
@@ -124,50 +101,65 @@ Json TextLogprobs(const Scores& prompt, const v1::Choice& choice, const AnswerSt
           {"text_offset", std::move(offsets)}};
 }
 
+// vLLM's form. The prompt's own token has a rank only if it is among the alternatives.
+std::string PromptLogprob(const v1::TokenLogprob& token) {
+  Json place;
+  const auto put = [&](const v1::TokenLogprob& one, Json rank) {
+    place[Cat(one.id())] = {
+        {"logprob", Logprob(one)}, {"rank", std::move(rank)}, {"decoded_token", one.text()}};
+  };
+  if (token.has_logprob()) put(token, nullptr);
+  for (int i = 0; i < token.alternatives_size(); ++i) put(token.alternatives(i), i + 1);
+  return Dump(place);
+}
+
+Json CallJson(const std::string& id, const std::string& name, const std::string& arguments) {
+  if (id.empty()) return {{"function", {{"arguments", arguments}}}};
+  return {
+      {"id", id}, {"type", "function"}, {"function", {{"name", name}, {"arguments", arguments}}}};
+}
+
 std::string Event(const Json& json) { return Cat("data: ", Dump(json), "\n\n"); }
 
 }  // namespace
 
-std::string Dump(const Json& json) {
-  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
-}
-
-HttpResponse ErrorResponse(const absl::Status& error) {
-  const std::string field = FieldOf(error);
-  const absl::Status shown = field.empty() ? error : Annotate(error, field);
-  const absl::Duration wait = RetryHintOf(error).value_or(absl::ZeroDuration());
-  return ErrorResponse(HttpStatus(error.code()), StdView(shown.message()), field,
-                       std::max(1, static_cast<int>(std::ceil(absl::ToDoubleSeconds(wait)))));
-}
-
-AnswerWriter::AnswerWriter(const AnswerStyle& style, size_t prompts, std::string_view id,
-                           int64_t created)
+CompletionWriter::CompletionWriter(const AnswerStyle& style, size_t prompts, std::string_view id)
     : style_(style),
       id_(Cat(style.chat ? "chatcmpl-" : "cmpl-", id)),
-      created_(created),
+      created_(absl::ToUnixSeconds(absl::Now())),
       prompts_(prompts) {}
 
-std::string AnswerWriter::Whole(std::span<const v1::GenerateResponse> answers) {
-  Json choices = Json::array();
+std::string CompletionWriter::Whole(std::span<const v1::GenerateResponse> answers) {
+  const auto add_scores = [this](std::string& object, size_t prompt) {
+    if (!style_.prompt_logprobs) return;
+    AddMember(object, "prompt_logprobs",
+              ListText(prompts_[prompt].prompt_logprobs(), PromptLogprob));
+  };
+  std::vector<std::string> choices;
   for (size_t prompt = 0; prompt < answers.size(); ++prompt) {
     Absorb(prompt, answers[prompt]);
     for (const v1::Choice& choice : answers[prompt].choices()) {
-      choices.push_back(Choice(prompt, choice));
+      choices.push_back(Dump(Choice(prompt, choice)));
+      if (!style_.chat) add_scores(choices.back(), prompt);
     }
   }
-  Json envelope = Envelope(std::move(choices));
+  Json envelope = Envelope({});
+  envelope.erase("choices");
   if (style_.chat && style_.token_ids) {
     envelope["prompt_token_ids"] = Ids(prompts_[0].prompt_token_ids());
   }
   AddTotals(envelope);
-  return Dump(envelope);
+  std::string text = Dump(envelope);
+  AddMember(text, "choices", ListText(std::exchange(choices, {}), std::identity()));
+  if (style_.chat) add_scores(text, 0);
+  return text;
 }
 
-std::string AnswerWriter::Events(size_t prompt, const v1::GenerateResponse& piece) {
+std::string CompletionWriter::Events(size_t prompt, const v1::GenerateResponse& piece) {
   Absorb(prompt, piece);
   std::string events;
   const auto add = [&](const v1::Choice& choice) {
-    const bool first = written_.empty();
+    const bool first = characters_.empty();
     Json envelope = Envelope(Json::array({Choice(prompt, choice)}));
     if (first && style_.chat && style_.token_ids) {
       envelope["prompt_token_ids"] = Ids(prompts_[0].prompt_token_ids());
@@ -176,7 +168,7 @@ std::string AnswerWriter::Events(size_t prompt, const v1::GenerateResponse& piec
     events += Event(envelope);
   };
   // OpenAI's own client loses track of choices unless each opens empty, and in order.
-  if (style_.chat && written_.empty() && !piece.choices().empty()) {
+  if (style_.chat && characters_.empty() && !piece.choices().empty()) {
     for (v1::Choice opening; opening.index() < style_.choices;
          opening.set_index(opening.index() + 1)) {
       add(opening);
@@ -186,7 +178,7 @@ std::string AnswerWriter::Events(size_t prompt, const v1::GenerateResponse& piec
   return events;
 }
 
-std::string AnswerWriter::LastEvents() const {
+std::string CompletionWriter::LastEvents() {
   constexpr char kDone[] = "data: [DONE]\n\n";
   if (!style_.include_usage) return kDone;
   Json envelope = Envelope(Json::array());
@@ -194,7 +186,11 @@ std::string AnswerWriter::LastEvents() const {
   return Event(envelope) + kDone;
 }
 
-void AnswerWriter::Absorb(size_t prompt, const v1::GenerateResponse& piece) {
+std::string CompletionWriter::ErrorEvents(const HttpError& error) {
+  return Cat("data: ", ErrorResponse(error).body, "\n\n");
+}
+
+void CompletionWriter::Absorb(size_t prompt, const v1::GenerateResponse& piece) {
   v1::GenerateResponse& kept = prompts_[prompt];
   if (!piece.model().empty()) model_ = piece.model();
   if (piece.has_seed()) kept.set_seed(piece.seed());
@@ -204,7 +200,7 @@ void AnswerWriter::Absorb(size_t prompt, const v1::GenerateResponse& piece) {
   if (piece.has_context()) *kept.mutable_context() = piece.context();
 }
 
-Json AnswerWriter::Envelope(Json choices) const {
+Json CompletionWriter::Envelope(Json choices) const {
   const char* chat_object = style_.stream ? "chat.completion.chunk" : "chat.completion";
   return {{"id", id_},
           {"object", style_.chat ? chat_object : "text_completion"},
@@ -213,7 +209,7 @@ Json AnswerWriter::Envelope(Json choices) const {
           {"choices", std::move(choices)}};
 }
 
-void AnswerWriter::AddTotals(Json& envelope) const {
+void CompletionWriter::AddTotals(Json& envelope) const {
   const auto sum = [this](int32_t (v1::Usage::*count)() const) {
     int64_t total = 0;
     for (const v1::GenerateResponse& prompt : prompts_) total += (prompt.usage().*count)();
@@ -227,36 +223,30 @@ void AnswerWriter::AddTotals(Json& envelope) const {
       {"total_tokens", sum(&Usage::prompt_tokens) + sum(&Usage::completion_tokens)},
       {"prompt_tokens_details", {{"cached_tokens", sum(&Usage::cached_tokens)}}},
       {"completion_tokens_details",
-       {{"accepted_prediction_tokens", accepted},
+       {{"reasoning_tokens", sum(&Usage::reasoning_tokens)},
+        {"accepted_prediction_tokens", accepted},
         {"rejected_prediction_tokens", sum(&Usage::draft_tokens) - accepted},
         {"drafts", sum(&Usage::drafts)}}}};
-  if (prompts_.size() > 1) return;
-  const v1::GenerateResponse& only = prompts_.front();
-  envelope["seed"] = only.seed();
-  if (only.has_context()) {
-    envelope["context"] = {{"name", only.context().name()}, {"length", only.context().length()}};
-    if (only.context().warnings_size() > 0) {
-      envelope["context"]["warnings"] = only.context().warnings();
-    }
-  }
+  if (prompts_.size() == 1) AddSeedAndContext(prompts_.front(), envelope);
 }
 
-Json AnswerWriter::Choice(size_t prompt, const v1::Choice& choice) {
+Json CompletionWriter::Choice(size_t prompt, const v1::Choice& choice) {
   const size_t index = prompt * style_.choices + choice.index();
-  const auto [entry, first] = written_.try_emplace(index);
-  Written& written = entry->second;
+  const auto [entry, first] = characters_.try_emplace(index);
   const v1::GenerateResponse& opening =
       first ? prompts_[prompt] : v1::GenerateResponse::default_instance();
 
   Json json = {{"index", index}};
   Json logprobs;
   if (style_.chat) {
-    json[style_.stream ? "delta" : "message"] = Message(choice, first, written);
+    json[style_.stream ? "delta" : "message"] = Message(choice, first);
     if (style_.logprobs) logprobs = ChatLogprobs(choice.logprobs(), style_);
   } else {
     json["text"] = choice.text();
     if (style_.logprobs) {
-      logprobs = TextLogprobs(opening.prompt_logprobs(), choice, style_, written.characters);
+      const Scores none;
+      const Scores& echoed = style_.echo ? opening.prompt_logprobs() : none;
+      logprobs = TextLogprobs(echoed, choice, style_, entry->second);
     }
     if (style_.token_ids && first) json["prompt_token_ids"] = Ids(opening.prompt_token_ids());
   }
@@ -268,23 +258,24 @@ Json AnswerWriter::Choice(size_t prompt, const v1::Choice& choice) {
   return json;
 }
 
-Json AnswerWriter::Message(const v1::Choice& choice, bool first, Written& written) const {
+Json CompletionWriter::Message(const v1::Choice& choice, bool first) const {
   Json message = Json::object();
   if (first) message["role"] = "assistant";
-  const bool only_calls = choice.text().empty() && !choice.tool_calls().empty();
-  message["content"] = only_calls ? Json() : Json(choice.text());
+  const bool has_calls = !choice.tool_calls().empty() || !choice.tool_call_pieces().empty();
+  message["content"] = has_calls && choice.text().empty() ? Json() : Json(choice.text());
   if (!choice.reasoning().empty()) {  // Clients know it by one name or the other.
     message["reasoning"] = choice.reasoning();
     message["reasoning_content"] = choice.reasoning();
   }
-  for (const v1::ToolCall& call : choice.tool_calls()) {
-    if (style_.one_call && written.calls > 0) break;
-    Json entry = {{"id", call.id()},
-                  {"type", "function"},
-                  {"function", {{"name", call.name()}, {"arguments", call.arguments_json()}}}};
-    if (style_.stream) entry["index"] = written.calls;
-    message["tool_calls"].push_back(std::move(entry));
-    ++written.calls;
+  if (style_.stream) {
+    for (const v1::ToolCallPiece& piece : choice.tool_call_pieces()) {
+      message["tool_calls"].push_back(CallJson(piece.id(), piece.name(), piece.arguments()));
+      message["tool_calls"].back()["index"] = piece.index();
+    }
+  } else {
+    for (const v1::ToolCall& call : choice.tool_calls()) {
+      message["tool_calls"].push_back(CallJson(call.id(), call.name(), call.arguments_json()));
+    }
   }
   return message;
 }
