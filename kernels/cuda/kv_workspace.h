@@ -23,4 +23,27 @@ inline int DecodedTokens(const KvConfig& config) {
   return SinkTokens(config) + RoundUp(window + config.max_rows, rule.block) + rule.block;
 }
 
+// For each page of the host tier. `max_heads` is KvConfig's.
+inline int64_t StagingPageBytes(const KvShape& shape, int max_heads) {
+  return shape.rule.retrieves() ? std::min(max_heads, shape.slices) * shape.SliceBytes() : 0;
+}
+
+// At most, beside the staging room. A store takes less scratch if its largest step needs less.
+inline int64_t WorkspaceBytes(const KvConfig& config) {
+  constexpr int64_t kTables = 96 << 20;  // Tasks, running totals and the books of the cache.
+  constexpr int64_t kBf16 = SizeOf(DType::kBF16);
+  const KvShape& shape = config.shape;
+  const AttentionRule& rule = shape.rule;
+  const int64_t heads = config.max_heads;
+  const int64_t query_heads = (rule.selector == Selector::kRepresentatives ? shape.slices : heads) +
+                              (rule.has_far_queries() ? heads : 0);
+  const int64_t queries = query_heads * shape.group_heads * (shape.head_size * kBf16 + 4);
+  const int64_t angles = int64_t{Turn::Count(rule)} * shape.head_size * 4;
+  const int64_t lists = heads * (int64_t{rule.retrieve} * 4 + rule.index_size * kBf16);
+  const int64_t flat = SinkTokens(config) * shape.SliceBytes() / rule.block +
+                       DecodedTokens(config) * kBf16 * 2 * shape.head_size;
+  return config.max_rows * (queries + angles + lists) + heads * flat + config.scratch_bytes +
+         kTables;
+}
+
 }  // namespace longleaf::cuda_kv

@@ -1,7 +1,6 @@
 #include "kernels/cuda/paged_kv.h"
 
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <numeric>
 
@@ -10,18 +9,12 @@
 #include "kernels/cuda/kv/attention.h"
 #include "kernels/cuda/kv/flat_copies.h"
 #include "kernels/cuda/kv/memory.h"
+#include "kernels/cuda/kv/prefetch.h"
 #include "kernels/cuda/kv/upkeep.h"
 
 namespace longleaf {
 namespace cuda_kv {
 namespace {
-
-// The stream for copies beside a pass, and the events that tie it to the device's.
-struct Background {
-  CudaStream stream;
-  CudaEvent may_start;
-  CudaEvent done;
-};
 
 Queue QueueOf(CudaDevice& device, bool hopper) {
   return {device.stream(), device.multiprocessors(), device.smem_limit(), hopper};
@@ -37,7 +30,8 @@ std::vector<int32_t> SummaryOfEachSlice(const KvConfig& config) {
 
 class CudaKv final : public PagedKv {
  public:
-  CudaKv(CudaDevice& device, const KvConfig& config, Memory memory, Background background)
+  CudaKv(CudaDevice& device, const KvConfig& config, Memory memory, SideStream to_host,
+         SideStream to_device)
       : device_(device),
         hopper_(device.hopper()),
         shape_(config.shape),
@@ -45,12 +39,11 @@ class CudaKv final : public PagedKv {
         summary_of_slice_(SummaryOfEachSlice(config)),
         memory_(std::move(memory)),
         store_(memory_.store),
-        background_(std::move(background)) {}
+        background_(std::move(to_host)),
+        prefetcher_(device, memory_, std::move(to_device)) {}
 
   ~CudaKv() override {
-    for (cudaStream_t stream : {device_.stream(), background_.stream.get()}) {
-      device_.Check(cudaStreamSynchronize(stream), "finishing the KV store's work");
-    }
+    device_.Check(cudaStreamSynchronize(device_.stream()), "finishing the KV store's work");
   }
 
   void Prepare(const Batch& batch) override {
@@ -61,6 +54,7 @@ class CudaKv final : public PagedKv {
     device_.Check(MakePlan(queue(), store_, memory_.attention.plan, batch), "planning attention");
     if (Retrieves(batch)) {
       device_.Check(BeginCacheStep(queue(), memory_.retrieval.cache), "ageing retrieved blocks");
+      prefetcher_.Plan(queue(), batch);
     }
   }
 
@@ -75,17 +69,20 @@ class CudaKv final : public PagedKv {
 
   void Attend(const Batch& batch, const AttentionLayer& layer, Tensor out) override {
     const Scratch scratch = memory_.scratch;
+    if (Retrieves(batch)) prefetcher_.BeginLayer(layer);
     device_.Check(
         MakeFlatCopies(queue(), store_, memory_.rotation, memory_.attention.plan, batch, layer),
         "copying sinks and windows");
     device_.Check(AttendPlanned(queue(), store_, memory_.attention, scratch, batch, layer, out),
                   "attending");
     if (!Retrieves(batch)) return;
-    const Retrieval& retrieval = memory_.retrieval;
+    Retrieval retrieval = memory_.retrieval;
     device_.Check(SelectBlocks(queue(), store_, retrieval.selection, scratch, batch, Locate(layer)),
                   "selecting blocks");
+    retrieval.staging.prefetched = prefetcher_.Await();
     device_.Check(AttendRetrieved(queue(), store_, retrieval, scratch, batch, layer, out),
                   "attending to retrieved blocks");
+    prefetcher_.EndLayer(layer);
   }
 
   void Keep(const Batch& batch, std::span<const int32_t> rows) override {
@@ -110,10 +107,10 @@ class CudaKv final : public PagedKv {
 
   void Copy(std::span<const PageCopy> copies) override {
     if (empty()) return;
-    AwaitBackground();
+    background_.Join();
+    CopyPages(copies, device_.stream());
     std::map<int, int> arrived;
     for (const PageCopy& copy : copies) {
-      CopyPage(copy, device_.stream());
       if (copy.to_device != 0) arrived[copy.device_place] = copy.first_position;
     }
     Rebuild(arrived);
@@ -121,39 +118,21 @@ class CudaKv final : public PagedKv {
 
   void CopyInBackground(std::span<const PageCopy> copies) override {
     if (empty() || copies.empty()) return;
-    constexpr std::string_view kWhat = "starting copies to the host";
-    cudaStream_t stream = background_.stream.get();
-    device_.Check(cudaEventRecord(background_.may_start.get(), device_.stream()), kWhat);
-    device_.Check(cudaStreamWaitEvent(stream, background_.may_start.get()), kWhat);
-    for (const PageCopy& copy : copies) {
-      LONGLEAF_CHECK(copy.to_device == 0);
-      CopyPage(copy, stream);
-    }
-    device_.Check(cudaEventRecord(background_.done.get(), stream), kWhat);
-    copying_ = true;
+    LONGLEAF_CHECK(std::ranges::none_of(copies, &PageCopy::to_device));
+    background_.Fork([&](cudaStream_t stream) { CopyPages(copies, stream); });
   }
 
   void Export(PageRef page, std::span<std::byte> bytes) override {
-    if (!Settle(bytes.size())) return;
-    ForEachPiece(page, [&](const void* piece, bool on_device, int64_t offset, int64_t size) {
-      if (on_device) {
-        device_.Download(&bytes[offset], piece, size);
-      } else {
-        std::memcpy(&bytes[offset], piece, size);
-      }
-    });
+    if (!MayTransfer(page, bytes.size())) return;
+    Transfer(page, /*to_store=*/false);
+    device_.Download(bytes.data(), memory_.scratch.data, bytes.size());
     device_.Check(device_.Wait());
   }
 
   void Import(PageRef page, int first_position, std::span<const std::byte> bytes) override {
-    if (!Settle(bytes.size())) return;
-    ForEachPiece(page, [&](void* piece, bool on_device, int64_t offset, int64_t size) {
-      if (on_device) {
-        device_.Upload(piece, &bytes[offset], size);
-      } else {
-        std::memcpy(piece, &bytes[offset], size);
-      }
-    });
+    if (!MayTransfer(page, bytes.size())) return;
+    device_.Upload(memory_.scratch.data, bytes.data(), bytes.size());
+    Transfer(page, /*to_store=*/true);
     if (page.on_device()) Rebuild({{page.home, first_position}});
   }
 
@@ -173,7 +152,9 @@ class CudaKv final : public PagedKv {
   }
 
   FetchCounts fetches() const override {
-    return memory_.retrieval.fetches != nullptr ? *memory_.retrieval.fetches : FetchCounts();
+    const FetchCounts* visited = memory_.retrieval.fetches;
+    if (visited == nullptr) return {};
+    return {visited->hits, visited->misses + prefetcher_.sent()};
   }
 
  private:
@@ -184,20 +165,38 @@ class CudaKv final : public PagedKv {
     return {layer, summary_of_slice_[layer.first_slice]};
   }
 
-  void AwaitBackground() {
-    if (!std::exchange(copying_, false)) return;
-    device_.Check(cudaStreamWaitEvent(device_.stream(), background_.done.get()),
-                  "waiting for copies to the host");
+  // Pages that are neighbours in both tiers go in one copy.
+  void CopyPages(std::span<const PageCopy> copies, cudaStream_t stream) {
+    const auto ends_run = [&](const PageCopy& last, const PageCopy& next) {
+      return next.to_device != last.to_device || next.device_place != last.device_place + 1 ||
+             next.host_place != last.host_place + 1 ||
+             memory_.host_pool->StartsPiece(next.host_place);
+    };
+    while (!copies.empty()) {
+      const size_t last = std::ranges::adjacent_find(copies, ends_run) - copies.begin();
+      const size_t pages = std::min(last + 1, copies.size());
+      const PageCopy& first = copies.front();
+      if (!device_.Check(memory_.host_pool->Await(first.host_place))) return;
+      CopyRows({store_.DeviceSlice(first.device_place, 0), store_.DevicePageBytes()},
+               {store_.HostSlice(first.host_place, 0), shape_.HostPageBytes()},
+               first.to_device != 0, shape_.HostPageBytes(), pages, stream);
+      copies = copies.subspan(pages);
+    }
   }
 
-  void CopyPage(const PageCopy& copy, cudaStream_t stream) {
-    std::byte* on_device = store_.DeviceSlice(copy.device_place, 0);
-    std::byte* on_host = store_.HostSlice(copy.host_place, 0);
-    const size_t bytes = shape_.HostPageBytes();
-    device_.Check(copy.to_device != 0
-                      ? cudaMemcpyAsync(on_device, on_host, bytes, cudaMemcpyHostToDevice, stream)
-                      : cudaMemcpyAsync(on_host, on_device, bytes, cudaMemcpyDeviceToHost, stream),
-                  "copying a page between the tiers");
+  struct Pitched {
+    void* data;
+    int64_t pitch;
+  };
+
+  // From `other` to `own` if `inward`, and otherwise back.
+  void CopyRows(Pitched own, Pitched other, bool inward, int64_t width, size_t rows,
+                cudaStream_t stream) {
+    const Pitched to = inward ? own : other;
+    const Pitched from = inward ? other : own;
+    device_.Check(cudaMemcpy2DAsync(to.data, to.pitch, from.data, from.pitch, width, rows,
+                                    cudaMemcpyDefault, stream),
+                  "copying a page");
   }
 
   // `first_positions` is by device place.
@@ -212,25 +211,31 @@ class CudaKv final : public PagedKv {
                   "rotating pages' keys");
   }
 
-  // Lets the host touch its tier. Returns whether there is a page's worth of work to do.
-  bool Settle(size_t page_bytes) {
+  bool MayTransfer(PageRef page, size_t page_bytes) {
     LONGLEAF_CHECK(static_cast<int64_t>(page_bytes) ==
                    shape_.slices * (shape_.SliceBytes() + shape_.SummaryBytes()));
-    AwaitBackground();
-    return !empty() && device_.Check(device_.Wait());
+    background_.Join();
+    return !empty() &&
+           (page.on_device() || device_.Check(memory_.host_pool->Await(page.host_place())));
   }
 
-  // Calls `use(memory, on_device, offset, bytes)` for each piece of an exported page.
-  template <class Use>
-  void ForEachPiece(PageRef page, Use use) const {
-    for (int slice = 0; slice < shape_.slices; ++slice) {
-      const int64_t offset = slice * (shape_.SliceBytes() + shape_.SummaryBytes());
-      use(page.on_device() ? store_.DeviceSlice(page.home, slice)
-                           : store_.HostSlice(page.host_place(), slice),
-          page.on_device(), offset, shape_.SliceBytes());
-      if (shape_.SummaryBytes() == 0) continue;
-      use(store_.Summary(page.id, summary_of_slice_[slice]), true, offset + shape_.SliceBytes(),
-          shape_.SummaryBytes());
+  // Between a page and its exported form in the scratch. Going through the device keeps even a host
+  // page's transfer in the queue's order, so that an import need not wait.
+  void Transfer(PageRef page, bool to_store) {
+    auto* exported = reinterpret_cast<std::byte*>(memory_.scratch.data);
+    const int64_t slice_bytes = shape_.SliceBytes();
+    const int64_t summary_bytes = shape_.SummaryBytes();
+    const int64_t pitch = slice_bytes + summary_bytes;
+    std::byte* slices = page.on_device() ? store_.DeviceSlice(page.home, 0)
+                                         : store_.HostSlice(page.host_place(), 0);
+    CopyRows({slices, slice_bytes}, {exported, pitch}, to_store, slice_bytes, shape_.slices,
+             device_.stream());
+    // Slices have a summary each, and in order, unless they share an index's keys.
+    const int run = shape_.rule.indexed() ? 1 : shape_.slices;
+    for (int slice = 0; summary_bytes > 0 && slice < shape_.slices; slice += run) {
+      CopyRows({store_.Summary(page.id, summary_of_slice_[slice]), summary_bytes},
+               {exported + slice * pitch + slice_bytes, pitch}, to_store, summary_bytes, run,
+               device_.stream());
     }
   }
 
@@ -241,9 +246,9 @@ class CudaKv final : public PagedKv {
   const std::vector<int32_t> summary_of_slice_;
   const Memory memory_;
   const Store& store_;
-  const Background background_;
+  SideStream background_;  // For copies to the host.
+  SlicePrefetcher prefetcher_;
   const Row* rows_ = nullptr;  // Of the batches.
-  bool copying_ = false;  // Whether the device's stream has yet to wait for `background_.done`.
 };
 
 absl::Status CheckShape(const KvConfig& config) {
@@ -283,20 +288,21 @@ absl::StatusOr<std::unique_ptr<PagedKv>> Create(CudaDevice& device, const KvConf
   const PlaneFormat format = {config.shape.head_size, config.shape.int8};
   RETURN_IF_ERROR(CudaStatus(SetUpWrite(queue), "loading the page write"));
   RETURN_IF_ERROR(CudaStatus(SetUpAttention(queue, format), "loading attention"));
-  RETURN_IF_ERROR(CudaStatus(SetUpRetrieved(format), "loading retrieval"));
-  Background background;
-  ASSIGN_OR_RETURN(background.stream, device.CreateStream());
-  ASSIGN_OR_RETURN(background.may_start, device.CreateEvent());
-  ASSIGN_OR_RETURN(background.done, device.CreateEvent());
+  ASSIGN_OR_RETURN(SideStream to_host, SideStream::Create(device));
+  ASSIGN_OR_RETURN(SideStream to_device, SideStream::Create(device));
   Memory memory;
   if (config.shape.slices > 0) {
     ASSIGN_OR_RETURN(memory, AllocateMemory(device, config));
+  }
+  if (memory.store.ChoosesBlocks()) {
+    RETURN_IF_ERROR(CudaStatus(SetUpRetrieved(queue, memory.store), "loading retrieval"));
   }
   if (memory.rotation.sink_turns != nullptr) {
     RETURN_IF_ERROR(CudaStatus(ComputeSinkTurns(queue, memory.store, memory.rotation),
                                "computing the sinks' angles"));
   }
-  return std::make_unique<CudaKv>(device, config, std::move(memory), std::move(background));
+  return std::make_unique<CudaKv>(device, config, std::move(memory), std::move(to_host),
+                                  std::move(to_device));
 }
 
 }  // namespace

@@ -24,7 +24,8 @@ set_source_files_properties(retrieval_test.cc PROPERTIES
 longleaf_test(ops_test SOURCES host_cases.cc DEPS op_suite longleaf_cpu)
 if(TARGET cuda_emulator)
   target_sources(op_suite PRIVATE cuda_collective_test.cc)
-  target_sources(ops_test PRIVATE attention_emulated_test.cc cuda_emulated_test.cc nccl_emulated_test.cc
+  target_sources(ops_test PRIVATE attention_emulated_test.cc attention_traffic_test.cc
+    cuda_emulated_test.cc nccl_emulated_test.cc
     self_check_test.cc matmul_tiles_test.cc)
   target_link_libraries(ops_test PRIVATE longleaf_cuda_emulated)
   target_compile_definitions(ops_test PRIVATE LONGLEAF_EMULATED)

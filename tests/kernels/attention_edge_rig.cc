@@ -57,6 +57,14 @@ std::vector<AttentionCase> EdgeCases(std::mt19937& random) {
   };
   AttentionModel two_layers = model({144, 144, kBounds, kFixed, 144, 0}, 64, 1);
   two_layers.layer_heads = {1, 2};
+  AttentionModel skimming = model({48, 48, kSketch, kScaled, 48, 0, 0, 3, 0, 150}, 128, 1);
+  skimming.reading = {{AttentionMode::kSkim, 144}, 1000};
+  AttentionModel skimming_int8 = model({16, 32, kSketch, kTrue, 16, 0, 0, 1, 0, 130}, 64, 2);
+  skimming_int8.reading = {{AttentionMode::kSkim, 32}, 1000};
+  skimming_int8.layer_heads = {2};
+  skimming_int8.int8 = true;
+  AttentionModel long_blocks = model({144, 144, kBounds, kTrue, 0, 2}, 128, 3);
+  long_blocks.int8 = true;
   return {
       WithStairs(MakeCase(random, "stairs, heads of 128", model({.block = 64}, 128, 2), 478, 70),
                  {0, 5, 10, 3, 150}),
@@ -71,7 +79,10 @@ std::vector<AttentionCase> EdgeCases(std::mt19937& random) {
                470, 80),
       MakeCase(random, "sinks and a rest of two tiles", two_layers, 530, 70),
       MakeCase(random, "kept queries", model({80, 80, kRepresentatives, kFixed, 80, 1, 2}, 64, 2),
-               160, 240)};
+               160, 240),
+      MakeCase(random, "skimming, with sinks of two tiles", skimming, 250, 70),
+      MakeCase(random, "skimming int8, as the sinks leave the window", skimming_int8, 110, 70),
+      MakeCase(random, "chosen int8 blocks of two tiles, and an odd group", long_blocks, 560, 66)};
 }
 
 AttentionCase RandomCase(std::mt19937& random) {

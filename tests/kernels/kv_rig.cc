@@ -86,7 +86,12 @@ KvRig::KvRig(Bench& bench, DType type, const AttentionModel& model, const RigOpt
                                 .max_rows = options.max_rows,
                                 .max_heads = std::max(widest, options.max_heads),
                                 .max_context = options.max_context,
-                                .summary_of_slice = SummaryOfEachSlice(model)}));
+                                .summary_of_slice = SummaryOfEachSlice(model),
+                                .scratch_bytes = options.scratch_bytes}));
+  if (!options.scatters) {
+    for (Pool* pool : {&device_places_, &host_places_})
+      std::ranges::sort(pool->free, std::greater());
+  }
   const PageBytes nan(shape_.slices * (shape_.SliceBytes() + shape_.SummaryBytes()),
                       std::byte{0xFF});
   // The emulator's memory starts as NaN, and a host's as zeros.
@@ -219,6 +224,7 @@ void KvRig::Upload(const std::vector<Work>& works) {
   batch_.filled_pages = device_filled_;
   batch_.filled_count = static_cast<int>(filled.size());
   batch_.Survey(model_.rule, segments_);
+  if (!options_.prefetches) batch_.retrieval_context = options_.max_context;
   batch_.row_count = bench_.backend().PadRows(static_cast<int>(rows.size()));
   LONGLEAF_CHECK(batch_.row_count <= options_.max_rows);
   rows.resize(batch_.row_count);

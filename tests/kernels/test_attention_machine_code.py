@@ -56,7 +56,17 @@ def test_decoding_keeps_its_loop(head):
 
 
 @pytest.mark.parametrize(
-    "source", ["attention", "flat_copies", "merge", "prefill_sm90", "retrieved", "write"]
+    "source",
+    [
+        "attention",
+        "flat_copies",
+        "join",
+        "merge",
+        "prefill_sm90",
+        "retrieved",
+        "retrieved_sm90",
+        "write",
+    ],
 )
 def test_nothing_spills(source):
     kernels = kernels_of(f"kv/{source}.cu")

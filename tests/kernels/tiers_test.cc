@@ -58,6 +58,30 @@ TEST_P(TiersTest, AStepFetchesABlockOnce) {
   }
 }
 
+// A GPU stages the slices for later waves, or sends them all ahead of their layer.
+TEST_P(TiersTest, WavesAndPrefetchingChangeNoBit) {
+  for (const auto& [name, rule, int8] : {RetrievalRules()[4], RetrievalRules().back()}) {
+    SCOPED_TRACE(name);
+    const AttentionModel model = {.rule = rule, .int8 = int8, .layer_heads = {1, 2, 1}};
+    const auto tokens = RandomTokens(random_, model, 200);
+    const auto run = [&](const RigOptions& options) {
+      KvRig rig(bench(), type(), model, options);
+      const int sequence = rig.Open();
+      rig.Feed(sequence, std::span(tokens).first(1));
+      rig.Load(sequence, std::span(tokens).subspan(1, 99));
+      return rig.Feed(sequence, std::span(tokens).subspan(100));
+    };
+    const auto wanted = run({});
+    for (const bool prefetches : {true, false}) {
+      const RigOptions options = {.eviction = Eviction::kEarly,
+                                  .cache_lines = 1,
+                                  .prefetches = prefetches,
+                                  .scratch_bytes = 32 << 10};
+      EXPECT_TRUE(Identical(run(options), wanted)) << prefetches;
+    }
+  }
+}
+
 // Block b answers to channel 40 + b, and a question retrieves one block.
 TEST_P(TiersTest, EvictsTheLeastUsedLineButNoneInUse) {
   const AttentionModel model = {.rule = {16, 16, Selector::kBounds, FarPositions::kFixed, 0, 1},

@@ -143,7 +143,8 @@ __device__ __forceinline__ void RunTasksOfKind(const AttendParams& params, Atten
   while (smem.kind == kKind) {
     RunTask<TaskFlash, Ring, kKind>(params, smem.task, smem.head, smem.tiles);
     __syncthreads();
-    if (Thread() == 0) smem.Take(params, params.NextTicket(kIsWide<Ring> ? kWideTask : kNarrowTask));
+    if (Thread() == 0)
+      smem.Take(params, params.NextTicket(kIsWide<Ring> ? kWideTask : kNarrowTask));
     __syncthreads();
   }
 }

@@ -24,14 +24,19 @@ class Allocator {
     AddPlan();
     AddFlatCopies();
     if (memory_.store.ChoosesBlocks()) AddRetrieval();
+    // A page passes through the scratch on its way in or out.
+    NeedScratch(CeilDiv<int64_t>(shape_.slices * (shape_.SliceBytes() + shape_.SummaryBytes()),
+                                 sizeof(float)));
     memory_.scratch.data = Array<float>(memory_.scratch.size, "attention's scratch");
     memory_.kept_rows = Array<int32_t>(config_.max_rows, "the kept rows");
     memory_.filled_pages = Array<FilledPage>(config_.max_rows, "the filled pages");
     memory_.arrived_pages = Array<ArrivedPage>(capacity_.device_pages, "the copied pages");
     RETURN_IF_ERROR(failure_);
-    if (Plan& plan = memory_.attention.plan; device_.hopper() && PrefillTakes(memory_.store, plan)) {
+    if (Plan& plan = memory_.attention.plan;
+        device_.hopper() && PrefillTakes(memory_.store, plan)) {
       plan.hopper_members = PrefillMembers(shape_.head_size);
-      ASSIGN_OR_RETURN(memory_.attention.prefill, SetUpPrefill(memory_.store, plan, query_vectors_));
+      ASSIGN_OR_RETURN(memory_.attention.prefill,
+                       SetUpPrefill(memory_.store, plan, query_vectors_));
     }
     if (capacity_.host_pages > 0) {
       ASSIGN_OR_RETURN(memory_.host_pool,
@@ -185,15 +190,11 @@ class Allocator {
     retrieval.wave_room = Room(pairs, RetrievedScratch(store));
     NeedScratch(retrieval.wave_room * RetrievedScratch(store));
 
-    const int64_t picks = retrieval.wave_room * store.rule.retrieve;
     const int64_t places = int64_t{capacity_.device_pages} + capacity_.host_pages;
     constexpr std::string_view kVisits = "the lists of retrieved pages";
-    retrieval.visits = {.tallies = Zeros<int32_t>(config_.max_heads * places, kVisits),
-                        .counts = Array<int32_t>(config_.max_heads, kVisits),
-                        .visits = Array<Visit>(picks, kVisits),
-                        .picks = Array<int32_t>(picks, kVisits),
-                        .ranks = Array<int32_t>(picks, kVisits),
-                        .missed = Array<int32_t>(picks, kVisits)};
+    retrieval.tallies = Zeros<int32_t>(config_.max_heads * places, kVisits);
+    retrieval.starts = Array<int32_t>(config_.max_heads * places, kVisits);
+    retrieval.counts = Zeros<unsigned long long>(1, kVisits);
     AddCache();
   }
 
@@ -206,11 +207,17 @@ class Allocator {
         .slices = Array<std::byte>(lines * store.SliceBytes(), kCache),
         .lines = Zeros<SliceCache::Line>(lines, kCache),
         .guesses = Zeros<int32_t>(int64_t{store.slices} * capacity_.host_pages, kCache),
+        .misses =
+            Array<SliceCache::Miss>(int64_t{config_.max_heads} * capacity_.cache_lines, kCache),
+        .miss_counts = Zeros<int32_t>(config_.max_heads, kCache),
         .counters = Zeros<SliceCache::Counters>(1, kCache)};
-    if (capacity_.host_pages > 0) {
-      retrieval.staging =
-          Array<std::byte>(StagingSlices(device_.multiprocessors()) * store.SliceBytes(), kCache);
-    }
+    constexpr std::string_view kStaging = "the staging room for the host tier";
+    const int heads = std::min(config_.max_heads, store.slices);
+    retrieval.staging = {.slices = Array<std::byte>(
+                             capacity_.host_pages * StagingPageBytes(shape_, heads), kStaging),
+                         .stamps = Zeros<uint64_t>(int64_t{capacity_.host_pages} * heads, kStaging),
+                         .heads = heads};
+    memory_.prefetched = Array<uint8_t>(capacity_.host_pages, kStaging);
     retrieval.fetches =
         Own<FetchCounts>(device_.AllocatePinned(sizeof(FetchCounts), "the fetch counts"));
     if (retrieval.fetches != nullptr) *retrieval.fetches = {};

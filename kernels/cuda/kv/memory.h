@@ -24,6 +24,7 @@ struct Memory {
   int32_t* kept_rows = nullptr;  // `max_rows` of each.
   FilledPage* filled_pages = nullptr;
   ArrivedPage* arrived_pages = nullptr;  // One for each device page.
+  uint8_t* prefetched = nullptr;         // See Staging.
 
   std::vector<Buffer> buffers;
   std::unique_ptr<PinnedPool> host_pool;

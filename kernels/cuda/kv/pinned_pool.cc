@@ -7,16 +7,17 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <numeric>
-#include <thread>
+#include <vector>
 
+#include "base/log.h"
 #include "base/status.h"
 
 namespace longleaf::cuda_kv {
 namespace {
 
-constexpr int64_t kPieceBytes = int64_t{1} << 30;
-constexpr int64_t kBytesForAThread = 64 << 20;
+constexpr int64_t kBytesForAThread = 16 << 20;
 constexpr int64_t kMaxThreads = 16;
 
 // Only a preference, so a system that knows no node, or refuses, loses nothing but speed.
@@ -53,47 +54,71 @@ absl::Status TooLarge(int64_t bytes, std::string_view why) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<PinnedPool>> PinnedPool::Create(CudaDevice& device, int64_t pages,
-                                                               int64_t page_bytes) {
+                                                               int64_t page_bytes,
+                                                               int64_t piece_bytes) {
   const int64_t bytes = pages * page_bytes;
   const int64_t system_page = sysconf(_SC_PAGESIZE);
   const int64_t installed = sysconf(_SC_PHYS_PAGES) * system_page;
   if (bytes >= installed) return TooLarge(bytes, Cat("the machine has ", installed >> 20, " MiB"));
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) return TooLarge(bytes, "the system refused to map them");
-  std::unique_ptr<PinnedPool> pool(new PinnedPool(device, static_cast<std::byte*>(data), bytes));
+  std::unique_ptr<PinnedPool> pool(
+      new PinnedPool(device, static_cast<std::byte*>(data), bytes, page_bytes,
+                     RoundUp(piece_bytes, std::lcm(page_bytes, system_page))));
 
   madvise(data, bytes, MADV_HUGEPAGE);  // Where it fails, small pages do.
   PreferNodeOf(device, pool->data_, bytes);
-  Touch(pool->data_, bytes);
-  RETURN_IF_ERROR(pool->Register(RoundUp(kPieceBytes, std::lcm(page_bytes, system_page))));
+  RETURN_IF_ERROR(pool->PinPiece(0));
+  void* mapped = nullptr;
+  RETURN_IF_ERROR(CudaStatus(cudaHostGetDevicePointer(&mapped, data, 0), "mapping the host tier"));
+  if (mapped != data) {
+    return absl::FailedPreconditionError(
+        "this system's GPU cannot use host memory under the host's addresses; run without a "
+        "host tier");
+  }
+  pool->pinner_ = std::jthread(std::bind_front(&PinnedPool::PinTheRest, pool.get()));
   return pool;
 }
 
-absl::Status PinnedPool::Register(int64_t piece_bytes) {
-  device_.MakeCurrent();
-  for (int64_t first = 0; first < bytes_; first += piece_bytes) {
-    std::byte* piece = data_ + first;
-    const absl::Status status = CudaStatus(
-        cudaHostRegister(piece, std::min(piece_bytes, bytes_ - first), cudaHostRegisterMapped),
-        "registering host memory");
-    if (!status.ok()) return TooLarge(bytes_, std::string(status.message()));
-    registered_.push_back(piece);
-    void* mapped = nullptr;
-    RETURN_IF_ERROR(
-        CudaStatus(cudaHostGetDevicePointer(&mapped, piece, 0), "mapping the host tier"));
-    if (mapped != piece) {
-      return absl::FailedPreconditionError(
-          "this system's GPU cannot use host memory under the host's addresses; run without a "
-          "host tier");
+absl::Status PinnedPool::PinPiece(int64_t first) {
+  const int64_t bytes = std::min(piece_bytes_, bytes_ - first);
+  Touch(data_ + first, bytes);
+  cudaError_t error = cudaSetDevice(device_.ordinal());
+  if (error == cudaSuccess) error = cudaHostRegister(data_ + first, bytes, cudaHostRegisterMapped);
+  const std::scoped_lock lock(mutex_);
+  if (const absl::Status status = CudaStatus(error, "registering host memory"); status.ok()) {
+    pinned_bytes_ += bytes;
+  } else {
+    failure_ = TooLarge(bytes_, std::string(status.message()));
+  }
+  progress_.notify_all();
+  return failure_;
+}
+
+void PinnedPool::PinTheRest(const std::stop_token& stop) {
+  for (int64_t first = piece_bytes_; first < bytes_ && !stop.stop_requested();
+       first += piece_bytes_) {
+    if (const absl::Status status = PinPiece(first); !status.ok()) {
+      Log(Severity::kError, "this rank will fail once its host tier outgrows what is pinned",
+          {{"gpu", device_.ordinal()}, {"pinned_bytes", first}, {"error", status}});
+      return;
     }
   }
-  return absl::OkStatus();
+}
+
+absl::Status PinnedPool::Await(int page) {
+  used_ = true;
+  const auto pinned = [&] { return page * page_bytes_ < pinned_bytes_; };
+  std::unique_lock lock(mutex_);
+  progress_.wait(lock, [&] { return pinned() || !failure_.ok(); });
+  return pinned() ? absl::OkStatus() : failure_;
 }
 
 PinnedPool::~PinnedPool() {
+  pinner_ = {};
   device_.MakeCurrent();
-  for (std::byte* piece : registered_) {
-    device_.Check(cudaHostUnregister(piece), "releasing the host tier");
+  for (int64_t first = 0; first < pinned_bytes_; first += piece_bytes_) {
+    device_.Check(cudaHostUnregister(data_ + first), "releasing the host tier");
   }
   munmap(data_, bytes_);
 }

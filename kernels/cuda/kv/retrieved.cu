@@ -1,209 +1,122 @@
-#include "kernels/cuda/kv/flash.cuh"
-#include "kernels/cuda/kv/retrieved.h"
-#include "kernels/cuda/kv/tiles.cuh"
+#include "kernels/cuda/kv/join.h"
+#include "kernels/cuda/kv/visit_kernel.cuh"
 
 namespace longleaf::cuda_kv {
 namespace {
 
-constexpr int kResidentBlocks = 2;
-constexpr int kJoinThreads = 128;
-constexpr int kJoinChannels = 4;
-constexpr int kVisitWarps = 4;
-constexpr int kVisitThreads = kVisitWarps * kLanes;
+struct MmaProducts {
+  static constexpr bool kByWarp = true;
+  static constexpr int kResidentBlocks = 3;
 
-// No other kernel attends to a chosen block, so its tiles may have the size of the usual block. A
-// third buffer lets bf16 keys and values travel together, as int8 ones do with two.
-template <class Format>
-using VisitFlash = Flash<Ring<Format, 64, kVisitWarps, Format::kInt8 ? 2 : 3>>;
+  __device__ __forceinline__ static void ShowTile() {}
 
-struct RetrievedParams {
-  Store store;
-  Retrieval retrieval;
-  Partials partials;  // [head][pick][query head], within the wave.
-  Batch batch;
-  int first_slice;
-  Wave wave;
-  Tensor out;
-
-  // Where a head of the wave starts, in the arrays that have an entry for each pick.
-  __device__ int64_t Run(int wave_head) const {
-    return int64_t{wave_head} * wave.rows.size() * store.rule.retrieve;
-  }
-};
-
-// All keys of one slice.
-struct SliceKeys {
-  static constexpr bool kGathers = false;
-
-  Range any;
-  const std::byte* keys;
-  const std::byte* values;
-
-  __device__ static unsigned Run(unsigned key) { return key / kRunTokens; }
-};
-
-// By the whole block. Several loads are in flight for each thread, to cover the bus's latency.
-__device__ __forceinline__ void CopySlice(uint4* to, const uint4* from, int size) {
-  constexpr int kInFlight = 8;
-  for (int first = Thread(); first < size; first += kInFlight * kVisitThreads) {
-    uint4 chunks[kInFlight] = {};
+  template <int kKeys, int kSteps>
+  __device__ __forceinline__ static void Scores(float (&scores)[kKeys / 8][4],
+                                                const uint32_t (&queries)[kSteps][4],
+                                                TilePanel<kKeys>* keys) {
+    Clear(scores);
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kVisitThreads < size) chunks[i] = from[first + i * kVisitThreads];
-    }
+    for (int s = 0; s < kSteps; ++s) {
+      const uint4* own =
+          &keys[s / 4].Chunk(Lane() / 16 * 8 + Lane() % 8, s % 4 * 2 + Lane() / 8 % 2);
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kVisitThreads < size) to[first + i * kVisitThreads] = chunks[i];
+      for (int eight = 0; eight < kKeys / 8; eight += 2) {
+        uint32_t b[4];
+        LoadMatrices(b, own + 8 * eight * kPanelChunks);
+        MmaBf16(scores[eight], queries[s], b[0], b[1]);
+        MmaBf16(scores[eight + 1], queries[s], b[2], b[3]);
+      }
     }
   }
-  __syncthreads();
-}
 
-// Returns where to read the slice. A miss is copied to its line. Without one it is read in place,
-// or staged if it will be read more than once.
-__device__ __forceinline__ const std::byte* Fetch(const RetrievedParams& params, const Visit& visit,
-                                                  int slice, bool read_once) {
-  const Store& store = params.store;
-  if (visit.page.on_device()) return store.DeviceSlice(visit.page.home, slice);
-  const std::byte* on_host = store.HostSlice(visit.page.host_place(), slice);
-  if (visit.line < 0 && read_once) return on_host;
-  const int64_t line = int64_t{slice} * store.capacity.cache_lines + visit.line;
-  std::byte* copy = visit.line < 0 ? params.retrieval.staging + blockIdx.x * store.SliceBytes()
-                                   : params.retrieval.cache.slices + line * store.SliceBytes();
-  if (visit.missed) {
-    CopySlice(reinterpret_cast<uint4*>(copy), reinterpret_cast<const uint4*>(on_host),
-              static_cast<int>(store.SliceBytes() / kChunkBytes));
-  }
-  return copy;
-}
-
-template <class Format>
-__device__ __forceinline__ void RunVisit(const RetrievedParams& params, int wave_head,
-                                         const Visit& visit) {
-  using Flash = VisitFlash<Format>;
-  static_assert(Flash::kMembers == kVisitMembers);
-  const Store& store = params.store;
-  const int head = params.wave.heads.begin + wave_head;
-  const int group = store.group_heads;
-  const int members = visit.picks.size() * group;
-  const int32_t* picks = params.retrieval.visits.picks + params.Run(wave_head) + visit.picks.begin;
-  const Bf16* queries = store.FarQueries(params.first_slice, head);
-  const std::byte* slice =
-      Fetch(params, visit, params.first_slice + head, members <= Flash::kMembers);
-  const Range keys = {0, store.rule.block};
-
-  for (int first = 0; first < members; first += Flash::kMembers) {
-    const int count = min(members - first, Flash::kMembers);
-    Flash flash(Smem<typename Flash::Shared>(), count, store.score_scale);
-    flash.LoadQueries([&](int member) {
-      const int row =
-          params.wave.rows.begin + picks[(first + member) / group] / store.rule.retrieve;
-      return queries + int64_t{row * group + (first + member) % group} * Format::kHead;
-    });
-    flash.Fold(SliceKeys{keys, slice, slice + store.PlaneBytes()},
-               [&](int /*member*/) { return keys; });
-    flash.StorePartials(params.partials, [&](int member) {
-      return (params.Run(wave_head) + picks[(first + member) / group]) * group +
-             (first + member) % group;
-    });
-  }
-}
-
-// The wave's visits, head after head, are dealt round the blocks.
-template <class Format>
-__global__ void __launch_bounds__(kVisitThreads, kResidentBlocks)
-    VisitKernel(RetrievedParams params) {
-  const Visits& visits = params.retrieval.visits;
-  int index = static_cast<int>(blockIdx.x);
-  for (int head = 0; head < params.wave.heads.size(); index -= visits.counts[head++]) {
-    for (; index < visits.counts[head]; index += static_cast<int>(gridDim.x)) {
-      const Visit visit = visits.visits[params.Run(head) + index];
-      RunVisit<Format>(params, head, visit);
+  template <int kKeys>
+  __device__ __forceinline__ static void Outputs(float (&outputs)[kPanelChunks][4],
+                                                 const uint32_t (&weights)[kKeys / 16][4],
+                                                 TilePanel<kKeys>& values) {
+    Clear(outputs);
+#pragma unroll
+    for (int s = 0; s < kKeys / 16; ++s) {
+#pragma unroll
+      for (int chunk = 0; chunk < kPanelChunks; chunk += 2) {
+        uint32_t b[4];
+        LoadMatricesTransposed(
+            b, &values.Chunk(Lane() % 16, chunk + Lane() / 16) + 16 * s * kPanelChunks);
+        MmaBf16(outputs[chunk], weights[s], b[0], b[1]);
+        MmaBf16(outputs[chunk + 1], weights[s], b[2], b[3]);
+      }
     }
   }
-}
 
-// A block takes one row and KV head of the wave.
-__global__ void __launch_bounds__(kJoinThreads) JoinKernel(RetrievedParams params) {
-  const Store& store = params.store;
-  if (blockIdx.x == 0 && blockIdx.y == 0 && Thread() == 0) {
-    const SliceCache::Counters& counters = *params.retrieval.cache.counters;
-    *params.retrieval.fetches = {static_cast<int64_t>(counters.hits),
-                                 static_cast<int64_t>(counters.misses)};
+  template <int kEights>
+  __device__ __forceinline__ static void Clear(float (&sums)[kEights][4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * kEights; ++i) sums[i / 4][i % 4] = 0;
   }
-  const int row = params.wave.rows.begin + static_cast<int>(blockIdx.x);
-  const int head = params.wave.heads.begin + static_cast<int>(blockIdx.y);
-  const int count = PickCount(store.rule, params.batch, row);
-  if (count == 0) return;
-
-  const int width = store.group_heads * store.head_size;
-  const int64_t first_pick =
-      params.Run(static_cast<int>(blockIdx.y)) + int64_t{blockIdx.x} * store.rule.retrieve;
-  float* log_sums = store.LogSums(params.first_slice, head) + row * store.group_heads;
-  for (int first = 0; first < width; first += kJoinThreads * kJoinChannels) {
-    const int column = first + Thread() * kJoinChannels;
-    const int query_head = column / store.head_size;
-    const int channel = column % store.head_size;
-    Total<kJoinChannels> total;
-    if (column < width) {
-      auto& result = *reinterpret_cast<Total<kJoinChannels>::Result*>(params.out.Row<Bf16>(row) +
-                                                                      head * width + column);
-      const auto [first_pair, second_pair] = result.pairs;
-      total = {{Low(first_pair), High(first_pair), Low(second_pair), High(second_pair)},
-               {log_sums[query_head], 1}};
-      total.Add<8>(params.partials, first_pick * store.group_heads + query_head, count,
-                   store.group_heads, store.head_size, channel);
-      result = total.Normalised();
-    }
-    __syncwarp();  // A query head's threads, all in one warp, have read its log-sum.
-    if (column < width && channel == 0) log_sums[query_head] = total.weight.LogSum();
-  }
-}
-
-struct Variant {
-  void (*kernel)(RetrievedParams);
-  size_t smem;
 };
 
-Variant VariantFor(PlaneFormat format) {
-  return WithFormat(format, []<class Format>(std::type_identity<Format>) {
-    return Variant{VisitKernel<Format>, sizeof(typename VisitFlash<Format>::Shared)};
-  });
+VisitVariant VariantFor(Queue queue, const Store& store) {
+  return queue.hopper ? HopperVisitVariant(store) : VisitVariantFor<MmaProducts>(store);
 }
 
-cudaError_t RunWave(Queue queue, const RetrievedParams& params) {
-  const Retrieval& retrieval = params.retrieval;
-  if (const cudaError_t error =
-          PlanVisits(queue, params.store, retrieval.selection, retrieval.cache, retrieval.visits,
-                     params.batch, params.first_slice, params.wave)) {
-    return error;
-  }
-  const Variant variant = VariantFor(params.store.Format());
-  const dim3 resident = Grid(StagingSlices(queue.multiprocessors));
-  if (const cudaError_t error =
-          Launch(variant.kernel, {resident, kVisitThreads, variant.smem, queue.stream}, params)) {
-    return error;
-  }
-  const dim3 pairs = Grid(params.wave.rows.size(), params.wave.heads.size());
-  return Launch(JoinKernel, {pairs, kJoinThreads, 0, queue.stream}, params);
+// Calls `use(array, how many one row and KV head need)`, for the most aligned arrays first.
+template <class Use>
+void ForEachArray(const Store& store, WaveScratch& scratch, Use use) {
+  const PickShape shape(store);
+  const int64_t picks = store.rule.retrieve;
+  use(scratch.partials, picks * shape.tiles * shape.chunks);
+  use(scratch.weights, picks * shape.tiles * shape.pairs);
+  use(scratch.queries, shape.chunks);
+  use(scratch.visits, picks);
+  use(scratch.ranks, picks);
+  use(scratch.sorted, picks);
+  use(scratch.near_log_sums, store.group_heads);
+}
+
+cudaError_t VisitSlices(Queue queue, const WaveParams& params) {
+  const KvCapacity& capacity = params.store.capacity;
+  const int64_t slices =
+      (int64_t{capacity.device_pages} + capacity.host_pages) * params.wave.heads.size();
+  const int64_t most_visits = params.Picks() / params.shape.VisitPicks() + slices;
+  const int wanted = queue.multiprocessors * (params.batch.short_segments ? 16 : 128);
+  const dim3 grid = Grid(std::min<int64_t>({params.Picks(), most_visits, wanted}));
+  const VisitVariant variant = VariantFor(queue, params.store);
+  return Launch(variant.kernel, {grid, kVisitThreads, variant.smem, queue.stream}, params);
 }
 
 }  // namespace
 
-cudaError_t SetUpRetrieved(PlaneFormat format) {
-  const Variant variant = VariantFor(format);
+cudaError_t SetUpRetrieved(Queue queue, const Store& store) {
+  Store largest = store;  // Stores of both types share a kernel.
+  largest.int8 = true;
+  const VisitVariant variant = VariantFor(queue, largest);
   return cudaFuncSetAttribute(variant.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                               static_cast<int>(variant.smem));
 }
 
-int StagingSlices(int multiprocessors) { return kResidentBlocks * multiprocessors; }
+int64_t RetrievedScratch(const Store& store) {
+  WaveScratch scratch;
+  int64_t floats = 0;
+  ForEachArray(store, scratch, [&]<class T>(T* /*array*/, int64_t count) {
+    floats += count * sizeof(T) / sizeof(float);
+  });
+  return floats;
+}
 
 cudaError_t AttendRetrieved(Queue queue, const Store& store, const Retrieval& retrieval,
                             Scratch scratch, const Batch& batch, const AttentionLayer& layer,
                             Tensor out) {
+  WaveScratch arrays;
+  void* next = scratch.data;
+  ForEachArray(store, arrays, [&]<class T>(T*& array, int64_t count) {
+    array = static_cast<T*>(next);
+    next = array + count * retrieval.wave_room;
+  });
   return ForEachWave(batch.row_count, layer.heads, retrieval.wave_room, [&](const Wave& wave) {
-    return RunWave(queue, {store, retrieval, Partials(scratch, store.head_size), batch,
-                           layer.first_slice, wave, out});
+    const WaveParams params = {store, retrieval, PickShape(store), arrays, batch, layer.first_slice,
+                               wave,  out};
+    if (const cudaError_t error = PlanVisits(queue, params)) return error;
+    if (const cudaError_t error = VisitSlices(queue, params)) return error;
+    return JoinPicks(queue, params);
   });
 }
 

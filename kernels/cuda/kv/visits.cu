@@ -1,3 +1,5 @@
+// A counting sort with a thread for each pick. Atomics decide the order of the visits and of their
+// picks, on which no result depends.
 #include "kernels/cuda/kv/top_k.cuh"
 #include "kernels/cuda/kv/visits.h"
 
@@ -6,139 +8,209 @@ namespace {
 
 constexpr int kThreads = TopK::kThreads;
 
-struct VisitParams {
-  Store store;
-  Selection selection;
-  SliceCache cache;
-  Visits visits;
-  Batch batch;
-  int first_slice;
-  Wave wave;
-};
-
-struct VisitSmem {
-  TopK top_k;
-  int picks;
-  int visits;
-  int hits;
-  int misses;
-};
-
-// One block's work on one KV head: a counting sort of its picks by page. Atomics decide the order
-// of visits and of their picks, on which no result depends.
-class VisitPlanner {
+// One thread's pick. The grid's second dimension is the head. Each phase needs the one before it
+// complete for that head.
+class PickSorter {
  public:
-  __device__ VisitPlanner(const VisitParams& params, VisitSmem& smem)
+  __device__ __forceinline__ explicit PickSorter(const WaveParams& params)
       : params_(params),
-        capacity_(params.store.capacity),
-        smem_(smem),
-        head_(params.wave.heads.begin + static_cast<int>(blockIdx.x)),
-        pick_count_(params.wave.rows.size() * params.selection.retrieve),
-        run_(int64_t{blockIdx.x} * pick_count_),
-        step_(params.cache.counters->step) {}
+        store_(params.store),
+        retrieval_(params.retrieval),
+        scratch_(params.scratch),
+        index_(static_cast<int>(blockIdx.x) * kThreads + Thread()),
+        pick_(WaveHead() * params.HeadPicks() + index_) {}
 
-  __device__ void Run() {
-    const Visits& all = params_.visits;
-    if (Thread() == 0) smem_.picks = smem_.visits = smem_.hits = smem_.misses = 0;
-    ForEachPick(
-        [&](int pick, PageRef page) { all.ranks[run_ + pick] = atomicAdd(&Tally(page), 1); });
-    ForEachPick([&](int pick, PageRef page) {
-      if (all.ranks[run_ + pick] == 0) AddVisits(page);
-    });
-    ForEachPick([&](int pick, PageRef page) {
-      all.picks[run_ + Tally(page) + all.ranks[run_ + pick]] = pick;
-    });
-    for (int i = Thread(); i < smem_.visits; i += kThreads) Tally(all.visits[run_ + i].page) = 0;
-    if (smem_.misses > 0 && capacity_.cache_lines > 0) Evict();
+  __device__ __forceinline__ void Count() const {
+    if (index_ >= params_.HeadPicks()) return;
+    const AttentionRule& rule = store_.rule;
+    const Batch& batch = params_.batch;
+    const int row = params_.wave.rows.begin + index_ / rule.retrieve;
+    WaveScratch::Rank own = {0, -1};
+    if (index_ % rule.retrieve < params_.Chosen(row)) {
+      own.entry = batch.segments[batch.rows[row].segment].first_entry + rule.sinks / rule.block +
+                  retrieval_.selection.List(row, Head())[index_ % rule.retrieve];
+      own.rank = atomicAdd(&retrieval_.tallies[Tally(batch.pages[own.entry])], 1);
+    }
+    scratch_.ranks[pick_] = own;
+  }
+
+  // A slice's first pick makes room for them all, and lists their visits.
+  __device__ __forceinline__ void Allot() const {
+    const WaveScratch::Rank own = OwnRank();
+    const bool leads = own.rank == 0;
+    if (!__any_sync(kAllLanes, leads)) return;
+    const PageRef page = leads ? params_.batch.pages[own.entry] : PageRef();
+    const int count = leads ? retrieval_.tallies[Tally(page)] : 0;
+    const std::byte* on_device = leads ? FindOnDevice(page) : nullptr;
+    const bool missed = leads && on_device == nullptr;
+    const int size = missed ? count : params_.shape.VisitPicks();
+    const unsigned long long before = Claim(uint64_t{0U + CeilDiv(count, size)} << 32 | count);
+    if (!leads) return;
+    const int first = static_cast<int>(before & 0xFFFFFFFF);
+    int visit = static_cast<int>(before >> 32);
+    retrieval_.tallies[Tally(page)] = 0;
+    retrieval_.starts[Tally(page)] = first;
+    if (missed) return AddMiss(page, visit, {first, first + count});
+    for (int done = 0; done < count; done += size) {
+      scratch_.visits[visit++] = {
+          on_device, nullptr, {first + done, first + min(done + size, count)}};
+    }
+  }
+
+  __device__ __forceinline__ void Place() const {
+    const WaveScratch::Rank own = OwnRank();
+    if (own.rank < 0) return;
+    scratch_.sorted[retrieval_.starts[Tally(params_.batch.pages[own.entry])] + own.rank] = pick_;
+  }
+
+  // By one whole block for each head, after Allot.
+  __device__ __forceinline__ void Evict() const {
+    const SliceCache& cache = retrieval_.cache;
+    const int lines = store_.capacity.cache_lines;
+    const int misses = cache.miss_counts[WaveHead()];
+    if (misses == 0) return;
+    __syncthreads();
     if (Thread() == 0) {
-      all.counts[blockIdx.x] = smem_.visits;
-      atomicAdd(&params_.cache.counters->hits, static_cast<unsigned long long>(smem_.hits));
-      atomicAdd(&params_.cache.counters->misses, static_cast<unsigned long long>(smem_.misses));
+      cache.miss_counts[WaveHead()] = 0;
+      atomicAdd(&cache.counters->misses, static_cast<unsigned long long>(misses));
+    }
+    if (lines == 0) return;
+    const uint32_t step = cache.counters->step;
+    // A count's bits order as the count does. Zero marks a line in use.
+    const auto idleness = [&](int line) {
+      const LineUsage usage = cache.lines[LineIndex(line)].usage;
+      return usage.step == step ? 0 : ~__float_as_uint(usage.CountAt(step));
+    };
+    Smem<TopK>().Choose(lines, min(misses, lines), idleness, [&](int order, int line) {
+      if (idleness(line) == 0) return;
+      const SliceCache::Miss miss = cache.misses[WaveHead() * lines + order];
+      Guess(miss.page) = line;
+      cache.lines[LineIndex(line)] = {miss.page.host_place(), miss.page.serial, {step, 1}};
+      scratch_.visits[miss.visit].copy = cache.slices + LineIndex(line) * store_.SliceBytes();
+    });
+  }
+
+  // The head's blocks share out its rows' queries and log-sums.
+  __device__ __forceinline__ void CopyInputs() const {
+    const PickShape& shape = params_.shape;
+    const Range rows = params_.wave.rows;
+    const int group = store_.group_heads;
+    const int stride = static_cast<int>(gridDim.x) * kThreads;
+    const int64_t first_row = int64_t{WaveHead()} * rows.size();
+    const Bf16* queries = store_.FarQueries(params_.first_slice, Head());
+    for (int i = index_; i < rows.size() * shape.chunks; i += stride) {
+      const int64_t first_member = int64_t{rows.begin + i / shape.chunks} * group;
+      const auto word = [&](int index) {
+        const PickShape::Place place = shape.Find(i % shape.chunks, index);
+        const Bf16* query = queries + (first_member + place.query_head) * store_.head_size;
+        return place.query_head < group ? *reinterpret_cast<const uint32_t*>(query + place.channel)
+                                        : 0;
+      };
+      scratch_.queries[first_row * shape.chunks + i] = {word(0), word(1), word(2), word(3)};
+    }
+    const float* log_sums = store_.LogSums(params_.first_slice, Head()) + rows.begin * group;
+    for (int i = index_; i < rows.size() * group; i += stride) {
+      scratch_.near_log_sums[first_row * group + i] = log_sums[i];
     }
   }
 
  private:
-  // Ends with a barrier.
-  template <class Use>
-  __device__ void ForEachPick(Use use) const {
-    const AttentionRule& rule = params_.store.rule;
-    const Batch& batch = params_.batch;
-    for (int pick = Thread(); pick < pick_count_; pick += kThreads) {
-      const int row = params_.wave.rows.begin + pick / rule.retrieve;
-      if (pick % rule.retrieve >= PickCount(rule, batch, row)) continue;
-      const int block = params_.selection.List(row, head_)[pick % rule.retrieve];
-      const int first_entry = batch.segments[batch.rows[row].segment].first_entry;
-      use(pick, batch.pages[first_entry + rule.sinks / rule.block + block]);
+  __device__ __forceinline__ static int WaveHead() { return static_cast<int>(blockIdx.y); }
+  __device__ __forceinline__ int Head() const { return params_.wave.heads.begin + WaveHead(); }
+  __device__ __forceinline__ int Slice() const { return params_.first_slice + Head(); }
+  __device__ __forceinline__ WaveScratch::Rank OwnRank() const {
+    return index_ < params_.HeadPicks() ? scratch_.ranks[pick_] : WaveScratch::Rank{0, -1};
+  }
+  __device__ __forceinline__ int64_t Tally(PageRef page) const {
+    const KvCapacity& capacity = store_.capacity;
+    return WaveHead() * (int64_t{capacity.device_pages} + capacity.host_pages) +
+           capacity.host_pages + page.home;
+  }
+  __device__ __forceinline__ int64_t LineIndex(int line) const {
+    return int64_t{Slice()} * store_.capacity.cache_lines + line;
+  }
+  __device__ __forceinline__ int32_t& Guess(PageRef page) const {
+    const int64_t first = int64_t{Slice()} * store_.capacity.host_pages;
+    return retrieval_.cache.guesses[first + page.host_place()];
+  }
+  __device__ __forceinline__ int64_t StagingIndex(PageRef page) const {
+    return int64_t{page.host_place()} * retrieval_.staging.heads + Head();
+  }
+  __device__ __forceinline__ std::byte* Staged(PageRef page) const {
+    return retrieval_.staging.slices + StagingIndex(page) * store_.SliceBytes();
+  }
+  __device__ __forceinline__ uint64_t Stamp() const {
+    return uint64_t{retrieval_.cache.counters->step} << 32 | (Slice() + 1);
+  }
+
+  // By a whole warp, with one atomic. Returns the counts before this lane's.
+  __device__ __forceinline__ unsigned long long Claim(unsigned long long own) const {
+    const unsigned long long through = WarpScan(own);
+    const unsigned long long old = Lane() == kLanes - 1 ? atomicAdd(retrieval_.counts, through) : 0;
+    return __shfl_sync(kAllLanes, old, kLanes - 1) + through - own;
+  }
+
+  // Null if the slice must come from the host. A line that holds it is marked as used.
+  __device__ __forceinline__ const std::byte* FindOnDevice(PageRef page) const {
+    const Staging& staging = retrieval_.staging;
+    const SliceCache& cache = retrieval_.cache;
+    if (page.on_device()) return store_.DeviceSlice(page.home, Slice());
+    if (staging.prefetched != nullptr && staging.prefetched[page.host_place()] != 0) {
+      return Staged(page);
     }
-    __syncthreads();
-  }
-
-  // First how many picks want the page, then where they start.
-  __device__ int32_t& Tally(PageRef page) const {
-    const int64_t places = int64_t{capacity_.device_pages} + capacity_.host_pages;
-    return params_.visits.tallies[blockIdx.x * places + capacity_.host_pages + page.home];
-  }
-  __device__ int64_t Slice() const { return params_.first_slice + head_; }
-  __device__ SliceCache::Line& Line(int line) const {
-    return params_.cache.lines[Slice() * capacity_.cache_lines + line];
-  }
-  __device__ int32_t& Guess(PageRef page) const {
-    return params_.cache.guesses[Slice() * capacity_.host_pages + page.host_place()];
-  }
-
-  // The line that holds a host page's slice, now marked as used, or -1.
-  __device__ int LookUp(PageRef page) const {
-    if (capacity_.cache_lines == 0) return -1;
-    SliceCache::Line& line = Line(Guess(page));
-    if (line.serial != page.serial || line.host_place != page.host_place()) return -1;
-    if (line.usage.step != step_) {
-      atomicAdd(&smem_.hits, 1);
-      line.usage.Use(step_);
+    if (store_.capacity.cache_lines > 0) {
+      const int64_t index = LineIndex(Guess(page));
+      SliceCache::Line& line = cache.lines[index];
+      if (line.serial == page.serial && line.host_place == page.host_place()) {
+        if (const uint32_t step = cache.counters->step; line.usage.step != step) {
+          atomicAdd(&cache.counters->hits, 1ULL);
+          line.usage.Use(step);
+        }
+        return cache.slices + index * store_.SliceBytes();
+      }
     }
-    return Guess(page);
+    return staging.stamps[StagingIndex(page)] == Stamp() ? Staged(page) : nullptr;
   }
 
-  __device__ void AddVisits(PageRef page) const {
-    const int count = Tally(page);
-    const int first = Tally(page) = atomicAdd(&smem_.picks, count);
-    const int line = page.on_device() ? -1 : LookUp(page);
-    const bool missed = !page.on_device() && line < 0;
-    const int size = missed ? count : max(1, kVisitMembers / params_.store.group_heads);
-    int index = atomicAdd(&smem_.visits, CeilDiv(count, size));
-    if (missed) params_.visits.missed[run_ + atomicAdd(&smem_.misses, 1)] = index;
-    for (int pick = first; pick < first + count; pick += size) {
-      const Range picks = {pick, min(pick + size, first + count)};
-      params_.visits.visits[run_ + index++] = {page, picks, line, missed};
-    }
+  // If later waves have more of the head's rows, the slice is staged, unless Evict finds it a line.
+  __device__ __forceinline__ void AddMiss(PageRef page, int visit, Range picks) const {
+    const SliceCache& cache = retrieval_.cache;
+    const bool stages = params_.wave.rows.end < params_.batch.row_count;
+    if (stages) retrieval_.staging.stamps[StagingIndex(page)] = Stamp();
+    scratch_.visits[visit] = {store_.HostSlice(page.host_place(), Slice()),
+                              stages ? Staged(page) : nullptr, picks};
+    const int lines = store_.capacity.cache_lines;
+    const int order = atomicAdd(&cache.miss_counts[WaveHead()], 1);
+    if (order < lines) cache.misses[WaveHead() * lines + order] = {page, visit};
   }
 
-  __device__ void Evict() const {
-    // A count's bits order as the count does. Zero marks a line in use.
-    const auto idleness = [&](int line) {
-      const LineUsage usage = Line(line).usage;
-      return usage.step == step_ ? 0 : ~__float_as_uint(usage.CountAt(step_));
-    };
-    smem_.top_k.Choose(capacity_.cache_lines, min(smem_.misses, capacity_.cache_lines), idleness,
-                       [&](int order, int line) {
-                         if (idleness(line) == 0) return;
-                         Visit& visit =
-                             params_.visits.visits[run_ + params_.visits.missed[run_ + order]];
-                         visit.line = Guess(visit.page) = line;
-                         Line(line) = {visit.page.host_place(), visit.page.serial, {step_, 1}};
-                       });
-  }
-
-  const VisitParams& params_;
-  const KvCapacity& capacity_;
-  VisitSmem& smem_;
-  const int head_;
-  const int pick_count_;
-  const int64_t run_;
-  const uint32_t step_;
+  const WaveParams& params_;
+  const Store& store_;
+  const Retrieval& retrieval_;
+  const WaveScratch& scratch_;
+  const int index_;  // Among the head's picks.
+  const int pick_;
 };
 
-__global__ void __launch_bounds__(kThreads, 1) VisitsKernel(VisitParams params) {
-  VisitPlanner(params, Smem<VisitSmem>()).Run();
+enum SortPhase : uint8_t { kCount = 1, kAllot = 2, kPlace = 4 };
+
+// Phases can share a launch if each head has a single block.
+template <int kPhases>
+__global__ void __launch_bounds__(kThreads) SortKernel(WaveParams params) {
+  const PickSorter sorter(params);
+  if constexpr (kPhases & kCount) {
+    sorter.Count();
+    sorter.CopyInputs();
+  }
+  if constexpr (kPhases & kAllot) {
+    if constexpr (kPhases & kCount) __syncthreads();
+    sorter.Allot();
+  }
+  if constexpr (kPhases & kPlace) {
+    if constexpr (kPhases & kAllot) __syncthreads();
+    sorter.Place();
+    if (blockIdx.x == 0) sorter.Evict();
+  }
 }
 
 __global__ void StepKernel(SliceCache::Counters* counters) { ++counters->step; }
@@ -149,11 +221,14 @@ cudaError_t BeginCacheStep(Queue queue, const SliceCache& cache) {
   return Launch(StepKernel, {1, 1, 0, queue.stream}, cache.counters);
 }
 
-cudaError_t PlanVisits(Queue queue, const Store& store, const Selection& selection,
-                       const SliceCache& cache, const Visits& visits, const Batch& batch,
-                       int first_slice, const Wave& wave) {
-  return Launch(VisitsKernel, {Grid(wave.heads.size()), kThreads, sizeof(VisitSmem), queue.stream},
-                VisitParams{store, selection, cache, visits, batch, first_slice, wave});
+cudaError_t PlanVisits(Queue queue, const WaveParams& params) {
+  const dim3 grid = Grid(CeilDiv(params.HeadPicks(), kThreads), params.wave.heads.size());
+  const LaunchShape shape = {grid, kThreads, sizeof(TopK), queue.stream};
+  if (grid.x == 1) return Launch(SortKernel < kCount | kAllot | kPlace >, shape, params);
+  for (const auto kernel : {SortKernel<kCount>, SortKernel<kAllot>, SortKernel<kPlace>}) {
+    if (const cudaError_t error = Launch(kernel, shape, params)) return error;
+  }
+  return cudaSuccess;
 }
 
 }  // namespace longleaf::cuda_kv

@@ -1,5 +1,8 @@
-// Turns the rows' lists of blocks into a list of pages, each with the rows that want it, and keeps
-// the books of the cache of host slices.
+// Sorts the rows' chosen blocks by slice, and keeps the books of the device's copies of host
+// slices.
+//
+// A pick is an entry of a row's list. Within a wave it has the number
+// (head * rows + row) * retrieve + (place in the list).
 #pragma once
 
 #include <algorithm>
@@ -21,47 +24,124 @@ struct SliceCache {
     unsigned long long hits;  // The type that atomicAdd takes.
     unsigned long long misses;
   };
+  // A slice that waits for a line.
+  struct Miss {
+    PageRef page;
+    int32_t visit;
+  };
 
-  std::byte* slices = nullptr;  // [slice][line]
-  Line* lines = nullptr;        // [slice][line]
-  int32_t* guesses = nullptr;   // [slice][host place]: the line that held it last.
+  std::byte* slices = nullptr;     // [slice][line]
+  Line* lines = nullptr;           // [slice][line]
+  int32_t* guesses = nullptr;      // [slice][host place]: the line that held it last.
+  Miss* misses = nullptr;          // [head of the wave][line]
+  int32_t* miss_counts = nullptr;  // [head of the wave]. Zeros between waves.
   Counters* counters = nullptr;
 };
 
-// One slice that some rows have chosen. Unless it must be fetched, it has a visit for every
-// kVisitMembers of their members, so that a block that all rows want holds nothing up.
-inline constexpr int kVisitMembers = 64;
+// Room on the device for one layer of the whole host tier, so that no slice crosses the bus twice.
+struct Staging {
+  std::byte* slices = nullptr;  // [host place][head of the layer]
+  uint64_t* stamps = nullptr;  // For each of those, the step and the slice that a visit left there.
+  // [host place]: whether SlicePrefetcher brings it. Null in a step that prefetches nothing.
+  const uint8_t* prefetched = nullptr;
+  int heads = 0;
+};
+
+// One thread block's work: a slice, and some of the picks that want it. A slice that comes from the
+// host has a single visit.
 struct Visit {
-  PageRef page;
-  Range picks;   // In Visits::picks.
-  int32_t line;  // In the cache, or negative.
-  bool missed;
+  const std::byte* slice;
+  std::byte* copy;  // Where to leave the slice for later waves or steps; may be null.
+  Range picks;      // In WaveScratch::sorted.
 };
 
-// A pick is an entry of a row's list: (row in the wave) * retrieve + (place in the list). Arrays
-// but the first two have a run for each head of the wave, with room for all its picks.
-struct Visits {
-  int32_t* tallies = nullptr;  // [head][place in either pool]. Zeros between waves.
-  int32_t* counts = nullptr;   // [head]
-  Visit* visits = nullptr;
-  int32_t* picks = nullptr;   // Grouped by visit.
-  int32_t* ranks = nullptr;   // Of each pick within its visit.
-  int32_t* missed = nullptr;  // Indices of visits.
+// Tensor cores take a KV head's query heads in pairs; an odd one out is paired with zeros.
+//
+// Queries and partial results lie in the order of the registers. Chunk (s * pairs + p) * 4 + t has
+// two channels from each of (h, c), (h + 1, c), (h, c + 8) and (h + 1, c + 8), where the query head
+// h is 2 p and the channel c is 16 s + 2 t.
+struct PickShape {
+  int pairs = 0;
+  int chunks = 0;     // Of 16 bytes, in one row's queries or one partial result.
+  int tile_keys = 0;  // Each tile of a block has its own partial result.
+  int tiles = 0;
+
+  explicit PickShape(const Store& store)
+      : pairs(CeilDiv(store.group_heads, 2)),
+        chunks(pairs * store.head_size / 4),
+        tile_keys(store.rule.block <= 64 ? 64 : 128),
+        tiles(CeilDiv(store.rule.block, tile_keys)) {}
+
+  // Where a word of a chunk lies.
+  struct Place {
+    int query_head;
+    int channel;
+  };
+  LONGLEAF_SHARED Place Find(int chunk, int word) const {
+    return {chunk / 4 % pairs * 2 + word % 2,
+            chunk / 4 / pairs * 16 + word / 2 * 8 + chunk % 4 * 2};
+  }
+  // At most, unless the slice comes from the host: a block that all rows want holds nothing up.
+  LONGLEAF_SHARED int VisitPicks() const { return CeilDiv(256, pairs); }
 };
 
-// How many blocks a row has chosen, in a pool with `rule`.
-LONGLEAF_SHARED inline int PickCount(const AttentionRule& rule, const Batch& batch, int row) {
-  const Row& own = batch.rows[row];
-  if (own.segment < 0 || !rule.For(batch.segments[own.segment].read).retrieves()) return 0;
-  return std::min(rule.SealedBlocks(own.position), rule.retrieve);
-}
+// The scratch, as one wave uses it.
+struct WaveScratch {
+  // A pick's page, and how many picks of its slice came before it; negative if there is no pick.
+  struct alignas(8) Rank {
+    int32_t entry;
+    int32_t rank;
+  };
+
+  uint4* partials = nullptr;       // [pick][tile][chunk], in bf16.
+  float4* weights = nullptr;       // [pick][tile][pair]: each query head's Weight.
+  uint4* queries = nullptr;        // [head][row][chunk]
+  Visit* visits = nullptr;         // At most one for each pick.
+  Rank* ranks = nullptr;           // [pick]
+  int32_t* sorted = nullptr;       // The picks, by slice.
+  float* near_log_sums = nullptr;  // [head][row][query head], before the join changes them.
+};
+
+struct Retrieval {
+  Selection selection;
+  SliceCache cache;
+  Staging staging;
+  // [head of the wave][place in either pool]: how many picks want a slice, which is 0 between
+  // waves, and where they start among the sorted ones.
+  int32_t* tallies = nullptr;
+  int32_t* starts = nullptr;
+  // Visits in the high half, and sorted picks in the low half. 0 between waves.
+  unsigned long long* counts = nullptr;
+  int64_t wave_room = 0;           // The (row, head) pairs that the scratch holds.
+  FetchCounts* fetches = nullptr;  // In host memory: a copy of the cache's counters.
+};
+
+// What the kernels of one wave are given.
+struct WaveParams {
+  Store store;
+  Retrieval retrieval;
+  PickShape shape;
+  WaveScratch scratch;
+  Batch batch;
+  int first_slice;
+  Wave wave;
+  Tensor out;
+
+  LONGLEAF_SHARED int HeadPicks() const { return wave.rows.size() * store.rule.retrieve; }
+  LONGLEAF_SHARED int Picks() const { return wave.heads.size() * HeadPicks(); }
+  // How many blocks a row of the batch has chosen.
+  LONGLEAF_SHARED int Chosen(int row) const {
+    const Row& own = batch.rows[row];
+    if (own.segment < 0 || !store.rule.For(batch.segments[own.segment].read).retrieves()) return 0;
+    return std::min(store.rule.SealedBlocks(own.position), int{store.rule.retrieve});
+  }
+};
 
 // Lines that a step uses cannot be evicted until the next one begins.
 cudaError_t BeginCacheStep(Queue queue, const SliceCache& cache);
 
-// Gives the misses the least used lines, as far as those go. It copies nothing.
-cudaError_t PlanVisits(Queue queue, const Store& store, const Selection& selection,
-                       const SliceCache& cache, const Visits& visits, const Batch& batch,
-                       int first_slice, const Wave& wave);
+// Lists the wave's visits, and gives the misses the least used lines, as far as those go. It also
+// puts the queries and the log-sums into the scratch.
+cudaError_t PlanVisits(Queue queue, const WaveParams& params);
 
 }  // namespace longleaf::cuda_kv

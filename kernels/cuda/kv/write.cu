@@ -92,7 +92,8 @@ __device__ __forceinline__ Target TargetOf(const WriteParams& params, const Row&
   const AttentionRule rule = params.store.rule.For(segment.read);
   if (row.slot < segment.stored) return {rule.has_far_queries(), rule.moves_far_keys()};
   const PageRef* table = params.batch.pages + segment.first_entry;
-  return {rule.has_far_queries(), rule.moves_far_keys(), table, row.slot, params.store.Find(table, row.slot)};
+  return {rule.has_far_queries(), rule.moves_far_keys(), table, row.slot,
+          params.store.Find(table, row.slot)};
 }
 
 // A thread takes one chunk of the row's queries, keys or values. All go through the same warp-wide
@@ -244,8 +245,8 @@ cudaError_t WriteRows(Queue queue, const Store& store, const Rotation& rotation,
 cudaError_t RebuildNearKeys(Queue queue, const Store& store, const Rotation& rotation,
                             const ArrivedPage* pages, int count) {
   return Launch(RebuildKernel,
-                {Grid(count, store.rule.block), kThreads, sizeof(RotationSmem), queue.stream}, store,
-                rotation, pages);
+                {Grid(count, store.rule.block), kThreads, sizeof(RotationSmem), queue.stream},
+                store, rotation, pages);
 }
 
 }  // namespace longleaf::cuda_kv

@@ -55,8 +55,7 @@ class StepPlanner {
       }
       if (first < highest.begin || first + kTileKeys > lowest.end) flags_ |= kMasked;
       Step<kHead>& step = FreeStep();
-      WriteBoxes(part, {lowest.begin, min(first + kTileKeys, highest.end)}, first,
-                 step);
+      WriteBoxes(part, {lowest.begin, min(first + kTileKeys, highest.end)}, first, step);
       if (Lane() == 0) {
         step.flags = flags_;
         if (flags_ & (kOpensQueries | kClosesQueries)) WriteTask(part.has_far_queries(), step);
