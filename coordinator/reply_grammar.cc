@@ -9,6 +9,7 @@
 #include "coordinator/constraint.h"
 #include "coordinator/text/optional_json.h"
 #include "coordinator/text/scanning.h"
+#include "coordinator/text/schema_view.h"
 
 namespace longleaf {
 namespace {
@@ -75,6 +76,27 @@ absl::Status NarrowForElements(Json& schema, bool strict) {
   return absl::OkStatus();
 }
 
+// xgrammar would let a Qwen parameter that has a length run on over "</parameter>", and so skip the
+// parameters after it. This gives it a pattern that cannot.
+void KeepEndTagOut(Json& parameter, const Json& root) {
+  if (parameter.contains("anyOf")) {
+    for (Json& branch : parameter["anyOf"]) KeepEndTagOut(branch, root);
+    return;
+  }
+  const SchemaView view(root, {&parameter});
+  const auto least = view.Find("minLength");
+  const auto most = view.Find("maxLength");
+  if (!view.AllowsOnly("string") || least.size() + most.size() == 0) {
+    return;
+  }
+  // To be counted exactly, each repeat must be one valid character.
+  const std::string repeated = most.empty() ? "([^<]|<+([^</]|/[^<p]|/p[^<a]|/pa[^<r]))"
+                                            : "[\\t\\n\\r -;=-\uD7FF\uE000-\U0010FFFF]";
+  parameter = {{"type", "string"},
+               {"pattern", Cat(repeated, "{", least.empty() ? "0" : least.front()->dump(), ",",
+                               most.empty() ? "" : most.front()->dump(), "}")}};
+}
+
 absl::StatusOr<Json> ParametersFormat(const Tool& tool) {
   Json schema = tool.parameters.is_null() ? Json{{"properties", Json::object()}} : tool.parameters;
   if (schema.is_object() && !schema.contains("$ref")) schema.emplace("type", "object");
@@ -93,8 +115,11 @@ absl::StatusOr<Json> Arguments(const Tool& tool, ArgumentSyntax syntax) {
   // With more, the parser could not tell a string's own space from the space around it.
   format["max_whitespace_cnt"] = 1;
   format["style"] = syntax == ArgumentSyntax::kQwenXml ? "qwen_xml" : "minimax_m3_xml";
+  Json& schema = format["json_schema"];
   if (syntax == ArgumentSyntax::kMiniMaxXml) {
-    RETURN_IF_ERROR(NarrowForElements(format["json_schema"], tool.strict));
+    RETURN_IF_ERROR(NarrowForElements(schema, tool.strict));
+  } else if (schema.contains("properties")) {
+    for (Json& parameter : schema["properties"]) KeepEndTagOut(parameter, schema);
   }
   return format;
 }

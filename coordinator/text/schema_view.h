@@ -14,6 +14,8 @@ namespace longleaf {
 class SchemaView {
  public:
   explicit SchemaView(const Json& root) : SchemaView(root, {&root}) {}
+  // Of a value that fits any of these parts of `root`.
+  SchemaView(const Json& root, std::vector<const Json*> schemas);
 
   SchemaView Property(const std::string& key) const;
   SchemaView Item(size_t index) const;
@@ -27,7 +29,6 @@ class SchemaView {
   const std::vector<const Json*>& literals() const { return literals_; }
 
  private:
-  SchemaView(const Json& root, std::vector<const Json*> schemas);
   void Add(const Json& alternative);
   void AddType(std::string_view type);
 

@@ -57,6 +57,7 @@ WORDS = [
 ]
 KEYS = ["name", "arguments", "item", "a b", "größe", "x-1"]
 RESTRICTED = [
+    ({"type": "string", "minLength": 1}, "<p></p>"),
     ({"type": "string", "minLength": 2, "maxLength": 3}, "ab"),
     ({"type": "string", "pattern": "^[A-Z]{2}-[0-9]$"}, "AB-1"),
     ({"type": "string", "format": "date"}, "2024-02-29"),
