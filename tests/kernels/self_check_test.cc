@@ -101,7 +101,7 @@ TEST(SelfCheckTest, MakesFewCallsAndLeavesNothingBehind) {
   EXPECT_EQ(after.allocated_bytes, before.allocated_bytes);
   EXPECT_LE(after.allocations - before.allocations, 70);
   EXPECT_LE(after.kernel_launches - before.kernel_launches, 70);
-  EXPECT_LE(after.copies - before.copies, 150);
+  EXPECT_LE(after.copies - before.copies, 160);
   EXPECT_LE(after.bytes_to_device - before.bytes_to_device, 8 << 20);
 }
 

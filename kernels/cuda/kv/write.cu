@@ -147,8 +147,9 @@ __device__ __forceinline__ void WriteHeads(const WriteParams& params, const Targ
     return;
   }
   const int slice = layer.first_slice + key_head;
-  StoredVector(format, store.FarKeys(slice), place).Write(channel, moves ? far : near);
-  if (moves) StoredVector(format, store.NearKeys(slice), place).Write(channel, near);
+  std::byte* window_keys = moves ? store.NearKeys(slice) : store.FarKeys(slice);
+  StoredVector(format, window_keys, place).Write(channel, near);
+  if (moves) StoredVector(format, store.FarKeys(slice), place).Write(channel, far);
 }
 
 // The same for the index queries and the index key.
@@ -175,7 +176,7 @@ __device__ __forceinline__ void WriteIndex(const WriteParams& params, const Targ
 }
 
 // The grid's first dimension is the row, and the index has blocks of its own along the second.
-__global__ void __launch_bounds__(kThreads) WriteKernel(WriteParams params) {
+__global__ void __launch_bounds__(kThreads, 6) WriteKernel(WriteParams params) {
   const Row row = params.batch.rows[blockIdx.x];
   const Target target = row.segment < 0 ? Target() : TargetOf(params, row);
   WaitForPriorKernel();
