@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+\s+)?([A-Z0-9_]+)(\S*)\s*([^;]*);")
-MATMULS = ("HGMMA", "HMMA")
+MATMULS = ("HGMMA", "HMMA", "IGMMA", "IMMA")
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,14 @@ namespace {
 
 constexpr int kTreeNodes = 32;
 
+// Microseconds for a layer, in the standalone prototype of retrieval's kernels.
+struct PrototypeTimes {
+  int one_row;
+  int eight_rows;
+  int tree;
+  int prefill;
+};
+
 struct Scenario {
   AttentionRule rule;
   int sequences = 1;
@@ -30,7 +38,7 @@ class FilledStore {
         rule_(scenario.rule),
         pages_(scenario.length / rule_.block),
         max_rows_(std::max(setup.step_rows, setup.context)),
-        layers_(setup.Copies(Bytes(rule_.retrieves() ? RetrievedKeys() : scenario.length))),
+        layers_(setup.Copies(rule_.retrieves() ? RetrievalBytes() : Bytes(scenario.length))),
         rig_(setup, /*exact=*/true, {1, 1, 1, 1}),
         qkv_(rig_.NewTensor(DType::kF32, max_rows_,
                             setup.qkv_width() + (setup.kv_heads + 1) * rule_.index_size)),
@@ -71,6 +79,16 @@ class FilledStore {
     return head.SliceBytes() / rule_.block * scenario_.sequences * keys * setup_.kv_heads;
   }
   int RetrievedKeys() const { return rule_.sinks + rule_.window + rule_.retrieve * rule_.block; }
+  // The keys that one row of each sequence reads in a layer, and the summaries that it scores.
+  int64_t RetrievalBytes() const {
+    const KvShape layer = {.head_size = setup_.head_size,
+                           .group_heads = setup_.group_heads,
+                           .slices = setup_.kv_heads,
+                           .rule = rule_,
+                           .layers = 1};
+    return Bytes(RetrievedKeys()) + layer.PageSummaryBytes() * scenario_.sequences *
+                                        rule_.SealedBlocks(scenario_.length - 1);
+  }
 
   // Makes each sequence's last `count` slots the step: a chain, or a binary tree.
   void Step(int count, bool tree = false) {
@@ -90,9 +108,11 @@ class FilledStore {
   double TimeKeep(const std::vector<int32_t>& rows) {
     return rig_.TimeLaunches([&] { kv_->Keep(batch_, rows); });
   }
-  double TimeSummarize() {
-    const FilledPage last{0, pages_ - 1};
-    return rig_.TimeLaunches([&] { kv_->Summarize(batch_, {&last, 1}); });
+  // The first sequence's last pages.
+  double TimeSummarize(int count) {
+    std::vector<FilledPage> pages;
+    for (int page = pages_ - count; page < pages_; ++page) pages.push_back({0, page});
+    return rig_.TimeLaunches([&] { kv_->Summarize(batch_, pages); });
   }
 
   // The first sequence's sealed pages.
@@ -153,11 +173,11 @@ class FilledStore {
       segments.push_back(
           {first, slots.size(), slots.begin, slots.begin, sequence * pages_, sequence});
     }
+    batch_ = {rows_, segments_, device_table_, static_cast<int>(rows.size())};
+    batch_.Survey(rule_, segments);
     segments.resize(rows.size());
     rig_.backend().Upload(rows_, rows.data(), rows.size() * sizeof(Row));
     rig_.backend().Upload(segments_, segments.data(), segments.size() * sizeof(Segment));
-    batch_ = {rows_, segments_, device_table_, static_cast<int>(rows.size()),
-              slots.size() <= kMaxTreeNodes};
     kv_->Prepare(batch_);
     for (int layer = 0; layer < layers_; ++layer) Write(layer);
   }
@@ -231,15 +251,39 @@ class AttentionBench {
     }
   }
 
+  // The prototype's figures leave out the window, which these rows include.
+  void Sketches(int length, const PrototypeTimes& prototype) const {
+    report_.Heading(Cat("Retrieval by sketch, at ", length, " keys"));
+    const auto beside = [](const std::string& name, int microseconds) {
+      return Cat(name, " (prototype on an H100: ", microseconds, ")");
+    };
+    FilledStore store(setup_, {Rule(Selector::kSketch), 1, length});
+    const Work reading = {1.0 * store.RetrievalBytes()};
+    store.Step(1);
+    report_.Add(beside("decode", prototype.one_row), store.TimeAttend(), reading);
+    for (const auto& [nodes, time] :
+         {std::pair(8, prototype.eight_rows), std::pair(kTreeNodes, prototype.tree)}) {
+      store.Step(nodes, /*tree=*/true);
+      report_.Add(beside(Cat("verify a tree of ", nodes), time), store.TimeAttend(), reading);
+    }
+    const int rows = setup_.step_rows;
+    store.Step(rows);
+    report_.Add(beside(Cat("prefill, rows: ", rows), prototype.prefill), store.TimeAttend(),
+                {.flops = Flops(1.0 * rows * store.RetrievedKeys())});
+    const int pages = length / setup_.retrieval.block / 4;
+    report_.Add(Cat("summarise ", pages, " pages, for each layer"),
+                store.TimeSummarize(pages) / store.layers(), {});
+  }
+
   void Retrieval(Selector selector, std::string_view name) const {
     const bool weighs_keys = selector == Selector::kRepresentatives;
     report_.Heading(Cat("Retrieval by ", name, ", at ", setup_.long_context, " keys"));
     FilledStore store(setup_, {Rule(selector), 1, setup_.long_context});
     store.Step(1);
-    report_.Add("decode", store.TimeAttend(), {RetrievalBytes(store, setup_.long_context)});
+    report_.Add("decode", store.TimeAttend(), {1.0 * store.RetrievalBytes()});
     const std::string layers = Cat(", in ", store.layers(), " layers");
     if (weighs_keys) report_.Add("add a row's importance" + layers, store.TimeKeep({0}), {});
-    report_.Add("summarise a page" + layers, store.TimeSummarize(), {});
+    report_.Add("summarise a page" + layers, store.TimeSummarize(1), {});
     store.Step(kTreeNodes, /*tree=*/true);
     report_.Add(Cat("verify a tree of ", kTreeNodes), store.TimeAttend(), {});
     const int rows = weighs_keys ? setup_.retrieval.block : setup_.retrieval.window;
@@ -264,7 +308,7 @@ class AttentionBench {
                         " heads, at ", length, " keys"));
     FilledStore store(setup, {rule, 1, length});
     store.Step(1);
-    report_.Add("decode", store.TimeAttend(), {RetrievalBytes(store, length)});
+    report_.Add("decode", store.TimeAttend(), {1.0 * store.RetrievalBytes()});
     store.Step(kTreeNodes, /*tree=*/true);
     report_.Add(Cat("verify a tree of ", kTreeNodes), store.TimeAttend(), {});
     const int rows = setup.step_rows;
@@ -285,7 +329,7 @@ class AttentionBench {
       store.Step(1);
       const double fetched = cached ? 0 : 1.0 * store.Bytes(rule.retrieve * rule.block);
       report_.Add(cached ? "decode, every block in the cache" : "decode, every block from the host",
-                  store.TimeAttend(), {RetrievalBytes(store, length) - fetched, 0, fetched});
+                  store.TimeAttend(), {1.0 * store.RetrievalBytes() - fetched, 0, fetched});
       if (cached) continue;
       for (const bool to_device : {false, true}) {
         const std::vector<PageCopy> copies = store.SealedPages(to_device);
@@ -305,13 +349,6 @@ class AttentionBench {
     rule.selector = selector;
     rule.representatives = selector == Selector::kRepresentatives ? 4 : 0;
     return rule;
-  }
-
-  // The keys that one row reads, and the summaries that it chooses among.
-  static double RetrievalBytes(const FilledStore& store, int length) {
-    const KvShape shape = store.shape();
-    return 1.0 * store.Bytes(store.RetrievedKeys()) +
-           1.0 * shape.rule.SealedBlocks(length - 1) * shape.PageSummaryBytes() / store.layers();
   }
 
   void Decode(int sequences, int keys) const {
@@ -357,7 +394,8 @@ void TimeAttention(const Setup& setup, Report& report, std::ostream& cases) {
   bench.Dense();
   bench.Int8();
   bench.TreesAndUpkeep();
-  bench.Retrieval(Selector::kSketch, "sketch");
+  bench.Sketches(setup.long_context, {31, 53, 86, 4630});
+  bench.Sketches(8 * setup.long_context, {97, 130, 265, 19170});
   bench.Retrieval(Selector::kBounds, "bounds");
   bench.Retrieval(Selector::kRepresentatives, "representatives");
   bench.Index();

@@ -9,11 +9,11 @@ set(sources
   collective_kernels.cu communicator.cc cuda_backend.cc cuda_collective.cc device.cc graphs.cc
   lockstep.cc nccl_defaults.cc paged_kv.cc roll_call.cc router.cu row_ops.cu sampler.cu
   self_check.cc split_sampler.cu step_inputs.cu tensor_map.cc weights.cc
-  kv/attention.cu kv/flat_copies.cu kv/join.cu kv/prefetch.cu
-  kv/index.cu kv/memory.cc kv/merge.cu kv/pinned_pool.cc kv/plan.cu
-  kv/retrieved.cu kv/selection.cu kv/upkeep.cu kv/visits.cu kv/write.cu
+  kv/attention.cu kv/flat_copies.cu kv/join.cu kv/memory.cc kv/merge.cu kv/pinned_pool.cc
+  kv/plan.cu kv/prefetch.cu kv/retrieved.cu kv/selection.cc kv/upkeep.cu kv/visits.cu kv/write.cu
+  kv/select/choose.cu kv/select/index.cu kv/select/sketch.cu kv/select/summaries.cu
   matmul/cublas.cc matmul/matmul.cc matmul/mma.cu matmul/persistent_plan.cc matmul/ring_plan.cc)
-set(hopper_sources kv/prefill_sm90.cu kv/retrieved_sm90.cu
+set(hopper_sources kv/prefill_sm90.cu kv/retrieved_sm90.cu kv/select/sketch_sm90.cu
   matmul/persistent_sm90.cu matmul/ring_sm90.cu)
 
 longleaf_cuda_objects(longleaf_cuda ${sources})

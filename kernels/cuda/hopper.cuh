@@ -250,6 +250,12 @@ __device__ __forceinline__ void PinRegisters(float (&r)[kCount]) {
 }
 
 template <int kCount>
+__device__ __forceinline__ void PinRegisters(int (&r)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(r[i]) : : "memory");
+}
+
+template <int kCount>
 __device__ __forceinline__ void PinRegisters(float (&r)[kCount][4]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
@@ -305,6 +311,8 @@ __device__ __forceinline__ void PinRegisters(uint32_t (&r)[kCount][4]) {
                  : LONGLEAF_SUMS##N : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),         \
                    "r"(int{add}), "n"(int{kTransposed}));                                         \
   }
+#define LONGLEAF_FOUR_INTS(i) "+r"(d[i]), "+r"(d[i + 1]), "+r"(d[i + 2]), "+r"(d[i + 3])
+#define LONGLEAF_SIXTEEN_INTS(i) LONGLEAF_FOUR_INTS(i), LONGLEAF_FOUR_INTS(i + 4), LONGLEAF_FOUR_INTS(i + 8), LONGLEAF_FOUR_INTS(i + 12)
 // clang-format on
 
 // Starts D (64 x N) = A (64 x 16) B (16 x N) + (add ? D : 0) in bf16, with MmaBf16's bits. `sums`
@@ -340,6 +348,20 @@ __device__ __forceinline__ void Wgmma(Sums& sums, const uint32_t (&a)[4], uint64
   LONGLEAF_FROM_REGISTERS(32, 16, 17, 18, 19, 20, 21, 22)
   LONGLEAF_FROM_REGISTERS(64, 32, 33, 34, 35, 36, 37, 38)
   LONGLEAF_FROM_REGISTERS(128, 64, 65, 66, 67, 68, 69, 70)
+}
+
+// Starts D (64 x 128) = A (64 x 32, signed bytes) B (32 x 128, unsigned bytes) + (add ? D : 0).
+// `a` is as for MmaInt8, and `b` comes from UnswizzledDescriptor.
+__device__ __forceinline__ void WgmmaInt8(int (&d)[64], const uint32_t (&a)[4], uint64_t b,
+                                          bool add) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %69, 0;"
+      " wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.u8 {" LONGLEAF_NAMES128
+      "}, {%64, %65, %66, %67}, %68, p;}"
+      : LONGLEAF_SIXTEEN_INTS(0), LONGLEAF_SIXTEEN_INTS(16), LONGLEAF_SIXTEEN_INTS(32),
+        LONGLEAF_SIXTEEN_INTS(48)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add})
+      : "memory");
 }
 
 }  // namespace longleaf

@@ -288,6 +288,9 @@ absl::StatusOr<std::unique_ptr<PagedKv>> Create(CudaDevice& device, const KvConf
   const PlaneFormat format = {config.shape.head_size, config.shape.int8};
   RETURN_IF_ERROR(CudaStatus(SetUpWrite(queue), "loading the page write"));
   RETURN_IF_ERROR(CudaStatus(SetUpAttention(queue, format), "loading attention"));
+  if (config.shape.rule.retrieves()) {
+    RETURN_IF_ERROR(CudaStatus(SetUpSelection(queue, format.head_size), "loading selection"));
+  }
   ASSIGN_OR_RETURN(SideStream to_host, SideStream::Create(device));
   ASSIGN_OR_RETURN(SideStream to_device, SideStream::Create(device));
   Memory memory;

@@ -39,6 +39,25 @@ __device__ __forceinline__ void MmaBf16(float (&c)[4], const uint32_t (&a)[4], u
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// C (16 x 8) += A (16 x 32, signed bytes) B (32 x 8, unsigned bytes). With u = 2 t:
+//   a: A[g][u..], A[g + 8][u..], A[g][u + 16..], A[g + 8][u + 16..]
+//   b0, b1: B[u..][g], B[u + 16..][g]
+__device__ __forceinline__ void MmaInt8(int (&c)[4], const uint32_t (&a)[4], uint32_t b0,
+                                        uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.u8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The same with 16 inputs.
+__device__ __forceinline__ void MmaInt8(int (&c)[4], const uint32_t (&a)[2], uint32_t b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.u8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(b));
+}
+
 // A whole warp loads two or four 8 x 8 matrices from shared memory. Lane 8 i + j points at row j of
 // matrix i, aligned to 16 bytes, and r[i] receives M_i[g][t..].
 __device__ __forceinline__ void LoadMatrices(uint32_t (&r)[4], const void* row) {
@@ -101,6 +120,16 @@ __device__ __forceinline__ void CopyAsync16(void* shared, const void* global, bo
                : "memory");
 }
 
+// The same for bytes that are read once: L2 evicts them first.
+__device__ __forceinline__ void CopyOnceAsync16(void* shared, const void* global) {
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, policy;}"
+      :
+      : "r"(SmemAddress(shared)), "l"(global)
+      : "memory");
+}
+
 // Closes the group of copies that this thread has started since its last commit.
 __device__ __forceinline__ void CommitCopies() {
   asm volatile("cp.async.commit_group;" : : : "memory");
@@ -121,17 +150,6 @@ __device__ __forceinline__ uint64_t CreateCachePolicy(bool evict_first) {
     asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
   }
   return policy;
-}
-
-// Reads 16 aligned bytes past L1. Being volatile, it stays on its side of WaitForPriorKernel.
-__device__ __forceinline__ uint4 LoadOnce(const void* global, uint64_t policy) {
-  uint4 v;
-  asm volatile(
-      "ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-      : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-      : "l"(global), "l"(policy)
-      : "memory");
-  return v;
 }
 
 // Returns once the stream's previous kernel has ended and its writes can be seen. A kernel with

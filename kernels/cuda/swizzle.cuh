@@ -24,4 +24,10 @@ __device__ __forceinline__ uint64_t MatrixDescriptor(const void* shared, int pan
          (panel_bytes / 16 << 16 | (SmemAddress(shared) >> 4 & 0x3FFF));
 }
 
+// Describes rows of 16 bytes that follow each other. Their next 16 bytes lie `plane_bytes` later.
+__device__ __forceinline__ uint64_t UnswizzledDescriptor(const void* shared, int plane_bytes) {
+  constexpr uint64_t kEightRowsApart = uint64_t{128 / 16} << 32;
+  return kEightRowsApart | (plane_bytes / 16 << 16 | (SmemAddress(shared) >> 4 & 0x3FFF));
+}
+
 }  // namespace longleaf

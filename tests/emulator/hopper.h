@@ -31,7 +31,7 @@ void CommitStoreGroup();
 void FinishStoreGroups(int keep);
 
 struct WgmmaOperands {
-  float* sums;
+  void* sums;
   int columns;
   bool add;
   bool b_transposed;
@@ -40,6 +40,7 @@ struct WgmmaOperands {
   uint64_t b;
   // By value: the compiler gives a new register to whatever the source writes over them.
   std::array<uint32_t, 4> a_registers;
+  bool bytes = false;  // Integer sums of signed by unsigned bytes, in place of bf16.
 };
 
 // Shared memory and the sums are read, and the sums written, at the wait.

@@ -144,9 +144,13 @@ inline float __uint_as_float(unsigned x) { return std::bit_cast<float>(x); }
 inline long long __double_as_longlong(double x) { return std::bit_cast<long long>(x); }
 inline double __longlong_as_double(long long x) { return std::bit_cast<double>(x); }
 
-// Saturates, and takes NaN to 0.
+// These saturate, and take NaN to 0.
 inline unsigned __float2uint_rn(float x) {
   return static_cast<unsigned>(fmin(fmax(nearbyint(double{x}), 0.0), double{~0U}));
+}
+
+inline unsigned long long __float2ull_rn(float x) {
+  return x >= 0x1p64F ? ~0ULL : static_cast<unsigned long long>(fmaxf(nearbyintf(x), 0));
 }
 
 inline int __vimax3_s32(int a, int b, int c) { return std::max({a, b, c}); }

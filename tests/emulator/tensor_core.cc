@@ -34,8 +34,9 @@ __attribute__((target_clones("avx2", "default"))) void MultiplyTiles() {
   }
 }
 
+template <class Sum>
 struct Fragments {
-  float* c;
+  Sum* c;
   const uint32_t* a;
   uint32_t b[2];
 };
@@ -43,7 +44,7 @@ struct Fragments {
 void Multiply(void* const* operands, unsigned lanes) {
   RequireWholeWarp(lanes);
   for (unsigned lane = 0; lane < kLanes; ++lane) {
-    const Fragments& own = *static_cast<const Fragments*>(operands[lane]);
+    const auto& own = *static_cast<const Fragments<float>*>(operands[lane]);
     const unsigned g = lane / 4;
     const unsigned pair = lane % 4;
 #pragma GCC unroll 4
@@ -56,10 +57,23 @@ void Multiply(void* const* operands, unsigned lanes) {
   }
   MultiplyTiles();
   for (unsigned lane = 0; lane < kLanes; ++lane) {
-    float* c = static_cast<const Fragments*>(operands[lane])->c;
+    float* c = static_cast<const Fragments<float>*>(operands[lane])->c;
 #pragma GCC unroll 4
     for (unsigned i = 0; i < 4; ++i) c[i] = tiles.c[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
   }
+}
+
+void MultiplyBytes(void* const* operands, unsigned lanes) {
+  RequireWholeWarp(lanes);
+  const auto of = [&](int lane) { return static_cast<const Fragments<int>*>(operands[lane]); };
+  ByteRows a;
+  uint8_t b[8][32];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    a.Take(lane, of(lane)->a);
+    for (int i = 0; i < 2; ++i)
+      std::memcpy(&b[lane / 4][16 * i + lane % 4 * 4], &of(lane)->b[i], 4);
+  }
+  for (int lane = 0; lane < kLanes; ++lane) a.Multiply(lane, b, of(lane)->c);
 }
 
 struct Load {
@@ -106,8 +120,29 @@ void StoreMatrices(void* const* operands, unsigned lanes) {
 }  // namespace
 
 void MultiplyFragments(float* c, const uint32_t* a, uint32_t b0, uint32_t b1) {
-  Fragments fragments = {c, a, {b0, b1}};
+  Fragments<float> fragments = {c, a, {b0, b1}};
   JoinWarp(kAllLanes, Multiply, &fragments);
+}
+
+void MultiplyByteFragments(int* c, const uint32_t* a, uint32_t b0, uint32_t b1) {
+  Fragments<int> fragments = {c, a, {b0, b1}};
+  JoinWarp(kAllLanes, MultiplyBytes, &fragments);
+}
+
+void ByteRows::Take(int lane, const uint32_t* a) {
+  for (int i = 0; i < 4; ++i) {
+    std::memcpy(&rows[lane / 4 + i % 2 * 8][i / 2 * 16 + lane % 4 * 4], &a[i], sizeof a[i]);
+  }
+}
+
+void ByteRows::Multiply(int lane, const uint8_t (&columns)[8][32], int* c) const {
+  for (int i = 0; i < 4; ++i) {
+    const int8_t* row = rows[lane / 4 + i / 2 * 8];
+    const uint8_t* column = columns[lane % 4 * 2 + i % 2];
+    int sum = 0;
+    for (int k = 0; k < 32; ++k) sum += row[k] * column[k];
+    c[i] += sum;
+  }
 }
 
 void LoadFragments(uint32_t* registers, int count, bool transposed, const void* row) {

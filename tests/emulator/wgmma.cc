@@ -1,5 +1,6 @@
-// wgmma in bf16. Each warp computes its own 16 rows when it waits for them, with the arithmetic of
-// the emulated mma.sync.
+// wgmma in bf16 and in bytes. Each warp computes its own 16 rows when it waits for them, with the
+// arithmetic of the emulated mma.sync.
+#include <algorithm>
 #include <cstring>
 #include <tuple>
 
@@ -7,6 +8,7 @@
 #include "tests/emulator/cluster.h"
 #include "tests/emulator/memory.h"
 #include "tests/emulator/state.h"
+#include "tests/emulator/tensor_core.h"
 
 namespace longleaf::emulator {
 namespace {
@@ -27,21 +29,28 @@ struct {
   Eight sums[kMaxColumns][2];
 } tiles;
 
-// An operand in shared memory: rows of 128 swizzled bytes, in groups of eight.
+// An operand in shared memory: rows of 128 swizzled bytes or of 16 plain ones, in groups of eight.
 class SharedMatrix {
  public:
-  explicit SharedMatrix(uint64_t descriptor)
+  explicit SharedMatrix(uint64_t descriptor, bool swizzled = true)
       : start_(Address(RunningBlock().smem) + Field(descriptor, 0) - kReservedSmem),
         panel_bytes_(Field(descriptor, 16)),
-        group_bytes_(Field(descriptor, 32)) {
-    if (descriptor >> 46 != uint64_t{1} << 16) {
-      FailInKernel("a wgmma descriptor needs the swizzle of 128 bytes, and no base offset");
+        group_bytes_(Field(descriptor, 32)),
+        swizzled_(swizzled) {
+    if (descriptor >> 46 != uint64_t{swizzled} << 16) {
+      FailInKernel(swizzled
+                       ? "a wgmma descriptor needs the swizzle of 128 bytes, and no base offset"
+                       : "a wgmma descriptor for bytes needs no swizzle, and no base offset");
     }
   }
 
   const char* Chunk(int row, int chunk) const {
-    const uintptr_t address = start_ + chunk / 8 * panel_bytes_ + row / 8 * group_bytes_ +
-                              row % 8 * kRowBytes + chunk % 8 * kChunk;
+    const uintptr_t group = start_ + row / 8 * group_bytes_;
+    if (!swizzled_) {
+      return reinterpret_cast<const char*>(group + chunk * panel_bytes_ + row % 8 * kChunk);
+    }
+    const uintptr_t address =
+        group + chunk / 8 * panel_bytes_ + row % 8 * kRowBytes + chunk % 8 * kChunk;
     return reinterpret_cast<const char*>(address ^ (address >> 3 & 0x70));
   }
 
@@ -56,6 +65,7 @@ class SharedMatrix {
   uintptr_t start_;
   uintptr_t panel_bytes_;
   uintptr_t group_bytes_;
+  bool swizzled_;
 };
 
 [[gnu::always_inline]] inline void Widen(const char* chunk, float* to) {
@@ -137,12 +147,33 @@ template <class Visit>
 void ForEachSum(const Warp& warp, size_t index, Visit visit) {
   for (int lane = 0; lane < kLanes; ++lane) {
     const WgmmaOperands& operands = OperandsOf(warp, lane, index);
-    float* own = operands.sums;
+    auto* own = static_cast<float*>(operands.sums);
     float* tile = reinterpret_cast<float*>(tiles.sums[lane % 4 * 2]) + lane / 4;
     for (int left = operands.columns; left > 0; left -= 8, own += 4, tile += 8 * kRows) {
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) visit(own[i], tile[i % 2 * kRows + i / 2 * 8]);
     }
+  }
+}
+
+void MultiplyBytes(const Warp& warp, size_t index) {
+  const WgmmaOperands& operands = OperandsOf(warp, 0, index);
+  const SharedMatrix b(operands.b, /*swizzled=*/false);
+  b.CheckBounds(operands.columns, 2);
+  ByteRows a;
+  int* sums[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const WgmmaOperands& own = OperandsOf(warp, lane, index);
+    a.Take(lane, own.a_registers.data());
+    sums[lane] = static_cast<int*>(own.sums);
+    if (!operands.add) std::fill_n(sums[lane], operands.columns / 2, 0);
+  }
+  for (int first = 0; first < operands.columns; first += 8) {
+    uint8_t columns[8][32];
+    for (int i = 0; i < 16; ++i) {
+      std::memcpy(&columns[i / 2][i % 2 * kChunk], b.Chunk(first + i / 2, i % 2), kChunk);
+    }
+    for (int lane = 0; lane < kLanes; ++lane) a.Multiply(lane, columns, sums[lane] + first / 2);
   }
 }
 
@@ -175,6 +206,10 @@ void Multiply(void* const* keeps, unsigned lanes) {
   for (size_t i = 0; i < due; ++i) {
     CheckUniform(warp, i);
     const WgmmaOperands& operands = OperandsOf(warp, 0, i);
+    if (operands.bytes) {
+      MultiplyBytes(warp, i);
+      continue;
+    }
     if (!operands.add) {
       std::memset(tiles.sums, 0, operands.columns * sizeof tiles.sums[0]);
     } else if (!continues(i)) {

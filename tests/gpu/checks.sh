@@ -81,12 +81,43 @@ check_feature() {
     fail "$name fetched nothing from the host"
 }
 
+# Each is a request's own fields. The first three differ in nothing else.
+mixed_requests=('"attention": "dense"' '"attention": "retrieval"' '"attention": "skim"'
+  '"attention": "skim", "guided_regex": "(ab){12}c"')
+
+# ask_mixed INDEX
+ask_mixed() {
+  completion "$http_port" "$(random_ids 200)" \
+    "$repetitive, \"max_tokens\": 30, ${mixed_requests[$1]}" | paste -sd ' '
+}
+
+# The modes of attention and a constraint keep their bits in one batch, with drafts and tiers.
+check_mixed_batch() {
+  local index alone count=${#mixed_requests[@]}
+  local flags=(--model "$here/checkpoints/llama" --attention-modes retrieval,skim --block 16
+    --sinks 16 --window 32 --retrieve 2 --skim-window 64 --skim-tail 24 --host-kv 4MiB)
+  serve mixed "${flags[@]}" --device-kv 4MiB --step-tokens 32 --draft none &&
+    alone=$(for ((index = 0; index < count; ++index)); do ask_mixed $index || exit; done) || return
+  (($(sort -u <<<"$alone" | wc -l) == count)) || fail "two modes gave the same bits" || return
+  tail -n 1 <<<"$alone" | grep -Eq '^(97,98,){12}99[ ,]' ||
+    fail "an answer broke its constraint: $alone" || return
+
+  serve mixed-busy "${flags[@]}" --device-kv 768KiB --step-tokens 128 --max-running 4 \
+    --draft suffix --draft-nodes 8 || return
+  [[ $(together "$count" ask_mixed) == "$alone" ]] ||
+    fail "answers change when the modes share a batch" || return
+  counts_more "$http_port" spec_decode_num_accepted_tokens_total 0 ||
+    fail "the mixed batch accepted no draft" || return
+  echo "The modes of attention and a constraint: the same bits in one batch"
+}
+
 stage_features() {
   local file status=0
   for file in "$here"/features/*; do
     check_feature "$file" || status=1
     stop_children
   done
+  check_mixed_batch || status=1
   return $status
 }
 
@@ -139,7 +170,7 @@ stage_hopper() {
 
 racecheck_tests='*.GatedMatchesFloat64/gpu_exact:*RowOps*/gpu_exact:*.EditsChange*/gpu_exact'
 racecheck_tests+=':*.AStepFetchesABlockOnce/gpu_exact:*.AcceptedNodes*/gpu_exact'
-racecheck_tests+=':*.TreesAndChains*/gpu_exact'
+racecheck_tests+=':*.TreesAndChains*/gpu_exact:*.TheVoteHolds*/gpu_exact'
 memcheck_tests="$racecheck_tests:*.MatchesFloat64/gpu_exact:*.FiltersAndDraws*/gpu_exact"
 memcheck_tests+=':*.MatchesTheDefinition/gpu_exact:*.ANormOfParts*/gpu_exact'
 memcheck_tests+=':*ExpertsTest.Products*/gpu_exact:*ExpertsTest.Routes*/gpu_exact'

@@ -14,7 +14,7 @@ The programs are unpacked under $TMPDIR, which must allow them to run.
   ops        Every op against float64
   models     Tiny models of every family against transformers
   matrix     Batches, step sizes, tiers and drafts change no bit
-  features   Served with retrieval, an index, experts and int8: accuracy, tiers and trees
+  features   Served with retrieval, an index, experts, int8, mixed modes and constraints
   hopper     Hopper's kernels are chosen, and served answers have the portable kernels' bits
   sanitizer  compute-sanitizer's memcheck and racecheck
   llama      Speeds of Llama 3.1 8B's shape through the server, with prompts of up to 120k tokens
@@ -26,6 +26,11 @@ The programs are unpacked under $TMPDIR, which must allow them to run.
   nccl       Collectives, aborts and deadlines
   ranks      Several ranks against one, as threads
   processes  Two ranks against one, as processes
+
+Two stages run only when they are named. Each times retrieval and skimming with that shape.
+
+  reading    Reads 120k tokens, and decodes after them
+  million    The same for a million tokens. It needs 76 GiB of host memory
 
 --acceptance runs two other stages, in at most an hour. They need 8 GPUs of 40 GB or more, and
 256 GiB of host memory.
@@ -94,7 +99,7 @@ judge() {
     124 | 137) verdict="OUT OF TIME; run it alone: run.sh $1" failed=1 ;;
     *) verdict="FAILED; see $log" failed=1 ;;
   esac
-  if [[ $1 =~ ^(timeline|kernels|pytorch|shared|long|failover)$ ]]; then
+  if [[ $1 =~ ^(timeline|kernels|pytorch|shared|million|long|failover)$ ]]; then
     cat "$log"
   elif (($2 != 0)); then
     tail -n 20 "$log"

@@ -1,16 +1,17 @@
 # shellcheck shell=bash disable=SC2154
 # run.sh's stages that time things, and the table of their figures.
 
-llama_flags=(--model "$here/llama" --random-weights --draft none --host-kv 0)
+llama_model=(--model "$here/llama" --random-weights --draft none)
+llama_flags=("${llama_model[@]}" --host-kv 0)
 if [[ -e $here/EMULATED ]]; then
   size_flags=(--miniature)
   llama_flags+=(--max-context 256 --step-tokens 64 --device-kv 8MiB)
   question=16 batch=2 batch_answer=4 large_batch=4 large_batch_answer=3
-  one_step=64 long_prompts=(100 200)
+  one_step=64 long_prompts=(100 200) million=600
 else
   size_flags=()
   question=128 batch=64 batch_answer=256 large_batch=256 large_batch_answer=128
-  one_step=4096 long_prompts=(32768 122880)
+  one_step=4096 long_prompts=(32768 122880) million=1000000
 fi
 
 stage_kernels() { program gpu_kernel_bench "${size_flags[@]}" --cases "$results/attention.txt"; }
@@ -54,6 +55,13 @@ time_short_loads() {
     keep_figure "$1" prompt 'first token' "1000 * $one_step / x"
 }
 
+# time_document COLUMN ROW TOKENS
+time_document() {
+  load 1 "$3" "$large_batch_answer" &&
+    keep_figure "$1" "reading-$2" 'first token' 'x / 1000' &&
+    keep_figure "$1" "decoding-$2" 'per output token' '1000 / x'
+}
+
 # time_long_prompts COLUMN
 time_long_prompts() {
   local index longest
@@ -63,9 +71,7 @@ time_long_prompts() {
       echo "DID NOT RUN: a prompt of ${long_prompts[index]} tokens, since this card holds $longest"
       continue
     fi
-    load 1 "${long_prompts[index]}" "$large_batch_answer" &&
-      keep_figure "$1" "reading-$index" 'first token' 'x / 1000' &&
-      keep_figure "$1" "decoding-$index" 'per output token' '1000 / x' || return
+    time_document "$1" $index "${long_prompts[index]}" || return
   done
 }
 
@@ -84,6 +90,46 @@ stage_variants() {
   { ((capability != 90)) || time_variant portable --cuda-kernels portable; } &&
     time_variant inexact --no-exact
 }
+
+# ---- Retrieval and skimming ----
+
+# time_modes NAME TOKENS FLAGS...: each mode has a new server, so that its pools start empty.
+time_modes() {
+  local mode miniature=()
+  if [[ -e $here/EMULATED ]]; then miniature=(--block 16 --window 32 --retrieve 2 --skim-window 64); fi
+  for mode in retrieval skim; do
+    serve "$1-$mode" "${@:3}" "${miniature[@]}" --attention $mode &&
+      time_document exact "$1-$mode" "$2" && check_no_fallback && stop_children || return
+  done
+}
+
+stage_reading() { time_modes long "${long_prompts[1]}" "${llama_flags[@]}"; }
+
+# What this process may still take, which in a container can be less than the host has.
+free_gib() {
+  { cat /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes 2>/dev/null || true; } |
+    awk '/^MemAvailable:/ { $1 = $2 * 1024 } $1 + 0 > 0 { print int($1 / 2^30) }' /proc/meminfo - |
+    sort -g | head -n 1
+}
+
+# A million tokens take 122 GiB in bf16, and 62 GiB in int8.
+stage_million() {
+  local free flags=(--max-context 1048576)
+  free=$(free_gib)
+  if [[ -e $here/EMULATED ]]; then
+    flags=(--max-context 1024 --step-tokens 64 --device-kv 128KiB --host-kv 1MiB --kv-dtype int8)
+  elif ((free >= 140)); then
+    flags+=(--host-kv 128GiB)
+  elif ((free >= 76)); then
+    echo "The KV is int8, since the host has only $free GiB free."
+    flags+=(--host-kv 66GiB --kv-dtype int8)
+  else
+    skip "it needs 76 GiB of host memory, and $free are free"
+  fi
+  time_modes million "$million" "${llama_model[@]}" "${flags[@]}"
+}
+
+# ---- Time by kernel ----
 
 # trace ROW TITLE STREAMS PROMPT_TOKENS ANSWER_TOKENS
 trace() {
@@ -134,6 +180,14 @@ reading-0|2||Reading ${long_prompts[0]} tokens, seconds
 decoding-0|1||Decoding after them, tokens/s
 reading-1|2|9.5 or less|Reading ${long_prompts[1]} tokens, seconds
 decoding-1|1||Decoding after them, tokens/s
+reading-long-retrieval|2|7 or less|Retrieval: reading ${long_prompts[1]}, seconds
+decoding-long-retrieval|1|150 or more|Decoding after them, tokens/s
+reading-long-skim|2|6 or less|Skimming ${long_prompts[1]}, seconds
+decoding-long-skim|1|150 or more|Decoding after them, tokens/s
+reading-million-retrieval|1|150 or less|Retrieval: reading $million, seconds
+decoding-million-retrieval|1|90 or more|Decoding after them, tokens/s
+reading-million-skim|1|55 or less|Skimming $million, seconds
+decoding-million-skim|1|90 or more|Decoding after them, tokens/s
 idle-one|1|under 2|GPU idle while decoding one stream, %
 idle-large|1|under 2|GPU idle while decoding $large_batch streams, %
 idle-prompt|1||GPU idle while reading, %

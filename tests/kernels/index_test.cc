@@ -23,17 +23,18 @@ TEST_P(IndexTest, MatchesTheDefinition) {
 
 // A block scores as its best key: the one with many good keys comes second for every head. All
 // other blocks are alike, so the lowest of them comes third.
-TEST_P(IndexTest, EachHeadFindsItsNeedleAmongManyKeys) {
+void ExpectEachHeadToFindItsNeedle(Bench& bench, DType type, std::mt19937& random, int between,
+                                   int rows) {
   const AttentionModel model = {.rule = IndexRule(16, 1, 4, 64), .group_heads = 1, .rotated = 0};
   const int key = model.IndexKey(0);
-  const auto hay = RandomTokens(random_, model, 16);
-  KvRig rig(bench(), type(), model, {.reads_blocks = true});
+  const auto hay = RandomTokens(random, model, 16);
+  KvRig rig(bench, type, model, {.max_context = 1 << 19, .reads_blocks = true});
   const int sequence = rig.Open();
   Token question = hay[0];
   std::vector<Token> good = hay;
   rig.Load(sequence, hay);
   for (const int slice : {0, 1}) {
-    rig.Repeat(sequence, 0, slice == 0 ? 4 : 300);
+    rig.Repeat(sequence, 0, slice == 0 ? 4 : between);
     std::vector<Token> page = hay;
     page[7 + slice][key + slice] = 1000;
     rig.Load(sequence, page);
@@ -42,15 +43,17 @@ TEST_P(IndexTest, EachHeadFindsItsNeedleAmongManyKeys) {
     for (Token& token : good) token[key + slice] = 1000;
   }
   rig.Load(sequence, good);
-  const std::vector<Blocks> wanted = {{0, 5, 307}, {0, 306, 307}};
-  for (const int rows : {1, 130}) {
-    for (const Attended& answer : rig.Feed(sequence, std::vector(rows, question))) {
-      ASSERT_EQ(answer.blocks, wanted);
-    }
+  const std::vector<Blocks> wanted = {{0, 5, between + 7}, {0, between + 6, between + 7}};
+  for (const Attended& answer : rig.Feed(sequence, std::vector(rows, question))) {
+    ASSERT_EQ(answer.blocks, wanted);
   }
 }
 
-// A GPU then has room for the scores of only a few rows at a time.
+TEST_P(IndexTest, EachHeadFindsItsNeedleAmongManyKeys) {
+  ExpectEachHeadToFindItsNeedle(bench(), type(), random_, 300, 130);
+  ExpectEachHeadToFindItsNeedle(bench(), type(), random_, 16'400, 1);
+}
+
 TEST_P(IndexTest, TheLimitOnTheContextChangesNoBit) {
   const AttentionModel model = {
       .rule = IndexRule(16, 1, 2, 64), .group_heads = 1, .layer_heads = {3}};

@@ -183,7 +183,8 @@ class Allocator {
         .blocks = Array<int32_t>(pairs * store.rule.retrieve, "the chosen blocks"),
         .max_heads = config_.max_heads,
         .max_blocks = std::max(1, store.rule.SealedBlocks(config_.max_context)),
-        .retrieve = store.rule.retrieve};
+        .retrieve = store.rule.retrieve,
+        .task_counts = Zeros<int32_t>(2, "the counts of scoring tasks")};
     const int64_t scores = SelectionScratch(store, retrieval.selection);
     NeedScratch(Room(pairs, scores) * scores);
     if (store.rule.indexed()) NeedScratch(config_.max_heads * scores);

@@ -11,20 +11,20 @@ struct Selection {
   int max_heads = 0;
   int max_blocks = 0;  // That a row can choose from.
   int retrieve = 0;
+  int32_t* task_counts = nullptr;  // Of the two scoring kernels. Zeros between waves.
 
-  // `retrieve` entries, of which the first Count are chosen blocks, ascending, and the rest -1.
+  // `retrieve` entries: the chosen blocks, ascending, and then -1.
   LONGLEAF_SHARED int32_t* List(int row, int head) const {
     return blocks + (int64_t{row} * max_heads + head) * retrieve;
   }
-  LONGLEAF_SHARED static int Count(const AttentionRule& rule, const Row& row) {
-    const int sealed = row.segment < 0 ? 0 : rule.SealedBlocks(row.position);
-    return sealed < rule.retrieve ? sealed : rule.retrieve;
-  }
 };
 
-// Floats of scratch for one row and KV head.
+cudaError_t SetUpSelection(Queue queue, int head_size);
+
+// Floats of scratch for one row and KV head at the longest context. Shorter ones take less.
 int64_t SelectionScratch(const Store& store, const Selection& selection);
 
+// Rows that do not retrieve get empty lists.
 cudaError_t SelectBlocks(Queue queue, const Store& store, const Selection& selection,
                          Scratch scratch, const Batch& batch, const Layer& layer);
 

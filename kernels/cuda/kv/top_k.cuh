@@ -6,9 +6,10 @@
 namespace longleaf::cuda_kv {
 
 // Radix selection, a byte at a time. Lives in shared memory; all kThreads threads call together.
-class TopK {
+template <int kThreadCount>
+class BasicTopK {
  public:
-  static constexpr int kThreads = 256;
+  static constexpr int kThreads = kThreadCount;
 
   // Calls `emit(order, index)` for the `k` indices below `count` with the highest uint32_t
   // `key(index)`; `order` ascends from 0 with the index. A tie goes to the lower index.
@@ -33,7 +34,7 @@ class TopK {
   }
 
  private:
-  static constexpr int kBins = kThreads;
+  static constexpr int kBins = 256;
 
   // The lowest key that is chosen, and how many equal to it are.
   struct Cut {
@@ -41,18 +42,8 @@ class TopK {
     int ties;
   };
 
-  template <class T>
-  __device__ __forceinline__ static T SumOverEarlierLanes(T value) {
-    T sum = value;
-    for (int step = 1; step < kLanes; step *= 2) {
-      const T earlier = __shfl_up_sync(kAllLanes, sum, step);
-      if (Lane() >= step) sum += earlier;
-    }
-    return sum - value;
-  }
-
   __device__ __forceinline__ uint64_t SumOverEarlierThreads(uint64_t value) {
-    uint64_t sum = SumOverEarlierLanes(value);
+    uint64_t sum = WarpScan(value) - value;
     if (Lane() == kLanes - 1) warp_sums_[Warp()] = sum + value;
     __syncthreads();
     for (int warp = 0; warp < Warp(); ++warp) sum += warp_sums_[warp];
@@ -63,7 +54,7 @@ class TopK {
   __device__ __forceinline__ Cut FindCut(int count, int k, Key key) {
     Cut cut = {0, k};
     for (int shift = 24; shift >= 0; shift -= 8) {
-      bins_[Thread()] = 0;
+      for (int bin = Thread(); bin < kBins; bin += kThreads) bins_[bin] = 0;
       __syncthreads();
       for (int index = Thread(); index < count; index += kThreads) {
         const uint32_t digits = (key(index) ^ cut.key) >> shift;
@@ -83,7 +74,7 @@ class TopK {
     const int top = kBins - 1 - Lane() * kShare;
     int own = 0;
     for (int i = 0; i < kShare; ++i) own += bins_[top - i];
-    int wanted = cut.ties - SumOverEarlierLanes(own);
+    int wanted = cut.ties - (WarpScan(own) - own);
     if (wanted <= 0 || wanted > own) return;
     int bin = top;
     while (wanted > bins_[bin]) wanted -= bins_[bin--];
@@ -94,5 +85,7 @@ class TopK {
   uint64_t warp_sums_[kThreads / kLanes];
   Cut cut_;
 };
+
+using TopK = BasicTopK<256>;
 
 }  // namespace longleaf::cuda_kv

@@ -196,6 +196,7 @@ struct SketchSmem {
   float2 ranges[SketchLayout{128}.channels()];
 };
 
+// select/sketch.cuh has the order of the codes.
 __device__ void Sketch(const Store& store, PageKeys keys, Bf16* summary) {
   const SketchLayout layout{store.head_size};
   float2* ranges = Smem<SketchSmem>().ranges;
@@ -209,16 +210,14 @@ __device__ void Sketch(const Store& store, PageKeys keys, Bf16* summary) {
     const float rest = Thread() == layout.step_index() ? step : 0;
     summary[Thread()] = __float2bfloat16(Thread() < layout.channels() ? ranges[Thread()].x : rest);
   }
-  auto* words = reinterpret_cast<uint32_t*>(summary + layout.header_numbers());
-  for (int word = Thread(); word < store.rule.block * layout.key_words(); word += kThreads) {
-    const StoredVector key = keys[word / layout.key_words()];
-    const int first = word % layout.key_words() * SketchLayout::kWordCodes;
-    uint32_t codes = 0;
-    for (int c = first; c < first + SketchLayout::kWordCodes; ++c) {
-      codes |= SketchLayout::Encode(key[layout.Channel(c)], ranges[c].x, step)
-               << SketchLayout::Shift(c);
-    }
-    words[word] = codes;
+  auto* codes = reinterpret_cast<uint8_t*>(summary + layout.header_numbers());
+  for (int byte = Thread(); byte < store.rule.block / 2 * layout.channels(); byte += kThreads) {
+    const int c = byte % layout.channels();
+    const auto code = [&](int half) {
+      const StoredVector key = keys[byte / layout.channels() * 2 + half];
+      return SketchLayout::Encode(key[layout.Channel(c)], ranges[c].x, step);
+    };
+    codes[byte] = static_cast<uint8_t>(code(0) | code(1) << 4);
   }
 }
 

@@ -114,14 +114,17 @@ void PinRegisters(Registers& /*r*/) {}
 template <bool kTransposed = false, class Sums>
 void Wgmma(Sums& sums, uint64_t a, uint64_t b, bool add = true) {
   constexpr int kN = 2 * sizeof(Sums) / sizeof(float);
-  emulator::StartWgmma({reinterpret_cast<float*>(&sums), kN, add, kTransposed, false, a, b, {}});
+  emulator::StartWgmma({&sums, kN, add, kTransposed, false, a, b, {}});
 }
 
 template <bool kTransposed = false, class Sums>
 void Wgmma(Sums& sums, const uint32_t (&a)[4], uint64_t b, bool add = true) {
   constexpr int kN = 2 * sizeof(Sums) / sizeof(float);
-  emulator::StartWgmma(
-      {reinterpret_cast<float*>(&sums), kN, add, kTransposed, true, 0, b, std::to_array(a)});
+  emulator::StartWgmma({&sums, kN, add, kTransposed, true, 0, b, std::to_array(a)});
+}
+
+inline void WgmmaInt8(int (&d)[64], const uint32_t (&a)[4], uint64_t b, bool add) {
+  emulator::StartWgmma({d, 128, add, false, true, 0, b, std::to_array(a), /*bytes=*/true});
 }
 
 }  // namespace longleaf

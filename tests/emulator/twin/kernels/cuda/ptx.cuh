@@ -32,6 +32,14 @@ inline void MmaBf16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t
   emulator::MultiplyFragments(c, a, b0, b1);
 }
 
+inline void MmaInt8(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  emulator::MultiplyByteFragments(c, a, b0, b1);
+}
+
+inline void MmaInt8(int (&c)[4], const uint32_t (&a)[2], uint32_t b) {
+  MmaInt8(c, {a[0], a[1], 0, 0}, b, 0);
+}
+
 template <int kCount>
   requires(kCount == 2 || kCount == 4)
 void LoadMatrices(uint32_t (&r)[kCount], const void* row) {
@@ -57,6 +65,8 @@ inline void CopyAsync16(void* shared, const void* global, bool valid = true) {
   emulator::StartCopy(shared, valid ? global : nullptr);
 }
 
+inline void CopyOnceAsync16(void* shared, const void* global) { CopyAsync16(shared, global); }
+
 inline void CommitCopies() { emulator::CommitCopyGroup(); }
 
 template <int kPending>
@@ -65,10 +75,6 @@ void WaitCopies() {
 }
 
 inline uint64_t CreateCachePolicy(bool /*evict_first*/) { return 0; }
-
-inline uint4 LoadOnce(const void* global, uint64_t /*policy*/) {
-  return *static_cast<const uint4*>(global);
-}
 
 inline void WaitForPriorKernel() { emulator::AwaitPriorGrid(); }
 inline void LaunchDependents() { emulator::SignalDependents(); }

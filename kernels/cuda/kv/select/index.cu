@@ -2,8 +2,8 @@
 // segment's probes in registers, and streams index keys past them through shared memory.
 #include <cmath>
 
-#include "kernels/cuda/kv/index.h"
 #include "kernels/cuda/kv/lanes.cuh"
+#include "kernels/cuda/kv/select/stages.h"
 
 namespace longleaf::cuda_kv {
 namespace {
@@ -15,6 +15,13 @@ constexpr int kStages = 3;
 constexpr int kMaxStacks = 4;  // Of 16 probes, in each warp.
 constexpr int kTaskProbes = kWarps * kMaxStacks * kMmaRows;
 constexpr int kLeastTaskKeys = 512;  // With fewer, filling the pipeline would take longest.
+
+// [row][KV head][block], for some of a step's rows.
+struct IndexScores {
+  float* data;
+  Range rows;
+  int max_blocks;
+};
 
 struct IndexParams {
   Store store;
@@ -214,12 +221,13 @@ cudaError_t LaunchIndex(Queue queue, const IndexParams& params) {
 
 }  // namespace
 
-cudaError_t ScoreByIndex(Queue queue, const Store& store, const Batch& batch, const Layer& layer,
-                         const IndexScores& scores) {
-  const IndexParams params = {store, batch, layer.heads, layer.summary, scores};
-  if (store.rule.index_size == 32) return LaunchIndex<32>(queue, params);
-  return store.rule.index_size == 64 ? LaunchIndex<64>(queue, params)
-                                     : LaunchIndex<128>(queue, params);
+cudaError_t ScoreIndexKeys(Queue queue, const SelectParams& params, int summary) {
+  const Store& store = params.store;
+  const IndexScores scores = {params.scores, params.wave.rows, params.spans * kSpanBlocks};
+  const IndexParams index = {store, params.batch, params.wave.heads.size(), summary, scores};
+  if (store.rule.index_size == 32) return LaunchIndex<32>(queue, index);
+  return store.rule.index_size == 64 ? LaunchIndex<64>(queue, index)
+                                     : LaunchIndex<128>(queue, index);
 }
 
 }  // namespace longleaf::cuda_kv
