@@ -42,16 +42,6 @@ __device__ __forceinline__ void GrowRegisters() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(kCount));
 }
 
-// Whole warps wait at barrier `id`, from 1 to 15, until `threads` have arrived.
-__device__ __forceinline__ void SyncNamedBarrier(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" : : "r"(id), "r"(threads) : "memory");
-}
-
-// Counts towards `threads`, but does not wait.
-__device__ __forceinline__ void ArriveAtNamedBarrier(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" : : "r"(id), "r"(threads) : "memory");
-}
-
 // All threads of the cluster meet. It publishes what FenceBarrierInit covers, but no other write.
 __device__ __forceinline__ void SyncCluster() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;"
@@ -191,16 +181,6 @@ __device__ __forceinline__ void TmaLoadMulticast(void* shared, const CUtensorMap
       :
       : "r"(SmemAddress(shared)), "l"(&map), "r"(x), "r"(y), "r"(SmemAddress(&barrier)),
         "h"(blocks), "l"(policy)
-      : "memory");
-}
-
-// Starts to copy plain bytes, with no map. Both addresses and the size are multiples of 16.
-__device__ __forceinline__ void BulkLoad(void* shared, const void* global, int bytes,
-                                         Mbarrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-      :
-      : "r"(SmemAddress(shared)), "l"(global), "r"(bytes), "r"(SmemAddress(&barrier))
       : "memory");
 }
 

@@ -1,4 +1,4 @@
-// Mbarriers, named barriers, the cluster's barrier, and what else makes Hopper's warps meet.
+// Mbarriers, the cluster's barrier, and what else makes Hopper's warps meet.
 #include "tests/emulator/barriers.h"
 
 #include <cstring>
@@ -64,20 +64,6 @@ void SetRegisters(int count) {
   int total = 0;
   for (const Warp* warp : RunningBlock().warps) total += warp->registers * kLanes;
   if (total > kRegisterFile) FailInKernel("setmaxnreg asks for more registers than there are");
-}
-
-void JoinNamedBarrier(int id, int threads, bool wait) {
-  auto& barriers = RunningBlock().named_barriers;
-  if (id < 1 || id >= std::ssize(barriers) || threads % kLanes != 0) {
-    FailInKernel("a named barrier takes a number from 1 to 15, and whole warps");
-  }
-  Converge();
-  if (++barriers[id] == threads) {
-    barriers[id] = 0;
-    running_cluster->Wake(&barriers[id]);
-  } else if (wait) {
-    running_cluster->WaitOn(&barriers[id]);
-  }
 }
 
 void JoinCluster() {

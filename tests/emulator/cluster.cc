@@ -225,7 +225,6 @@ std::string Describe(const Cluster& cluster, const Waiter& waiter) {
                           Format(waiter.warp->threads[std::countr_zero(waiter.lanes)].index);
   if (waiter.object == &cluster.arrivals) return who + " waits for the cluster";
   const size_t offset = Address(waiter.object) - Address(block.smem);
-  if (offset >= block.smem_bytes) return who + " waits at a named barrier";
   return who + " waits at the mbarrier at byte " + std::to_string(offset) + ", " +
          DescribeMbarrier(waiter.object);
 }
@@ -266,7 +265,6 @@ void Cluster::Reset(unsigned index) {
   for (Block& block : blocks) {
     block.index = Unflatten(index * kernel.shape.cluster + block.rank, kernel.shape.grid);
     block.living = ThreadCount(kernel.shape.block);
-    block.named_barriers = {};
     block.signalled = false;
     living += block.living;
     for (int first = 0; first < block.living; first += kLanes) {

@@ -83,7 +83,7 @@ struct Warp {
   Thread threads[kLanes];
 };
 
-// Counts the arrivals at a named barrier, or at the cluster's.
+// Counts the arrivals at the cluster's barrier.
 using Arrivals = int;
 
 struct Block {
@@ -93,7 +93,6 @@ struct Block {
   int living;
   Votes arriving;
   Votes released;
-  std::array<Arrivals, 16> named_barriers;
   bool signalled;  // Whether it has let dependent kernels start.
   char* smem;
   size_t smem_bytes;

@@ -11,7 +11,6 @@ namespace longleaf::emulator {
 
 bool ElectLane();
 void SetRegisters(int count);
-void JoinNamedBarrier(int id, int threads, bool wait);
 void JoinCluster();
 
 // In place of a block's rank in its cluster, or of a mask of them.
@@ -25,7 +24,6 @@ void AwaitMbarrier(uint64_t* barrier, unsigned parity);
 // store reads shared memory at its wait.
 void StartBoxLoad(void* shared, const CUtensorMap& map, std::initializer_list<int> corner,
                   uint64_t* barrier, int blocks);
-void StartBulkLoad(void* shared, const void* global, int bytes, uint64_t* barrier);
 void StartBoxStore(const void* shared, const CUtensorMap& map, std::initializer_list<int> corner);
 void CommitStoreGroup();
 void FinishStoreGroups(int keep);

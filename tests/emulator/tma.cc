@@ -159,18 +159,6 @@ void StartBoxLoad(void* shared, const CUtensorMap& map, std::initializer_list<in
   }
 }
 
-void StartBulkLoad(void* shared, const void* global, int bytes, uint64_t* barrier) {
-  if (bytes <= 0 || (Address(global) | bytes) % kChunk != 0) {
-    FailInKernel("a bulk copy's address or size is not a multiple of 16 bytes");
-  }
-  CheckShared(shared, bytes, kChunk);
-  CheckMbarrier(barrier);
-  const TensorMap line = {.data = static_cast<char*>(const_cast<void*>(global)),
-                          .sizes = {bytes, 1, 1},
-                          .box = {bytes, 1, 1}};
-  StartLoad({line, {}, static_cast<char*>(shared), barrier});
-}
-
 void StartBoxStore(const void* shared, const CUtensorMap& map, std::initializer_list<int> corner) {
   if (std::min(corner) < 0) FailInKernel("a stored box starts before its tensor");
   running_thread->stores.Add(MakeCopy(shared, map, corner));

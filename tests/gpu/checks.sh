@@ -94,7 +94,7 @@ ask_mixed() {
 # The modes of attention and a constraint keep their bits in one batch, with drafts and tiers.
 check_mixed_batch() {
   local index alone count=${#mixed_requests[@]}
-  local flags=(--model "$here/checkpoints/llama" --attention-modes retrieval,skim --block 16
+  local flags=(--model "$here/checkpoints/llama" --attention-modes 'retrieval,skim' --block 16
     --sinks 16 --window 32 --retrieve 2 --skim-window 64 --skim-tail 24 --host-kv 4MiB)
   serve mixed "${flags[@]}" --device-kv 4MiB --step-tokens 32 --draft none &&
     alone=$(for ((index = 0; index < count; ++index)); do ask_mixed $index || exit; done) || return

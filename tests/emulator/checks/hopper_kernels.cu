@@ -156,29 +156,15 @@ __global__ void BoxKernel(const __grid_constant__ CUtensorMap map, int x, int y,
   WaitTmaStores<0>();
 }
 
-__global__ void HandOverKernel(const int* in, int* out, bool use_named_barrier) {
-  auto& smem = Smem<Staging>();
-  if (threadIdx.x >= 2 * kLanes) return;
-  if (threadIdx.x >= kLanes) {
-    if (use_named_barrier) SyncNamedBarrier(3, 2 * kLanes);
-    out[LaneId()] = smem.words[LaneId()];
-    return;
-  }
-  if (ElectOne()) {
-    BulkLoad(smem.words, in, 4 * kLanes, ExpectBytes(4 * kLanes).full);
-    WaitBarrier(smem.full, 0);
-  }
-  if (use_named_barrier) ArriveAtNamedBarrier(3, 2 * kLanes);
-}
-
 // A block has one thread, and four words.
-__global__ void LinkKernel(Link link) {
+__global__ void LinkKernel(Link link, const __grid_constant__ CUtensorMap map) {
   const int* in = link.in + 4 * blockIdx.x;
-  Staging& smem = ExpectBytes(link.read == Link::kBulkCopy ? 16 : 0);
+  Staging& smem = ExpectBytes(link.read == Link::kTma ? 16 : 0);
   const auto start_reading = [&] {
     if (link.read == Link::kPlain) std::copy_n(in, 4, smem.words);
     if (link.read == Link::kCopyAsync) CopyAsync16(smem.words, in);
-    if (link.read == Link::kBulkCopy) BulkLoad(smem.words, in, 16, smem.full);
+    if (link.read == Link::kTma)
+      TmaLoad(smem.words, map, 0, static_cast<int>(blockIdx.x), smem.full, 0);
     CommitCopies();
   };
   const auto write = [&] {
@@ -219,12 +205,10 @@ cudaError_t LoadAndStoreBox(const CUtensorMap& map, int x, int y, int words, int
   return Launch(BoxKernel, {1, 1, sizeof(Staging)}, map, x, y, words, out);
 }
 
-cudaError_t HandOver(const int* in, int* out, bool use_named_barrier) {
-  return Launch(HandOverKernel, {1, 3 * kLanes, sizeof(Staging)}, in, out, use_named_barrier);
-}
-
 cudaError_t QueueLink(const Link& link, cudaStream_t stream) {
-  return Launch(LinkKernel, {Link::kBlocks, 1, sizeof(Staging), stream, link.dependent}, link);
+  const CUtensorMap map =
+      *EncodeTensorMap(link.in, CU_TENSOR_MAP_DATA_TYPE_INT32, {{4, 4}, {Link::kBlocks, 1, 16}}, 0);
+  return Launch(LinkKernel, {Link::kBlocks, 1, sizeof(Staging), stream, link.dependent}, link, map);
 }
 
 }  // namespace longleaf::emulator

@@ -47,14 +47,11 @@ cudaError_t MultiplyByMma(const Matmul& matmul);
 // Loads the box at (x, y), of `words` words, to `out`. Then adds 100 to each, and stores the box.
 cudaError_t LoadAndStoreBox(const CUtensorMap& map, int x, int y, int words, int* out);
 
-// One warp hands 32 words to another through shared memory, after a bulk copy.
-cudaError_t HandOver(const int* in, int* out, bool use_named_barrier);
-
 // A kernel of a chain: out[i] = in[i] + 1, for kWords words.
 struct Link {
   static constexpr int kBlocks = 4;
   static constexpr int kWords = 4 * kBlocks;
-  enum Read { kPlain, kCopyAsync, kBulkCopy };
+  enum Read { kPlain, kCopyAsync, kTma };
 
   const int* in;
   int* out;

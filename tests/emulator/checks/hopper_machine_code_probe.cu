@@ -51,13 +51,10 @@ __device__ __forceinline__ void CopyWithCute(const Arguments& p, Shared& smem) {
   cute::SM90_TMA_LOAD_2D::copy(&p.map, &smem.barrier, kFirst, smem.tile, p.x, p.y);
   cute::SM90_TMA_LOAD_3D::copy(&p.map, &smem.barrier, kNormal, smem.tile, p.x, p.y, p.z);
   cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&p.map, &smem.barrier, 3, kFirst, smem.tile, p.x, p.y);
-  cute::SM90_BULK_COPY_G2S::copy(p.out, &smem.barrier, smem.tile, p.z);
   *p.out = ClusterTransactionBarrier::try_wait(&smem.barrier, p.x);
   const uint32_t* r = p.registers;
   cute::SM90_U32x4_STSM_N::copy(r[0], r[1], r[2], r[3], smem.tile[0]);
   cute::tma_store_fence();
-  cutlass::arch::NamedBarrier::sync(p.y, cutlass::arch::ReservedNamedBarriers{1});
-  cutlass::arch::NamedBarrier::arrive(p.y, cutlass::arch::ReservedNamedBarriers{2});
   cute::SM90_TMA_STORE_2D::copy(&p.map, smem.tile, p.x, p.y);
   cute::tma_store_arrive();
   cute::tma_store_wait<1>();
@@ -75,12 +72,9 @@ __device__ __forceinline__ void CopyWithOurs(const Arguments& p, Shared& smem) {
   TmaLoad(smem.tile, p.map, p.x, p.y, smem.barrier, TmaCacheHint(true));
   TmaLoad(smem.tile, p.map, p.x, p.y, p.z, smem.barrier, TmaCacheHint(false));
   TmaLoadMulticast(smem.tile, p.map, p.x, p.y, smem.barrier, 3, TmaCacheHint(true));
-  BulkLoad(smem.tile, p.out, p.z, smem.barrier);
   *p.out = TryWaitBarrier(smem.barrier, p.x);
   StoreMatrices(smem.tile, p.registers);
   FenceProxyAsync();
-  SyncNamedBarrier(1, p.y);
-  ArriveAtNamedBarrier(2, p.y);
   TmaStore(p.map, p.x, p.y, smem.tile);
   CommitTmaStores();
   WaitTmaStores<1>();

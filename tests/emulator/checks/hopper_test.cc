@@ -105,18 +105,6 @@ TEST(EmulatedHopper, MapsKeepToTheDriversLimits) {
               testing::HasSubstr("(size 300, box 256, stride 264)"));
 }
 
-TEST(EmulatedHopper, NamedBarriersOrderWarps) {
-  const DeviceArray in(std::vector<int>(32, 7));
-  for (const int seed : kSeeds) {
-    const ScopedSettings settings({.seed = seed});
-    for (const bool use_named_barrier : {true, false}) {
-      const DeviceArray<int> out(32);
-      EXPECT_CUDA(HandOver(in.data(), out.data(), use_named_barrier));
-      EXPECT_THAT(out.Read(), Each(use_named_barrier ? 7 : -1)) << seed;
-    }
-  }
-}
-
 // Four arrays of zeros, for kernels that run one by one or in a graph.
 class DependentLaunch : public testing::TestWithParam<std::tuple<int, bool>> {
  protected:
@@ -147,7 +135,7 @@ class DependentLaunch : public testing::TestWithParam<std::tuple<int, bool>> {
 };
 
 TEST_P(DependentLaunch, AReadBeforeTheWaitIsStale) {
-  for (const Link::Read read : {Link::kPlain, Link::kCopyAsync, Link::kBulkCopy}) {
+  for (const Link::Read read : {Link::kPlain, Link::kCopyAsync, Link::kTma}) {
     const Link first = {Array(0), Array(1)};
     Link second = {Array(1), Array(2), read};
     EXPECT_TRUE(Gives({0, 1, 2, 0}, {first, second})) << read;

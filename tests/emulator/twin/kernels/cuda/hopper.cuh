@@ -25,14 +25,6 @@ void GrowRegisters() {
   emulator::SetRegisters(kCount);
 }
 
-inline void SyncNamedBarrier(int id, int threads) {
-  emulator::JoinNamedBarrier(id, threads, /*wait=*/true);
-}
-
-inline void ArriveAtNamedBarrier(int id, int threads) {
-  emulator::JoinNamedBarrier(id, threads, /*wait=*/false);
-}
-
 inline void SyncCluster() { emulator::JoinCluster(); }
 
 using Mbarrier = uint64_t;
@@ -83,10 +75,6 @@ inline void TmaLoad(void* shared, const CUtensorMap& map, int x, int y, int z, M
 inline void TmaLoadMulticast(void* shared, const CUtensorMap& map, int x, int y, Mbarrier& barrier,
                              uint16_t blocks, uint64_t /*policy*/) {
   emulator::StartBoxLoad(shared, map, {x, y}, &barrier, blocks);
-}
-
-inline void BulkLoad(void* shared, const void* global, int bytes, Mbarrier& barrier) {
-  emulator::StartBulkLoad(shared, global, bytes, &barrier);
 }
 
 inline void TmaStore(const CUtensorMap& map, int x, int y, const void* shared) {
