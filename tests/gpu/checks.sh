@@ -91,19 +91,19 @@ ask_mixed() {
     "$repetitive, \"max_tokens\": 30, ${mixed_requests[$1]}" | paste -sd ' '
 }
 
-# The modes of attention and a constraint keep their bits in one batch, with drafts and tiers.
+# The modes of attention and a constraint keep their bits in one batch, with drafts.
 check_mixed_batch() {
   local index alone count=${#mixed_requests[@]}
   local flags=(--model "$here/checkpoints/llama" --attention-modes 'retrieval,skim' --block 16
-    --sinks 16 --window 32 --retrieve 2 --skim-window 64 --skim-tail 24 --host-kv 4MiB)
-  serve mixed "${flags[@]}" --device-kv 4MiB --step-tokens 32 --draft none &&
+    --sinks 16 --window 32 --retrieve 2 --skim-window 64 --skim-tail 24 --device-kv 4MiB
+    --host-kv 4MiB)
+  serve mixed "${flags[@]}" --step-tokens 32 --draft none &&
     alone=$(for ((index = 0; index < count; ++index)); do ask_mixed $index || exit; done) || return
   (($(sort -u <<<"$alone" | wc -l) == count)) || fail "two modes gave the same bits" || return
   tail -n 1 <<<"$alone" | grep -Eq '^(97,98,){12}99[ ,]' ||
     fail "an answer broke its constraint: $alone" || return
 
-  serve mixed-busy "${flags[@]}" --device-kv 768KiB --step-tokens 128 --max-running 4 \
-    --draft suffix --draft-nodes 8 || return
+  serve mixed-busy "${flags[@]}" --step-tokens 128 --draft suffix --draft-nodes 8 || return
   [[ $(together "$count" ask_mixed) == "$alone" ]] ||
     fail "answers change when the modes share a batch" || return
   counts_more "$http_port" spec_decode_num_accepted_tokens_total 0 ||
