@@ -7,9 +7,8 @@
 
 #include "coordinator/call.h"
 #include "coordinator/constraint.h"
-#include "coordinator/text/optional_json.h"
 #include "coordinator/text/scanning.h"
-#include "coordinator/text/schema_view.h"
+#include "coordinator/tool_arguments.h"
 
 namespace longleaf {
 namespace {
@@ -52,77 +51,7 @@ Json AnyTextWithout(const std::vector<std::string>& texts) {
   return {{"type", "any_text"}, {"excludes", texts}};
 }
 
-// ---- Arguments ----
-
-// xgrammar's grammar for MiniMax's elements cannot restrict a string, or take a key or a type that
-// the schema leaves open. So an open value becomes a string, and an object has only its named keys.
-// The schema is as SchemaFormat rewrote it.
-absl::Status NarrowForElements(Json& schema, bool strict) {
-  if (!schema.is_object() || schema.empty()) schema = {{"type", "string"}};
-  for (const char* keyword : {"pattern", "format", "minLength", "maxLength", "minProperties"}) {
-    if (schema.erase(keyword) > 0 && strict) {
-      return InvalidArgument("\"", keyword, "\" cannot be enforced in this model's form of calls");
-    }
-  }
-  schema.erase("propertyNames");
-  if (schema.contains("additionalProperties")) schema["additionalProperties"] = false;
-  if (schema.contains("items") && schema["items"] != false) {
-    RETURN_IF_ERROR(NarrowForElements(schema["items"], strict));
-  }
-  for (const char* keyword : {"properties", "$defs", "prefixItems", "anyOf"}) {
-    if (!schema.contains(keyword)) continue;
-    for (Json& part : schema[keyword]) RETURN_IF_ERROR(NarrowForElements(part, strict));
-  }
-  return absl::OkStatus();
-}
-
-// xgrammar would let a Qwen parameter that has a length run on over "</parameter>", and so skip the
-// parameters after it. This gives it a pattern that cannot.
-void KeepEndTagOut(Json& parameter, const Json& root) {
-  if (parameter.contains("anyOf")) {
-    for (Json& branch : parameter["anyOf"]) KeepEndTagOut(branch, root);
-    return;
-  }
-  const SchemaView view(root, {&parameter});
-  const auto least = view.Find("minLength");
-  const auto most = view.Find("maxLength");
-  if (!view.AllowsOnly("string") || least.size() + most.size() == 0) {
-    return;
-  }
-  // To be counted exactly, each repeat must be one valid character.
-  const std::string repeated = most.empty() ? "([^<]|<+([^</]|/[^<p]|/p[^<a]|/pa[^<r]))"
-                                            : "[\\t\\n\\r -;=-\uD7FF\uE000-\U0010FFFF]";
-  parameter = {{"type", "string"},
-               {"pattern", Cat(repeated, "{", least.empty() ? "0" : least.front()->dump(), ",",
-                               most.empty() ? "" : most.front()->dump(), "}")}};
-}
-
-absl::StatusOr<Json> ParametersFormat(const Tool& tool) {
-  Json schema = tool.parameters.is_null() ? Json{{"properties", Json::object()}} : tool.parameters;
-  if (schema.is_object() && !schema.contains("$ref")) schema.emplace("type", "object");
-  if (!schema.contains("$ref") && Member(schema, "type") != "object") {
-    return InvalidArgument("they must describe an object");
-  }
-  return SchemaFormat(schema, tool.strict ? Unenforced::kRefuse : Unenforced::kDrop);
-}
-
-// A tool that is not strict is held to as much of its schema as can be enforced.
-absl::StatusOr<Json> Arguments(const Tool& tool, ArgumentSyntax syntax) {
-  absl::StatusOr<Json> given = ParametersFormat(tool);
-  if (!given.ok() && !tool.strict) given = SchemaFormat({{"type", "object"}}, Unenforced::kDrop);
-  ASSIGN_OR_RETURN(Json format, std::move(given));
-  if (syntax == ArgumentSyntax::kJson) return format;
-  // With more, the parser could not tell a string's own space from the space around it.
-  format["max_whitespace_cnt"] = 1;
-  format["style"] = syntax == ArgumentSyntax::kQwenXml ? "qwen_xml" : "minimax_m3_xml";
-  Json& schema = format["json_schema"];
-  if (syntax == ArgumentSyntax::kMiniMaxXml) {
-    RETURN_IF_ERROR(NarrowForElements(schema, tool.strict));
-  } else if (schema.contains("properties")) {
-    for (Json& parameter : schema["properties"]) KeepEndTagOut(parameter, schema);
-  }
-  return format;
-}
+// ---- The reply ----
 
 bool CanSpell(const ToolFormat& format, std::string_view name) {
   if (name.empty() || name.size() > kMaxCallNameBytes) return false;
@@ -134,21 +63,20 @@ bool CanSpell(const ToolFormat& format, std::string_view name) {
          !holds(format.id_open);
 }
 
-// ---- The reply ----
-
-absl::StatusOr<Json> OneCall(const ToolFormat& format, const std::vector<Tool>& tools) {
+absl::StatusOr<Json> OneCall(const ToolFormat& format, std::vector<Tool>& tools) {
   Json id;
   if (!format.id_open.empty()) {
     id = Optional(Sequence(Text(format.id_open), Regex(Cat("[a-zA-Z0-9]{", kShortIdSize, "}"))));
   }
   Json::array_t choices;
   std::set<std::string_view> names;
-  for (const Tool& tool : tools) {
+  LooseAllowance allowance;
+  for (Tool& tool : tools) {
     if (!names.insert(tool.name).second) continue;  // The parser goes by the first, too.
     if (!CanSpell(format, tool.name)) {
       return InvalidField(kToolsField, "a tool has a name that this model's calls cannot hold");
     }
-    absl::StatusOr<Json> arguments = Arguments(tool, format.arguments);
+    absl::StatusOr<Json> arguments = ArgumentsFormat(tool, format.arguments, allowance);
     if (!arguments.ok()) {
       const std::string whose = Cat("the parameters of \"", tool.name, "\"");
       return WithField(Annotate(arguments.status(), whose), kToolsField);
@@ -173,20 +101,40 @@ Json Calls(const ToolFormat& format, Json call, bool several) {
 
 // Text in which the parser finds no marker.
 Json FreeText(const ReplyFormat& format) {
-  std::vector<std::string> markers = format.BareOpenings();
-  markers.emplace_back(format.calls->marker);
+  std::vector<std::string> markers = {std::string(format.calls->marker)};
   if (format.reasoning == Reasoning::kMayOpen) markers.emplace_back(format.tags.open);
-  return AnyTextWithout(markers);
+  if (!format.calls->marker_is_optional) return AnyTextWithout(markers);
+
+  // A reply that starts as a call does must be one, however the model would have gone on.
+  const char* start =
+      format.calls->open.empty() ? R"([^\t\n\r {])" : R"([^\t\n\r \[]|\[[\t\n\r ]*[^\t\n\r {\[])";
+  for (std::string& marker : markers) marker.erase(0, 1);  // `start` may have taken that byte.
+  for (std::string& opening : format.BareOpenings()) markers.push_back(std::move(opening));
+  return Sequence(Regex(R"([\t\n\r ]*)"),
+                  Optional(Sequence(Regex(start), AnyTextWithout(markers))));
 }
 
-Json FreeReasoning(const ReplyFormat& format) {
+// Whether an answer that fits might start with a tag of the reasoning.
+bool MayLookLikeReasoning(const Json& answer, const ReasoningTags& tags) {
+  if (answer.is_null()) return false;
+  const char mark = tags.open.front();
+  if (answer["type"] == "regex") return MayHave(answer["pattern"].get<std::string>(), mark);
+  if (answer["type"] != "or") return answer["type"] == "grammar";
+  return std::ranges::any_of(answer["elements"], [&](const Json& choice) {
+    const std::string value = choice.value("value", "");
+    return value.starts_with(tags.open) || value.starts_with(tags.close);
+  });
+}
+
+Json FreeReasoning(const ReplyFormat& format, bool optional) {
   if (format.reasoning == Reasoning::kNone) return nullptr;
   const ReasoningTags& tags = format.tags;
   const Json text = AnyTextWithout({std::string(tags.close)});
   const Json end = Sequence(Text(tags.close), Regex(Cat("\\n{0,", kMaxBreaksAfterReasoning, "}")));
   if (format.reasoning == Reasoning::kOpen) return Sequence(text, end);
   const Json opened = Sequence(Text(tags.open), text);
-  return Optional(Sequence(tags.closes_alone ? Optional(opened) : opened, end));
+  const Json whole = Sequence(tags.closes_alone ? Optional(opened) : opened, end);
+  return optional ? Optional(whole) : whole;
 }
 
 }  // namespace
@@ -195,17 +143,27 @@ absl::StatusOr<std::string> ReplyGrammar(const v1::GenerateRequest& request, Rep
   const v1::Chat& chat = request.chat();
   const bool named = !chat.required_tool().empty();
   const bool required = named || chat.tool_choice() == v1::TOOL_CHOICE_REQUIRED;
-  if (required && format.calls == nullptr) {
-    return InvalidField("chat.tool_choice",
-                        "a call cannot be required, since this model's form of calls is not known; "
+  const bool strict = std::ranges::any_of(format.tools, &Tool::strict);
+  const bool holds_calls =
+      required || strict || (request.has_constraint() && !format.tools.empty());
+  if (holds_calls && format.calls == nullptr) {
+    const char* asked = required ? "a call cannot be required"
+                        : strict ? "a tool cannot be strict"
+                                 : "tools cannot be offered with a constraint";
+    return InvalidField(required ? "chat.tool_choice" : kToolsField, asked,
+                        ", since this model's form of calls is not known; "
                         "start the server with --tool-format");
   }
   Json answer;
   if (request.has_constraint()) {
     ASSIGN_OR_RETURN(answer, ConstraintFormat(request.constraint()));
   }
-  const bool strict = format.calls != nullptr && std::ranges::any_of(format.tools, &Tool::strict);
-  if (!required && !strict && answer.is_null()) return "";
+  if (!holds_calls && answer.is_null()) return "";
+
+  // The grammar and the parser must agree on where such an answer starts.
+  const bool ambiguous = !required && format.reasoning == Reasoning::kMayOpen &&
+                         MayLookLikeReasoning(answer, format.tags);
+  if (ambiguous && chat.reasoning_effort() == "none") format.reasoning = Reasoning::kNone;
 
   format.held = required || !answer.is_null() ? Held::kAll : Held::kCalls;
   if (named) {
@@ -223,7 +181,7 @@ absl::StatusOr<std::string> ReplyGrammar(const v1::GenerateRequest& request, Rep
     }
   }
   absl::StatusOr<std::string> tag =
-      StructuralTag(Sequence(FreeReasoning(format), std::move(answer)));
+      StructuralTag(Sequence(FreeReasoning(format, !ambiguous), std::move(answer)));
   if (tag.ok()) return tag;
   return WithField(tag.status(), format.calls != nullptr ? kToolsField : "constraint");
 }

@@ -170,9 +170,19 @@ std::string XmlArguments::ReadScalar(std::string_view text, const SchemaView& sc
 }
 
 // Qwen puts a line break on each side of a value. Around a restricted string, the grammar takes any
-// one space or none, so a string that would be too short without it keeps it.
+// one space or none, so a string that would be too short without it keeps it. A pattern
+// is held between line breaks of its own.
 std::string_view XmlArguments::Unpad(std::string_view text, const SchemaView& schema) const {
   if (nested_) return text;
+  const size_t first = text.find('\n');
+  const size_t last = text.rfind('\n');
+  if (held_ && !schema.Find("pattern").empty() && first < last &&
+      Trim(text.substr(0, first)).empty() && Trim(text.substr(last)).empty()) {
+    text = text.substr(first, last - first);
+    while (text.starts_with('\n')) text.remove_prefix(1);
+    while (text.ends_with('\n')) text.remove_suffix(1);
+    return text;
+  }
   const bool loose = held_ && RestrictsStrings(schema);
   double spare = std::ranges::count_if(text, [](char byte) { return (byte & 0xC0) != 0x80; });
   const double characters = spare;

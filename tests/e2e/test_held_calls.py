@@ -123,6 +123,90 @@ def test_a_string_with_a_length_does_not_swallow_the_next_parameter(launch, fold
     assert {(len(choice.tool_calls), choice.text) for choice in choices} == {(1, "")}
 
 
+def object_of(properties, **more):
+    return {"type": "object", "properties": properties, "required": list(properties), **more}
+
+
+def test_qwen_parameters_that_could_be_misread_fit_their_schema(launch, folder):
+    server = launch.serve(folder, chat_template=template_file("qwen3-coder"))
+    digits = {"type": "string", "pattern": "^[0-9e]{1,5}$"}
+    properties = {
+        "line": {"type": "string", "pattern": "^.{2,14}$"},
+        "spaces": {"type": "string", "pattern": "^[ a]{3}$"},
+        "short": {"$ref": "#/$defs/short"},
+        "decimal": {"anyOf": [{"type": "number"}, digits]},
+        "any": {},
+        "last": {"type": "boolean"},
+    }
+    short = {"anyOf": [{"type": "string", "maxLength": 14}, {"type": "null"}]}
+    definitions = {"all": object_of(properties, additionalProperties=True), "short": short}
+    email = object_of({"to": {"type": "string", "format": "email"}})
+    schemas = {"f": {"$ref": "#/$defs/all", "$defs": definitions}, "g": email}
+    for name in schemas:
+        choices = ask(server, schemas, 0, strict=True, fields={"n": 16}, required_tool=name)
+        assert len(choices) >= 8
+        assert {(len(choice.tool_calls), choice.text) for choice in choices} == {(1, "")}
+
+
+STRING = {"type": "string"}
+UNREADABLE = {
+    "qwen3-coder": [("pattern", {"type": "string", "pattern": "^<.*>$"})],
+    "minimax-m3": [
+        ("additionalProperties", {"type": "object", "additionalProperties": STRING}),
+        ("format", {"type": "string", "format": "date"}),
+        ("anyOf", {"anyOf": [object_of({"a": STRING}), object_of({"a": {"type": "integer"}})]}),
+    ],
+}
+
+
+@pytest.mark.parametrize("template", UNREADABLE)
+def test_what_xml_cannot_hold_is_refused_only_if_strict(launch, folder, template):
+    server = launch.serve(folder, chat_template=template_file(template))
+    for keyword, parameter in [
+        ("anyOf", {"type": ["string", "integer"], "minimum": 3}),
+        ("anyOf", {"type": ["string", "array"], "items": STRING}),
+        ("enum", {"enum": ["</parameter>]<]minimax[>["]}),
+        *UNREADABLE[template],
+    ]:
+        schemas, one_token = {"f": object_of({"a": parameter})}, {"max_tokens": 1}
+        ask(server, schemas, 0, fields=one_token, required_tool="f")
+        with pytest.raises(grpc.RpcError, match=f"{keyword}.*cannot be|cannot be.*{keyword}"):
+            ask(server, schemas, 0, strict=True, fields=one_token, required_tool="f")
+
+
+def test_a_worker_takes_any_tool_that_is_not_strict(server):
+    properties = {
+        "empty": {"type": "number", "minimum": 2, "maximum": 1},
+        "none": {"type": "integer", "minimum": 1, "maximum": 2, "multipleOf": 5},
+        "itself": {"$ref": "#/properties/itself"},
+        "long": {"type": "string", "minLength": 10**6, "maxLength": 10**7},
+        "slow": {"type": "string", "pattern": "^((.{1,60}a){1,60}b){1,60}$"},
+    }
+    schemas = {"f": object_of(properties), "g": object_of({"a>b": STRING})}
+    schemas["h"] = object_of({"a": {"type": "string", "pattern": r"\S" * 700}})  # Large, rewritten.
+    ask(server, schemas, 0, fields={"max_tokens": 1}, tool_choice="TOOL_CHOICE_REQUIRED")
+
+
+@pytest.mark.parametrize(("template", "start"), [("llama3.1", "{"), ("granite", "[{")])
+def test_a_reply_that_starts_like_a_call_is_one(launch, folder, template, start):
+    server = launch.serve(folder, chat_template=template_file(template))
+    fields = {"n": 32, "logit_bias": BIAS | dict.fromkeys(b"[{ ", 26), "max_tokens": 100}
+    tools = [json.dumps(function("f", None, strict=True))]
+    chat = {"messages": ASK, "tools_json": tools}
+    choices = server.generate(chat=chat, seed=0, temperature=4, **fields).choices
+    assert any(choice.tool_calls for choice in choices)
+    assert not any(choice.text.replace(" ", "").startswith(start) for choice in choices)
+
+
+def test_reasoning_is_not_taken_for_the_answer_to_a_loose_regex(launch, folder):
+    server = launch.serve(folder, chat_template=template_file("qwen3"))
+    fields = {"constraint": {"regex": "[!-~]{1,20}"}, **SAMPLING, "n": 64, "max_tokens": 200}
+    choices = server.generate(chat={"messages": ASK}, seed=0, **fields).choices
+    texts = [choice.text for choice in choices if choice.finish_reason == STOP]
+    assert len(texts) >= 32
+    assert all(1 <= len(text) <= 20 for text in texts)
+
+
 def test_a_cut_call_says_length(server):
     chat = {"messages": ASK, "tools_json": [json.dumps(function("f", ANSWER))]}
     (choice,) = server.generate(chat=chat | {"required_tool": "f"}, max_tokens=5).choices
@@ -168,6 +252,11 @@ def test_an_unknown_form_of_calls_is_warned_of_and_can_be_named(launch, folder):
     assert "its form of calls is not known" in unknown.log
     with pytest.raises(grpc.RpcError, match="--tool-format"):
         unknown.generate(chat=chat)
+    offered = {"messages": ASK, "tools_json": chat["tools_json"]}
+    with pytest.raises(grpc.RpcError, match="with a constraint"):
+        unknown.generate(chat=offered, constraint={"regex": "a"})
+    with pytest.raises(grpc.RpcError, match="cannot be strict"):
+        ask(unknown, {"f": ANSWER}, 0, strict=True)
     named = launch.serve(folder, chat_template=template, tool_format="hermes")
     assert "form of calls" not in named.log
     (call,) = named.generate(chat=chat, **SAMPLING, seed=1).choices[0].tool_calls
