@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <ctime>
+#include <utility>
 
 #include "base/status.h"
 
@@ -12,7 +13,7 @@ namespace {
 
 // Every stream waits while a mask is made, and with an ambiguous grammar that takes ever longer.
 // A JSON schema's mask takes some tens of microseconds.
-constexpr absl::Duration kTimePerCall = absl::Milliseconds(10);
+constexpr absl::Duration kTimePerToken = absl::Milliseconds(10);
 constexpr absl::Duration kMostTimeSaved = absl::Milliseconds(500);
 constexpr absl::Duration kQuickTime = absl::Milliseconds(1);
 
@@ -23,11 +24,21 @@ absl::Duration ThreadTime() {
   return absl::DurationFromTimespec(time);
 }
 
+absl::Duration AfterToken(absl::Duration allowance) {
+  return std::min(allowance + kTimePerToken, kMostTimeSaved);
+}
+
 }  // namespace
 
 struct Matcher::Parts {
   xgrammar::GrammarMatcher matcher;
   const xgrammar::TokenizerInfo vocabulary;
+
+  absl::Duration call_time;  // Of the latest At.
+  absl::Duration mask_time;  // Of the mask right after the output.
+  // Every call spends this, but running out only suspends drafting. `allowance_`, which ends the
+  // sequence, pays for no more than would be done without drafts.
+  absl::Duration draft_allowance = kMostTimeSaved;
 };
 
 Matcher::Matcher(const Grammar& grammar, std::span<const int32_t> stop_tokens, int min_tokens)
@@ -49,6 +60,13 @@ absl::Status Matcher::Accept(int32_t token) {
   last_output_ = token;
   // A sampler that has nothing to draw from still gives a token.
   if (!allowed) status_.Update(InvalidArgument("no token can continue what the constraint asks"));
+
+  parts_->draft_allowance = AfterToken(parts_->draft_allowance);
+  allowance_ = AfterToken(allowance_) - parts_->call_time - std::exchange(parts_->mask_time, {});
+  if (allowance_ < absl::ZeroDuration()) {
+    status_.Update(InvalidArgument("the constraint takes too long for each token; simplify it, ",
+                                   "so that a text can match in fewer ways"));
+  }
   return status_;
 }
 
@@ -68,18 +86,23 @@ int Matcher::WriteMask(Path path, std::vector<MaskWord>& masks) {
     if (too_soon && std::ranges::any_of(mask, std::identity())) return;
     for (const int32_t token : stop_tokens_) mask[token / kMaskWordBits] |= bit(token);
   });
+  if (path.empty()) parts_->mask_time = parts_->call_time;
   return written ? first : -1;
 }
 
-bool Matcher::quick() const { return usual_time_ < kQuickTime; }
+bool Matcher::quick() const {
+  return usual_time_ < kQuickTime && parts_->draft_allowance > absl::ZeroDuration();
+}
 
 bool Matcher::Allows(Path path, int32_t token) {
+  if (parts_->draft_allowance <= absl::ZeroDuration()) return false;
   std::vector<int32_t> longer(path.begin(), path.end());
   longer.push_back(token);
   return At(longer, [] {});
 }
 
 std::optional<Matcher::Suggestion> Matcher::Suggest(Path path) {
+  if (parts_->draft_allowance <= absl::ZeroDuration()) return std::nullopt;
   std::optional<Suggestion> suggestion;
   At(path, [&] {
     const int32_t last = path.empty() ? last_output_ : path.back();
@@ -100,13 +123,9 @@ bool Matcher::At(Path path, absl::FunctionRef<void()> work) {
   } catch (const std::exception& error) {
     status_ = GrammarError(error);
   }
-  const absl::Duration time = ThreadTime() - start;
-  usual_time_ += (time - usual_time_) / 8;
-  allowance_ = std::min(allowance_ + kTimePerCall, kMostTimeSaved) - time;
-  if (allowance_ < absl::ZeroDuration()) {
-    status_.Update(InvalidArgument("the constraint takes too long for each token; simplify it, ",
-                                   "so that a text can match in fewer ways"));
-  }
+  parts_->call_time = ThreadTime() - start;
+  usual_time_ += (parts_->call_time - usual_time_) / 8;
+  parts_->draft_allowance -= parts_->call_time;
   return allowed && status_.ok();
 }
 

@@ -23,6 +23,8 @@ namespace longleaf {
 namespace {
 
 constexpr int kMaxSeconds = 10;  // Of processor time, so that load does not change the verdict.
+// Decoding gets three times the share of a core. Much nicer, and a new schema would starve.
+constexpr int kNiceness = 5;
 constexpr int kRehearsedTokens = 32;
 constexpr rlim_t kMaxBytes = rlim_t{1} << 30;
 
@@ -73,6 +75,7 @@ void Limit(int resource, rlim_t most) {
 }
 
 void LimitSelf() {
+  setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, 0) + kNiceness);
   Limit(RLIMIT_CORE, 0);
   rlim_t mapped_pages = 0;
   std::ifstream("/proc/self/statm") >> mapped_pages;

@@ -116,6 +116,19 @@ TEST(Matcher, SuggestsTheLongestTokensUpToTheNextChoice) {
   EXPECT_EQ(endless.Suggest({})->token, 4);
 }
 
+TEST(Matcher, ASlowPathThatIsNotTakenEndsOnlyTheDrafting) {
+  Matcher matcher(
+      *Ebnf(R"(root ::= \"xy\" | \"z\" many\nmany ::= many many many | many many | \"z\")"), kStops,
+      0);
+  Ids path = Spell("z");
+  while (matcher.Allows(path, path[0])) path.push_back(path[0]);
+  EXPECT_FALSE(matcher.quick());
+  EXPECT_EQ(Allowed(matcher, path), Spell("z~"));
+  EXPECT_EQ(Allowed(matcher), Spell("xz"));
+  EXPECT_EQ(matcher.Accept(Spell("x")[0]), absl::OkStatus());
+  EXPECT_EQ(Allowed(matcher), Spell("y"));
+}
+
 Request Constrained(std::shared_ptr<const Grammar> grammar, int max_tokens) {
   return {.tokens = {1, 2, 3},
           .max_tokens = max_tokens,
