@@ -15,9 +15,13 @@ if(NOT XGRAMMAR_SOURCE)
   file(LOCK ${XGRAMMAR_SOURCE}.lock GUARD FILE)
   if(NOT EXISTS ${XGRAMMAR_SOURCE})
     message(NOTICE "Fetching ${release} into ${XGRAMMAR_SOURCE}")
+    # Newer pips read the second variable. Both are split at spaces, hence the relative path.
     execute_process(
-      COMMAND python3 -m pip download --quiet --no-deps --no-binary xgrammar
+      COMMAND ${CMAKE_COMMAND} -E env PIP_CONSTRAINT=xgrammar-tools.txt
+              PIP_BUILD_CONSTRAINT=xgrammar-tools.txt
+              python3 -m pip download --quiet --no-deps --no-binary xgrammar
               --requirement ${requirement} --dest ${scratch}
+      WORKING_DIRECTORY ${CMAKE_CURRENT_LIST_DIR}
       RESULT_VARIABLE failed)
     if(failed)
       message(FATAL_ERROR "pip could not fetch ${release}. Check that python3 has pip and can "
@@ -35,11 +39,18 @@ file(GLOB sources ${cpp}/*.cc ${cpp}/converter_ext/*.cc ${cpp}/support/*.cc)
 
 # Two faults are mended in a copy. tests/support/schemas.py has a schema that shows each.
 file(READ ${cpp}/json_schema_converter.cc text)
+function(mend_xgrammar fault remedy)
+  string(REPLACE "${fault}" "${remedy}" changed "${text}")
+  if(changed STREQUAL text)
+    message(FATAL_ERROR "${XGRAMMAR_SOURCE} is not ${release}: it lacks the line ${fault}")
+  endif()
+  set(text "${changed}" PARENT_SCOPE)
+endfunction()
 # A string with a minLength or a maxLength would admit control characters and surrogates.
-string(REPLACE [[({{'"', '"'}, {'\\', '\\'}, {'\r', '\r'}, {'\n', '\n'}}, true);]]
-  [[({{0, 0x1F}, {'"', '"'}, {'\\', '\\'}, {0xD800, 0xDFFF}}, true);]] text "${text}")
+mend_xgrammar([[({{'"', '"'}, {'\\', '\\'}, {'\r', '\r'}, {'\n', '\n'}}, true);]]
+  [[({{0, 0x1F}, {'"', '"'}, {'\\', '\\'}, {0xD800, 0xDFFF}}, true);]])
 # A pattern would go to a second regex engine, in which "(\.\d{1,9})?" matches digits with no dot.
-string(REPLACE "can_use_fsm = !force_cfg_expansion;" "can_use_fsm = false;" text "${text}")
+mend_xgrammar("can_use_fsm = !force_cfg_expansion;" "can_use_fsm = false;")
 set(mended ${PROJECT_BINARY_DIR}/xgrammar/json_schema_converter.cc)
 file(WRITE ${mended}.new "${text}")
 file(COPY_FILE ${mended}.new ${mended} ONLY_IF_DIFFERENT)
