@@ -1,5 +1,6 @@
 #include "coordinator/constraint.h"
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
 #include "base/status.h"
 #include "coordinator/call.h"
@@ -24,6 +25,16 @@ std::string WithoutMark(const std::string& text) {
   return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
 }
 
+// As in `rule[max_tokens=3] ::=`. xgrammar enforces some of these only if masks and tokens
+// alternate, which they do not with drafts or after a failover, and leaves others to the caller.
+bool HasRuleAttributes(absl::string_view grammar) {
+  for (size_t at = grammar.find("::="); at != grammar.npos; at = grammar.find("::=", at + 1)) {
+    const absl::string_view name = absl::StripTrailingAsciiWhitespace(grammar.substr(0, at));
+    if (!name.empty() && name.back() == ']') return true;
+  }
+  return false;
+}
+
 absl::StatusOr<Json> FormatOf(const v1::Constraint& constraint) {
   RETURN_IF_ERROR(CheckSize(constraint.ByteSizeLong(), kMaxConstraintBytes));
   switch (constraint.kind_case()) {
@@ -45,6 +56,9 @@ absl::StatusOr<Json> FormatOf(const v1::Constraint& constraint) {
     }
     case v1::Constraint::kGrammar:
       if (constraint.grammar().empty()) return InvalidArgument("the grammar is empty");
+      if (HasRuleAttributes(constraint.grammar())) {
+        return InvalidArgument("a rule's attributes, as in name[...] ::=, are not supported");
+      }
       return Json{{"type", "grammar"}, {"grammar", WithoutMark(constraint.grammar())}};
     case v1::Constraint::KIND_NOT_SET:
       break;

@@ -26,6 +26,9 @@ class Keywords {
   const std::string& place() const { return place_; }
   bool empty() const { return left_.empty(); }
   bool Has(std::string_view name) const { return left_.contains(name); }
+  bool Is(std::string_view name, const Json& value) const {
+    return Has(name) && *left_.at(name) == value;
+  }
 
   // Null if there is no such keyword, or if its value fails `fits`, which is refused.
   const Json* Take(std::string_view name, bool (Json::*fits)() const = nullptr);

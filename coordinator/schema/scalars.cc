@@ -16,6 +16,11 @@ constexpr std::string_view kBuiltInFormats[] = {
 // Any string fits these.
 constexpr std::string_view kOpenFormats[] = {"binary", "directory-path", "file-path", "password",
                                              "path"};
+// Zod's names for a pattern that fixes only a part of the string.
+constexpr std::string_view kPartialFormats[] = {"ends_with", "includes", "starts_with"};
+
+constexpr char kEmail[] = R"([\w+-]+(\.[\w+-]+)*@([A-Za-z0-9][A-Za-z0-9-]*\.)+[A-Za-z]{2,})";
+constexpr int64_t kLargestInteger = 9'000'000'000'000'000'000;  // xgrammar takes 64 bits.
 
 // xgrammar's own would allow the 31st of February, a 61st second and leading zeros.
 std::optional<std::string> FormatPattern(std::string_view format, bool has_length) {
@@ -28,8 +33,21 @@ std::optional<std::string> FormatPattern(std::string_view format, bool has_lengt
   if (format == "date") return date;
   if (format == "time") return time;
   if (format == "date-time") return Cat(date, "T", time);
-  if (format == "ipv4") return Cat("(", byte, "\\.){3}", byte);
-  // pydantic's URLs come with lengths, which only a simple pattern can take.
+  const std::string ipv4 = Cat("(", byte, "\\.){3}", byte);
+  if (format == "ipv4") return ipv4;
+
+  // The rest are pydantic's.
+  if (format == "ipvanyaddress") return Cat(ipv4, "|([0-9a-f]{1,4}:){7}[0-9a-f]{1,4}");
+  if (format == "name-email") return Cat("[A-Za-z]+( [A-Za-z]+)* <", kEmail, ">");
+  if (format.size() == 5 && format >= "uuid1" && format <= "uuid8") {
+    return Cat("[0-9a-f]{8}-[0-9a-f]{4}-", std::string(format.substr(4)),
+               "[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}");
+  }
+  if (format == "base64" || format == "base64url") {
+    const std::string digit = format == "base64" ? "[A-Za-z0-9+/]" : "[A-Za-z0-9_-]";
+    return Cat("(", digit, "{4})*(", digit, "{2}==|", digit, "{3}=)?");
+  }
+  // Its URLs come with lengths, which only a simple pattern can take.
   if (format == "uri" && has_length) return R"(https?://[a-z0-9][\w.~!$&()*+,;=/?-]*)";
   return std::nullopt;
 }
@@ -42,16 +60,40 @@ std::string_view WithoutLookahead(std::string_view pattern) {
       // Zod's email.
       {R"(^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@)"
        R"(([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$)",
-       R"([\w+-]+(\.[\w+-]+)*@([A-Za-z0-9][A-Za-z0-9-]*\.)+[A-Za-z]{2,})"}};
+       kEmail}};
   const auto* known = std::ranges::find(kKnown, pattern, [](auto pair) { return pair.first; });
   return known == std::end(kKnown) ? pattern : known->second;
+}
+
+// Zod writes both a format and the pattern that it means by it. Only the pattern can be enforced,
+// so one that plainly leaves a part of the string open cannot stand for the format.
+bool StandsFor(std::string_view pattern, std::string_view format) {
+  if (std::ranges::count(kOpenFormats, format) + std::ranges::count(kPartialFormats, format) > 0) {
+    return true;
+  }
+  return pattern.starts_with('^') && pattern.ends_with('$') &&
+         WithoutLookahead(pattern).find(".*") == std::string_view::npos;
+}
+
+// Narrows the bounds to those of a format such as int32 or uint8.
+void TakeIntegerFormat(Keywords& keywords, std::optional<int64_t>& least,
+                       std::optional<int64_t>& most) {
+  for (const int bits : {8, 16, 32, 64}) {
+    const bool is_signed = keywords.Is("format", Cat("int", bits));
+    if (!is_signed && !keywords.Is("format", Cat("uint", bits))) continue;
+    keywords.Take("format");
+    const int64_t top = bits == 64 ? kLargestInteger : (int64_t{1} << (bits - int{is_signed})) - 1;
+    const int64_t bottom = is_signed ? -top - 1 : 0;
+    least = std::max(least.value_or(bottom), bottom);
+    most = std::min(most.value_or(top), top);
+  }
 }
 
 // The tightest of an inclusive and an exclusive bound, for whole numbers. `up` is +1 for a lower
 // bound and -1 for an upper one.
 std::optional<int64_t> TakeIntegerBound(Keywords& keywords, const char* inclusive,
                                         const char* exclusive, int up) {
-  constexpr long double kLargest = 9e18L;  // xgrammar takes 64 bits.
+  constexpr long double kLargest = kLargestInteger;
   std::optional<long double> tightest;
   for (const char* name : {inclusive, exclusive}) {
     const Json* value = keywords.Take(name, &Json::is_number);
@@ -82,9 +124,14 @@ Json StringSchema(Keywords& keywords) {
   const auto format = given_format ? given_format->get<std::string>() : "";
   std::optional<std::string> pattern = FormatPattern(format, length != Count{});
 
-  // Zod writes both a format and the pattern that it means by it.
   const Json* given_pattern = keywords.Take("pattern", &Json::is_string);
-  if (given_pattern) pattern = WithoutLookahead(given_pattern->get_ref<const std::string&>());
+  if (given_pattern) {
+    const auto& text = given_pattern->get_ref<const std::string&>();
+    if (given_format && !StandsFor(text, format)) {
+      keywords.Refuse("format", "a pattern beside it must spell out the whole string, from ^ to $");
+    }
+    pattern = WithoutLookahead(text);
+  }
   if (pattern) {
     const absl::StatusOr<std::string> translated = TranslatePattern(*pattern, length);
     if (translated.ok()) return {{"type", "string"}, {"pattern", *translated}};
@@ -106,8 +153,9 @@ Json IntegerSchema(Keywords& keywords) {
   constexpr int kMaxRange = 10000;
 
   Json schema = {{"type", "integer"}};
-  const auto least = TakeIntegerBound(keywords, "minimum", "exclusiveMinimum", +1);
-  const auto most = TakeIntegerBound(keywords, "maximum", "exclusiveMaximum", -1);
+  auto least = TakeIntegerBound(keywords, "minimum", "exclusiveMinimum", +1);
+  auto most = TakeIntegerBound(keywords, "maximum", "exclusiveMaximum", -1);
+  TakeIntegerFormat(keywords, least, most);
   if (least && most && *least > *most) {
     keywords.Refuse("minimum", "no whole number lies in the range");
     return schema;

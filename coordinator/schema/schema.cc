@@ -62,6 +62,22 @@ Json Either(Json branches) {
 
 Json Both(const Json& a, const Json& b) { return {{"allOf", Json::array({a, b})}}; }
 
+// Whether a keyword of `a` would come to spare values that it judges, were `b` merged into it.
+bool Overlaps(const Json& a, const Json& b) {
+  const auto judges = [&](const char* name) { return a.value(name, Json(true)) != true; };
+  const auto adds = [&](const char* name) {
+    return b.contains(name) && b[name] != a.value(name, Json());
+  };
+  if (judges("items") && adds("prefixItems")) return true;
+  if (!judges("additionalProperties")) return false;
+  const Json named = a.value("properties", Json::object());
+  const Json others = b.value("properties", Json::object());
+  for (const auto& [name, property] : others.items()) {
+    if (!named.contains(name)) return true;
+  }
+  return adds("patternProperties");
+}
+
 class Rewriter {
  public:
   Rewriter(const Json& root, Unenforced unenforced) : root_(root), verdict_{unenforced} {}
@@ -104,14 +120,14 @@ class Rewriter {
       if (keywords.empty() && !target && parts && parts->size() == 1) {
         return Rewrite(parts->front(), place, depth + 1);
       }
-      Json merged = Json::object();
-      Merge(schema, place, depth, merged);
-      return Rewrite(merged, place, depth + 1);
+      return Rewrite(Merged(schema, place, depth), place, depth + 1);
     }
     for (const char* name : {"anyOf", "oneOf"}) {
       const Json* branches = keywords.Take(name, &Json::is_array);
       if (branches && branches->empty()) keywords.Refuse(name, "it is empty");
-      if (branches && !branches->empty()) return Union(name, *branches, keywords, depth);
+      if (branches && !branches->empty()) {
+        return Union(name, *branches, TakeRest(schema, keywords), place, depth);
+      }
     }
     Json result =
         keywords.Has("const") || keywords.Has("enum") ? Literals(keywords) : Typed(keywords, depth);
@@ -144,33 +160,43 @@ class Rewriter {
     return {{"$ref", Cat("#/$defs/d", entry->second)}};
   }
 
-  // Adds the keywords of `schema`, and of its $ref and allOf, to `merged`.
-  void Merge(const Json& schema, const std::string& place, int depth, Json& merged) {
-    if (!Spend(kSchemaWork + std::ssize(schema.dump()), depth)) return;
+  // pydantic leaves a union's tag out of `required` if it has a default, and yet needs it.
+  static Json TakeRest(const Json& schema, Keywords& keywords) {
+    Json rest = keywords.TakeRest();
+    const Json::json_pointer tag("/discriminator/propertyName");
+    if (schema.contains("oneOf") && schema.contains(tag) && schema.at(tag).is_string()) {
+      MergeKeyword("required", Json::array({schema.at(tag)}), rest);
+    }
+    return rest;
+  }
+
+  // The keywords of `schema`, and of its $ref and allOf, as one schema.
+  Json Merged(const Json& schema, const std::string& place, int depth) {
+    Json merged = Json::object();
+    if (!Spend(kSchemaWork + std::ssize(schema.dump()), depth)) return merged;
     Keywords keywords(schema, place, verdict_);
-    if (const Json* target = Resolve(keywords)) Merge(*target, place, depth + 1, merged);
-    if (const Json* parts = keywords.Take("allOf", &Json::is_array)) {
-      for (const Json& part : *parts) Merge(part, place, depth + 1, merged);
-    }
-    const Json own = keywords.TakeRest();
-    // One part's additionalProperties also judges the properties that only another part names.
-    const auto excludes = [](const Json& a, const Json& b) {
-      if (a.value("additionalProperties", Json(true)) == true) return false;
-      const Json named = a.value("properties", Json::object());
-      const Json others = b.value("properties", Json::object());
-      for (const auto& [name, property] : others.items()) {
-        if (!named.contains(name)) return true;
+    const auto add = [&](const Json& part) {
+      if (!Spend(std::ssize(merged.dump()))) return;
+      if (Overlaps(part, merged) || Overlaps(merged, part)) {
+        keywords.Refuse("allOf", "one part's additionalProperties or items bears on another part");
       }
-      return false;
+      for (const auto& [name, value] : part.items()) {
+        if (!MergeKeyword(name, value, merged)) {
+          keywords.Refuse(name, "two parts give it differently");
+        }
+      }
     };
-    if (excludes(own, merged) || excludes(merged, own)) {
-      keywords.Refuse("allOf", "one part's additionalProperties bears on another's properties");
+    if (const Json* target = Resolve(keywords)) add(Merged(*target, place, depth + 1));
+    if (const Json* parts = keywords.Take("allOf", &Json::is_array)) {
+      for (const Json& part : *parts) add(Merged(part, place, depth + 1));
     }
-    Spend(std::ssize(merged.dump()));
-    for (const auto& [name, value] : own.items()) {
-      if (!MergeKeyword(name, value, merged))
-        keywords.Refuse(name, "two parts give it differently");
+    add(TakeRest(schema, keywords));
+    // It spares the properties of this schema's parts, but not of those merged with it later.
+    if (merged.contains("unevaluatedProperties")) {
+      merged.emplace("additionalProperties", Json(merged["unevaluatedProperties"]));
+      merged.erase("unevaluatedProperties");
     }
+    return merged;
   }
 
   static bool MergeKeyword(const std::string& name, const Json& value, Json& merged) {
@@ -192,17 +218,25 @@ class Rewriter {
   }
 
   // xgrammar would ignore the keywords beside a union, so each branch gets them.
-  Json Union(std::string_view name, const Json& branches, Keywords& keywords, int depth) {
-    const Json shared = keywords.TakeRest();
+  Json Union(std::string_view name, const Json& branches, const Json& shared,
+             const std::string& place, int depth) {
     Json results = Json::array();
     for (const Json& branch : branches) {
-      const std::string place = Cat(keywords.place(), "/", name, "/", results.size());
+      const std::string inner = Cat(place, "/", name, "/", results.size());
       if (!Spend(0)) break;
-      results.push_back(shared.empty() ? Rewrite(branch, place, depth + 1)
-                                       : Rewrite(Both(shared, branch), place, depth + 1));
+      Json whole = shared;
+      whole["allOf"] = Json::array({branch});
+      if (name == "oneOf" && shared.contains("required")) {
+        // Each is rewritten once, so that a branch of a tagged union may hold that union.
+        const std::string key = whole.dump();
+        Spend(kSchemaWork + std::ssize(key));
+        results.push_back(Refer(tagged_.try_emplace(key, std::move(whole)).first->second, inner));
+      } else {
+        results.push_back(Rewrite(shared.empty() ? branch : whole, inner, depth + 1));
+      }
     }
     if (name == "oneOf" && Spend(std::ssize(results.dump()))) {
-      exclusive_.emplace_back(results, keywords.place());
+      exclusive_.emplace_back(results, place);
     }
     return Either(std::move(results));
   }
@@ -418,6 +452,7 @@ class Rewriter {
   int64_t work_ = 0;
   std::deque<std::pair<const Json*, std::string>> referenced_;  // With their places.
   std::map<const Json*, size_t> numbers_;                       // In `referenced_`.
+  std::map<std::string, Json> tagged_;  // Branches with what their union requires, by their text.
   Json::object_t definitions_;
   std::vector<std::pair<Json, std::string>> exclusive_;  // Each oneOf's branches and place.
 };

@@ -1,7 +1,9 @@
 """Constrained answers from a model of random weights, which has no wish to write valid ones."""
 
 import ast
+import email.utils
 import json
+import os
 import random
 import re
 import shutil
@@ -49,6 +51,8 @@ def test_a_thousand_answers_fit_their_schemas(server):
             validator.validate(json.loads(text))
             answers.append(text)
     assert len(answers) == 1000
+    # Guards against grammars that admit only a trivial value, such as {}, and against choices that
+    # all draw alike: either leaves about 100. Enums and optional keys make many honest repeats.
     assert len(set(answers)) > 600
 
 
@@ -56,6 +60,28 @@ def test_a_thousand_answers_fit_their_schemas(server):
 def test_pydantic_takes_the_answers(server, model):
     for text in texts(server, 20, json_schema=json.dumps(model.model_json_schema())):
         model.model_validate_json(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "least", "most"),
+    [("uint8", 0, 255), ("int32", -(2**31), 2**31 - 1), ("int64", -(2**63), 2**63 - 1)],
+)
+def test_an_integer_keeps_to_its_format(server, name, least, most):
+    constraint = {"json_schema": json.dumps({"type": "integer", "format": name})}
+    fields = ASK | {"logit_bias": {tokenizer.EOS: -100}, "max_tokens": 40}
+    choices = server.generate("Hi", n=20, constraint=constraint, **fields).choices
+    numbers = [int(choice.text) for choice in choices]
+    assert least <= min(numbers)
+    assert most // 100 < max(numbers) <= most
+
+
+def test_a_name_with_an_address_is_read_as_one(server):
+    constraint = {"json_schema": '{"type": "string", "format": "name-email"}'}
+    fields = ASK | {"logit_bias": {ord(end): 20 for end in "<@>"} | {ord(" "): 6, ord("."): 4}}
+    for choice in server.generate("Hi", n=5, constraint=constraint, **fields).choices:
+        name, address = email.utils.parseaddr(json.loads(choice.text))
+        assert name
+        assert "@" in address
 
 
 @pytest.mark.parametrize("kind", ["object", "array"])
@@ -131,6 +157,8 @@ def test_white_space_cannot_go_on_for_ever(server):
         ({"type": "integer", "minimum": "1"}, "minimum"),
         ({"type": "string", "format": "colour"}, "format"),
         ({"type": "string", "format": "email", "maxLength": 9}, "format"),
+        ({"type": "string", "format": "date", "pattern": "^2024"}, "format"),
+        ({"type": "string", "format": "date", "pattern": "^2024.*$"}, "format"),
         ({"type": "string", "pattern": "(?=a)."}, "pattern"),
         ({"type": "string", "pattern": "(ab)+", "maxLength": 5}, "pattern"),
         ({"type": "text"}, "type"),
@@ -139,6 +167,9 @@ def test_white_space_cannot_go_on_for_ever(server):
         ({"oneOf": [{"minLength": 1}, {"type": "null"}]}, "oneOf"),
         ({"allOf": [{"pattern": "a"}, {"pattern": "b"}]}, "pattern"),
         ({"allOf": [{"additionalProperties": False}, {"properties": {"a": {}}}]}, "allOf"),
+        ({"allOf": [{"unevaluatedProperties": False}, {"properties": {"a": {}}}]}, "allOf"),
+        ({"allOf": [{"additionalProperties": False}, {"patternProperties": {"a": {}}}]}, "allOf"),
+        ({"allOf": [{"items": {"type": "null"}}, {"prefixItems": [{"const": 1}]}]}, "allOf"),
         ({"$ref": "other.json#/a"}, "$ref"),
         ({"$ref": "#/$defs/missing"}, "$ref"),
         (False, "false"),
@@ -172,6 +203,7 @@ def doubling(levels):
         ({"choice": {"values": []}}, "at least one"),
         ({"grammar": "root ::= missing"}, "missing"),
         ({"grammar": 'start ::= "a"'}, "root"),
+        ({"grammar": 'root ::= r\nr[max_tokens=3] ::= "a"+'}, "attributes"),
         ({"grammar": "root ::= root"}, "no token can continue"),
     ],
     ids=lambda value: str(value)[:40],
@@ -185,6 +217,12 @@ def test_a_bad_constraint_is_explained(server, constraint, words):
 def children(server):
     tasks = Path(f"/proc/{server.process.pid}/task").iterdir()
     return [pid for task in tasks for pid in (task / "children").read_text().split()]
+
+
+def test_compiling_gives_way_to_decoding(server):
+    texts(server, 1, regex="nice")
+    niceness = [os.getpriority(os.PRIO_PROCESS, int(pid)) for pid in children(server)]
+    assert set(niceness) == {min(os.getpriority(os.PRIO_PROCESS, server.process.pid) + 5, 19)}
 
 
 def test_a_grammar_that_explodes_harms_no_other_request(launch, tiny):

@@ -7,7 +7,7 @@ import random
 import uuid
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, HttpUrl
+from pydantic import UUID4, Base64Bytes, Base64UrlBytes, BaseModel, Field, HttpUrl, IPvAnyAddress
 
 
 class Colour(enum.Enum):
@@ -54,7 +54,25 @@ class Tree(BaseModel):
     children: list["Tree"] = Field(max_length=2)
 
 
-MODELS = [Owner, Record, Tree]
+class Session(BaseModel):
+    key: UUID4
+    peer: IPvAnyAddress
+    secret: Base64Bytes
+    token: Base64UrlBytes
+
+
+class Zero(BaseModel):
+    kind: Literal["zero"] = "zero"
+
+
+class Successor(BaseModel):
+    """A union whose tags have defaults, and which holds itself."""
+
+    kind: Literal["successor"] = "successor"
+    of: Annotated["Zero | Successor", Field(discriminator="kind")]
+
+
+MODELS = [Owner, Record, Tree, Session, Successor]
 
 SAFE = 2**53 - 1
 ZOD = {
@@ -96,6 +114,7 @@ AWKWARD = [
             {"properties": {"a": {"type": "integer"}, "b": {"const": "x"}}, "required": ["b"]},
         ]
     },
+    {"allOf": [{"properties": {"a": {"type": "null"}}}], "unevaluatedProperties": False},
     {"type": "object", "patternProperties": {"^n.$": {"type": "null"}}, "minProperties": 1},
     {"oneOf": [{"type": "string"}, {"enum": [1, 2]}, {"const": 3}, {"type": "array"}]},
 ]
