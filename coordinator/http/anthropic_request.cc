@@ -26,6 +26,18 @@ std::string ReadDocument(Field& block) {
   return std::move(text += Required(source["data"]).Text());
 }
 
+std::string ReadResult(const Field& content) {
+  if (!content.json().is_array()) return content.Text();
+  std::string text;
+  for (Field& block : content.Items(kMaxParts)) {
+    const Field type = Required(block["type"]);
+    const bool document = type.Text() == "document";
+    if (!document && type.Text() != "text") type.Refuse("must be text or document");
+    AppendLine(text, document ? ReadDocument(block) : Required(block["text"]).Text());
+  }
+  return text;
+}
+
 // Other keys are ignored, since clients send back whole blocks that any server gave them.
 void ReadBlock(Field& block, const std::string& role, v1::Chat& chat) {
   const Field type_field = Required(block["type"]);
@@ -42,7 +54,7 @@ void ReadBlock(Field& block, const std::string& role, v1::Chat& chat) {
             Required(block["input"]).ObjectText());
   } else if (type == "tool_result") {
     AddResult(chat, Required(block["tool_use_id"]).Text(),
-              (block["is_error"].Bool() ? "Error: " : "") + ReadContent(block["content"]));
+              (block["is_error"].Bool() ? "Error: " : "") + ReadResult(block["content"]));
   } else if (type != "redacted_thinking") {
     type_field.Refuse("must be text, document, thinking, tool_use or tool_result");
   }

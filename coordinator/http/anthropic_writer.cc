@@ -24,14 +24,16 @@ class MessageWriter final : public BlockWriter {
     // How much of the prompt was cached is known only at the end.
     v1::Usage usage;
     usage.set_prompt_tokens(facts().progress().prompt_tokens());
-    Json message = Envelope(Json::array());
+    Json message = Envelope();
+    message["content"] = Json::array();
     message.update({{"stop_reason", nullptr}, {"stop_sequence", nullptr}, {"usage", Usage(usage)}});
     return Typed("message_start", {{"message", std::move(message)}});
   }
 
   std::string OnOpen(const Block& block) override {
-    return Typed("content_block_start",
-                 {{"index", block.index}, {"content_block", Content(block, "")}});
+    Json content = Content(block, "");
+    if (block.kind == Block::kCall) content["input"] = Json::object();
+    return Typed("content_block_start", {{"index", block.index}, {"content_block", content}});
   }
 
   std::string OnDelta(const Block& block, const std::string& text) override {
@@ -53,13 +55,20 @@ class MessageWriter final : public BlockWriter {
   }
 
   std::string OnWhole() override {
-    Json content = Json::array();
-    for (const Block& block : blocks()) content.push_back(Content(block, kSignature));
-    Json message = Envelope(std::move(content));
+    Json message = Envelope();
     message.update(Stop());
     message["usage"] = Usage(facts().usage());
     AddSeedAndContext(facts(), message);
-    return Dump(message);
+    std::string text = Dump(message);
+    AddMember(text, "content", ListText(blocks(), WholeContent));
+    return text;
+  }
+
+  // Arguments stay text, since parsing them would round or refuse a large number.
+  static std::string WholeContent(const Block& block) {
+    std::string text = Dump(Content(block, kSignature));
+    if (block.kind == Block::kCall) AddMember(text, "input", block.text);
+    return text;
   }
 
   static std::string Typed(const char* type, const Json& members) {
@@ -74,15 +83,13 @@ class MessageWriter final : public BlockWriter {
                  {{"index", block.index}, {"delta", {{"type", type}, {key, text}}}});
   }
 
+  // A call's is without its input.
   static Json Content(const Block& block, const char* signature) {
     if (block.kind == Block::kText) return {{"type", "text"}, {"text", block.text}};
     if (block.kind == Block::kReasoning) {
       return {{"type", "thinking"}, {"thinking", block.text}, {"signature", signature}};
     }
-    return {{"type", "tool_use"},
-            {"id", block.call_id},
-            {"name", block.name},
-            {"input", ParseJson(block.text).value_or(Json::object())}};
+    return {{"type", "tool_use"}, {"id", block.call_id}, {"name", block.name}};
   }
 
   // Here, unlike in OpenAI's APIs, the input does not include what was cached.
@@ -94,12 +101,8 @@ class MessageWriter final : public BlockWriter {
             {"output_tokens_details", {{"thinking_tokens", usage.reasoning_tokens()}}}};
   }
 
-  Json Envelope(Json content) const {
-    return {{"id", id_},
-            {"type", "message"},
-            {"role", "assistant"},
-            {"model", facts().model()},
-            {"content", std::move(content)}};
+  Json Envelope() const {
+    return {{"id", id_}, {"type", "message"}, {"role", "assistant"}, {"model", facts().model()}};
   }
 
   const char* StopReason() const {

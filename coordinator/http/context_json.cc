@@ -18,7 +18,6 @@ Request Named(Field& body, const std::string& name, FieldNames& names) {
     if (const Field length = body["expected_length"]) request.set_expected_length(length.Int());
   }
   if constexpr (requires { request.ttl_seconds(); }) {
-    constexpr int64_t kExactInDouble = int64_t{1} << 53;
     if (const Field ttl = body["ttl_seconds"])
       request.set_ttl_seconds(ttl.Integer(0, kExactInDouble));
   }

@@ -1,6 +1,7 @@
 #include "coordinator/http/openai_request.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "coordinator/http/openai_writer.h"
@@ -51,6 +52,38 @@ std::string ReadTool(Field& tool) {
   // The template prints a tool whole, and a cache hint must not change the prompt.
   if (!tool["cache_control"]) return tool.ObjectText();
   return Cat(R"({"type":"function","function":)", function.ObjectText(), "}");
+}
+
+// The Responses API has the name one level up.
+Field FunctionName(Field& holder) {
+  Field function = holder["function"];
+  return Required((function ? function : holder)["name"]);
+}
+
+// Takes away the tools that a `tool_choice` of the type allowed_tools does not name.
+void ReadAllowedTools(Field allowed, v1::Chat& chat) {
+  const Field mode = Required(allowed["mode"]);
+  if (mode.Text() == "required") {
+    chat.set_tool_choice(v1::TOOL_CHOICE_REQUIRED);
+  } else if (mode.Text() != "auto") {
+    mode.Refuse(R"(must be "auto" or "required")");
+  }
+  std::vector<Field> named = Required(allowed["tools"]).Items(kMaxTools);
+  std::map<std::string, bool> offered;  // By name.
+  for (Field& tool : named) offered[FunctionName(tool).Text()] = false;
+
+  for (std::string& tool : std::exchange(*chat.mutable_tools_json(), {})) {
+    const Json parsed = ParseJson(tool).value_or(Json());
+    absl::Status reported;  // When the tool was read.
+    Field field(parsed, reported);
+    if (const auto found = offered.find(FunctionName(field).Text()); found != offered.end()) {
+      found->second = true;
+      chat.add_tools_json(std::move(tool));
+    }
+  }
+  for (Field& tool : named) {
+    if (!offered[FunctionName(tool).Text()]) tool.Refuse("names no function in `tools`");
+  }
 }
 
 // What completions and chats have beyond the other dialects.
@@ -199,14 +232,15 @@ v1::Chat ReadChat(Field& body) {
 
 void ReadChatOptions(Field& body, v1::Chat& chat) {
   Field choice = body["tool_choice"];
-  if (choice.json().is_object()) {
+  if (choice.json().is_object() && choice["type"].Text() == "allowed_tools") {
+    const Field nested = choice["allowed_tools"];  // Not in the Responses API.
+    ReadAllowedTools(nested ? nested : choice, chat);
+  } else if (choice.json().is_object()) {
     if (const Field type = choice["type"];
         type && type.Text() != "function" && type.Text() != "custom") {
-      type.Refuse("must be \"function\"");
+      type.Refuse(R"(must be "function" or "allowed_tools")");
     }
-    // The Responses API has the name one level up.
-    Field function = choice["function"];
-    chat.set_required_tool(Required((function ? function : choice)["name"]).Text());
+    chat.set_required_tool(FunctionName(choice).Text());
     chat.set_tool_choice(v1::TOOL_CHOICE_REQUIRED);
   } else if (choice.json() == "none") {
     chat.set_tool_choice(v1::TOOL_CHOICE_NONE);
@@ -226,13 +260,16 @@ void ReadResponseFormat(Field& format, Field described, std::string_view name,
   if (type.Text() == "json_schema") {
     const Field schema = Required(Required(std::move(described))["schema"]);
     ConstraintOf(format, name, completion).set_json_schema(schema.ObjectText());
-  } else if (type.Text() == "json_object") {
-    // Other servers take a schema here, and it must not be passed over.
-    format.RefuseUnread();
+    return;
+  }
+  if (type.Text() == "json_object") {
     ConstraintOf(format, name, completion).set_json_schema(kAnyObjectSchema);
   } else if (type.Text() != "text") {
     type.Refuse(R"(must be "text", "json_object" or "json_schema")");
   }
+  // Other servers take a schema with these types, and it must not be passed over.
+  if (const Field schema = format["json_schema"]) schema.Refuse(R"(needs the type "json_schema")");
+  format.RefuseUnread();
 }
 
 void IgnoreOpenAiHints(Field& body) {

@@ -19,13 +19,27 @@ constexpr size_t kLargeBytes = 32 << 10;
 // The most that is printed at once. Its JSON is several times as large.
 constexpr size_t kMaxPrintedBytes = 64 << 20;
 
+// A choice's only call, which came whole, becomes the one piece that the writers stream.
+void AddCallPieces(v1::GenerateResponse& piece) {
+  for (v1::Choice& choice : *piece.mutable_choices()) {
+    for (const v1::ToolCall& call : choice.tool_calls()) {
+      v1::ToolCallPiece& all = *choice.add_tool_call_pieces();
+      all.set_id(call.id());
+      all.set_name(call.name());
+      all.set_arguments(call.arguments_json());
+    }
+  }
+}
+
 // Kept alive by the callbacks that it has given out.
 class Pump : public std::enable_shared_from_this<Pump> {
  public:
-  Pump(Completion completion, int choices, ErrorShape error_shape, const std::string& id,
-       std::shared_ptr<HttpExchange> exchange, std::vector<std::shared_ptr<AnswerStream>> streams)
+  Pump(Completion completion, int choices, bool one_call, ErrorShape error_shape,
+       const std::string& id, std::shared_ptr<HttpExchange> exchange,
+       std::vector<std::shared_ptr<AnswerStream>> streams)
       : stream_(completion.stream),
         choices_(choices),
+        one_call_(one_call),
         names_(completion.names),
         error_shape_(error_shape),
         id_(id),
@@ -74,6 +88,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
   }
 
   void Send(size_t prompt, v1::GenerateResponse piece) {
+    if (one_call_) AddCallPieces(piece);
     // The prompt's scores and ids come early, and are printed with the first choice.
     const size_t bytes = piece.choices().empty() ? 0 : unprinted_bytes_.exchange(0);
     Print(bytes, [this, self = shared_from_this(), prompt, piece = std::move(piece)] {
@@ -136,6 +151,7 @@ class Pump : public std::enable_shared_from_this<Pump> {
 
   const bool stream_;
   const int choices_;  // For each prompt.
+  const bool one_call_;
   const FieldNames names_;
   const ErrorShape error_shape_;
   const std::string id_;
@@ -158,11 +174,15 @@ void Relay(Completion completion, ErrorShape error_shape, const std::string& req
            std::shared_ptr<HttpExchange> exchange,
            const std::function<std::shared_ptr<AnswerStream>(v1::GenerateRequest)>& start) {
   const int choices = std::max(completion.requests.front().n(), 1);
+  // Pieces cannot be taken back, so a malformed call and then a good one would stream as two.
+  const v1::Chat& chat = completion.requests.front().chat();
+  const bool one_call = chat.has_parallel_tool_calls() && !chat.parallel_tool_calls();
   std::vector<std::shared_ptr<AnswerStream>> streams;
   for (v1::GenerateRequest& request : completion.requests) {
+    request.set_return_tool_call_pieces(completion.stream && !one_call);
     streams.push_back(start(std::move(request)));
   }
-  std::make_shared<Pump>(std::move(completion), choices, error_shape, request_id,
+  std::make_shared<Pump>(std::move(completion), choices, one_call, error_shape, request_id,
                          std::move(exchange), std::move(streams))
       ->Start();
 }

@@ -34,7 +34,10 @@ struct OfferedTool {
 struct ResponsePlan {
   ResponsePlace place;
   bool stores = false;
-  std::string conversation;                  // As StoredResponse has it, without the answer.
+  // The conversation as StoredResponse has it, without the answer, is `earlier` and then `added`.
+  std::shared_ptr<const StoredResponse> previous;
+  std::string_view earlier;  // In `previous`.
+  std::string added;
   std::map<std::string, OfferedTool> tools;  // By the name that the model sees.
   // Members that repeat the request's, as JSON text.
   std::vector<std::pair<std::string, std::string>> echoed;

@@ -146,6 +146,16 @@ std::vector<std::pair<std::string, std::string>> Echo(const Json& body) {
   return members;
 }
 
+// Shares what it can with the previous response, whose last turn the input may have joined.
+void KeepConversation(const v1::Chat& chat, ResponsePlan& plan) {
+  const std::string whole = chat.SerializeAsString();
+  if (plan.previous) {
+    const std::string& stored = plan.previous->conversation;
+    plan.earlier = {stored.begin(), std::ranges::mismatch(stored, whole).in1};
+  }
+  plan.added = whole.substr(plan.earlier.size());
+}
+
 Completion MapResponse(Field& body, ResponsePlan plan) {
   Completion completion = ReadShared(body);
   completion.names.prompt = "input";
@@ -153,14 +163,18 @@ Completion MapResponse(Field& body, ResponsePlan plan) {
   completion.names.reasoning_effort = "reasoning.effort";
   v1::GenerateRequest& request = completion.requests.front();
   if (const Field most = body["max_output_tokens"]) request.set_max_tokens(most.Int());
+  if (body["prompt_cache_options"]["prewarm"].Bool()) request.set_max_tokens(0);
   ReadStops(body["stop"], request);
 
   v1::Chat& chat = *request.mutable_chat();
   const Field previous = body["previous_response_id"];
-  if (previous) {
+  if (previous && request.context().keep()) {
+    previous.Refuse("cannot go with a context's `keep`, which would hold the earlier turns twice");
+  } else if (previous) {
     const auto stored = plan.place.store->Use(plan.place.tenant, previous.Text());
     if (stored.ok()) {
-      chat.ParseFromString((*stored)->conversation);
+      plan.previous = *stored;
+      chat.ParseFromString(plan.previous->conversation);
     } else {
       previous.Refuse(StdView(stored.status().message()), stored.status().code());
     }
@@ -170,7 +184,7 @@ Completion MapResponse(Field& body, ResponsePlan plan) {
   const Field store = body["store"];
   plan.stores =
       (!store || store.Bool()) && chat.SpaceUsedLong() <= ResponseStore::kMaxConversationBytes;
-  if (plan.stores) plan.conversation = chat.SerializeAsString();
+  if (plan.stores) KeepConversation(chat, plan);
   PutInstructionsFirst(body["instructions"].Text(), chat);
   ReadTools(body["tools"], chat, plan);
   ReadChatOptions(body, chat);

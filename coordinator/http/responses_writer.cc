@@ -41,7 +41,7 @@ class ResponseWriter final : public BlockWriter {
   }
 
   size_t kept_bytes() const override {
-    size_t bytes = BlockWriter::kept_bytes() + plan_.conversation.size();
+    size_t bytes = BlockWriter::kept_bytes() + plan_.earlier.size() + plan_.added.size();
     for (const auto& [key, value] : plan_.echoed) bytes += value.size();
     return bytes;
   }
@@ -104,23 +104,29 @@ class ResponseWriter final : public BlockWriter {
                     {"output", Json::array()},
                     {"usage", Usage(facts().usage())}};
     if (cut_short()) members["incomplete_details"] = {{"reason", "max_output_tokens"}};
-    for (const Block& block : blocks()) members["output"].push_back(Item(block, false));
+    for (const Block& block : blocks()) {
+      // Clients run every call in a completed response, and a malformed one is there as text.
+      if (!block.unfinished || cut_short()) members["output"].push_back(Item(block, false));
+    }
     AddSeedAndContext(facts(), members);
     std::string body = Print(members);
     if (plan_.stores) {
       // Serialized messages that are joined read as one.
       plan_.place.store->Put(plan_.place.tenant, id(),
-                             {body, Cat(plan_.conversation, Reply().SerializeAsString())});
+                             {body, Cat(plan_.earlier, plan_.added, Reply().SerializeAsString())});
     }
     return body;
   }
 
   v1::Chat Reply() const {
     v1::Chat chat;
-    AddText(chat, "assistant", "");
+    // A request that only warms the cache has no turn of the assistant's.
+    if (blocks().empty() && facts().usage().completion_tokens() == 0) return chat;
+    v1::Message& reply = *chat.add_messages();
+    reply.set_role("assistant");
     for (const Block& block : blocks()) {
-      if (block.kind == Block::kReasoning) AddReasoning(chat, block.text);
-      if (block.kind == Block::kText) AddText(chat, "assistant", block.text);
+      if (block.kind == Block::kReasoning) reply.mutable_reasoning()->append(block.text);
+      if (block.kind == Block::kText) reply.mutable_content()->append(block.text);
       if (block.kind == Block::kCall && !block.unfinished) {
         AddCall(chat, block.call_id, block.name, block.text);
       }

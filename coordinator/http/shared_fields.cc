@@ -18,7 +18,6 @@ constexpr std::pair<v1::Attention, const char*> kAttentionNames[] = {
 uint64_t ReadSeed(const Field& seed) {
   // Negative seeds wrap, as two's complement.
   if (seed.json().is_number_integer()) return seed.json().get<uint64_t>();
-  constexpr int64_t kExactInDouble = int64_t{1} << 53;
   return static_cast<uint64_t>(seed.Integer(-kExactInDouble, kExactInDouble));
 }
 
@@ -94,7 +93,6 @@ Completion ReadShared(Field& body) {
   v1::GenerateRequest& request = completion.requests.emplace_back();
   request.set_model(body["model"].Text());
   request.set_return_progress(completion.stream);
-  request.set_return_tool_call_pieces(completion.stream);
   *request.mutable_sampling() = ReadSampling(body);
   ReadIds(body["stop_token_ids"], *request.mutable_stop_token_ids());
   request.set_ignore_eos(body["ignore_eos"].Bool());

@@ -11,6 +11,7 @@
 namespace longleaf {
 
 inline constexpr size_t kMaxParts = 4096;  // Of one message.
+inline constexpr int64_t kExactInDouble = int64_t{1} << 53;
 inline constexpr char kAnyObjectSchema[] = R"({"type":"object"})";
 
 // A completion of one request, with the model, the sampling, `stream`, vLLM's constraints and

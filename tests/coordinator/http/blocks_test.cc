@@ -103,6 +103,93 @@ TEST(Responses, StoreNeitherACutCallNorAConversationOverTheLimit) {
   EXPECT_FALSE(store->Use("key", "resp_3").ok());
 }
 
+class ResponsesTest : public ::testing::Test {
+ protected:
+  absl::StatusOr<Completion> Parse(std::string_view body, const std::string& id = "last") {
+    return ParseResponse(body, {store_, "key", id});
+  }
+
+  // Streams a choice's pieces, and returns the last event's response.
+  static Json Stream(const Completion& completion, const std::vector<std::string>& pieces) {
+    for (const std::string& piece : pieces) {
+      completion.writer->Events(0, Proto<v1::GenerateResponse>(Cat("choices { ", piece, " }")));
+    }
+    return ParseEvents(completion.writer->LastEvents()).back()["response"];
+  }
+
+  std::string Conversation(const std::string& id) {
+    const Completion next = Parse(Dump({{"previous_response_id", id}})).value();
+    std::string text;
+    for (const v1::Message& message : next.requests[0].chat().messages()) {
+      text += Cat(message.role(), ":", message.content(), ";");
+    }
+    return text;
+  }
+
+  const std::shared_ptr<ResponseStore> store_ = std::make_shared<ResponseStore>();
+};
+
+TEST_F(ResponsesTest, CompleteWithAMalformedCallAsTextAlone) {
+  const Json response =
+      Stream(Parse(R"({"input": "q"})", "1").value(),
+             {R"(text: "a")", R"(tool_call_pieces { id: "1" name: "f" arguments: "{" })",
+              R"(text: "f{" finish_reason: FINISH_REASON_STOP)"});
+  ASSERT_EQ(response["output"].size(), 2);
+  for (const Json& item : response["output"]) EXPECT_EQ(item["type"], "message");
+  EXPECT_EQ(Conversation("resp_1"), "user:q;assistant:af{;");
+}
+
+TEST_F(ResponsesTest, ShareTheConversationThatTheyContinue) {
+  Stream(Parse(R"({"input": "q"})", "1").value(), {R"(text: "a")"});
+  const std::weak_ptr<const StoredResponse> first = store_->Use("key", "resp_1").value();
+  const auto second = Parse(R"({"previous_response_id": "resp_1", "input": [
+      {"role": "assistant", "content": "b"}, {"role": "user", "content": "r"}]})",
+                            "2");
+  ASSERT_TRUE(store_->Remove("key", "resp_1").ok());
+  EXPECT_FALSE(first.expired());
+  Stream(second.value(), {R"(text: "c")"});
+  EXPECT_EQ(Conversation("resp_2"), "user:q;assistant:a\nb;user:r;assistant:c;");
+
+  const auto twice =
+      Parse(R"({"previous_response_id": "resp_2", "context": {"name": "c", "keep": true}})");
+  EXPECT_EQ(FieldOf(twice.status()), "previous_response_id");
+}
+
+TEST_F(ResponsesTest, GenerateNothingToWarmTheCache) {
+  const auto warming = Parse(R"({"input": "q", "max_output_tokens": 5,
+      "prompt_cache_options": {"prewarm": true}})",
+                             "1");
+  EXPECT_THAT(warming.value().requests[0].ShortDebugString(), HasSubstr("max_tokens: 0"));
+  Stream(*warming, {"finish_reason: FINISH_REASON_LENGTH"});
+  EXPECT_EQ(Conversation("resp_1"), "user:q;");
+}
+
+TEST_F(ResponsesTest, OfferOnlyTheAllowedTools) {
+  const auto completion = Parse(R"({"input": "q",
+      "tools": [{"type": "function", "name": "f"}, {"type": "function", "name": "g"}],
+      "tool_choice": {"type": "allowed_tools", "mode": "auto",
+                      "tools": [{"type": "function", "name": "f"}]}})");
+  const v1::Chat& chat = completion.value().requests[0].chat();
+  EXPECT_THAT(chat.tools_json(), ::testing::ElementsAre(HasSubstr(R"("name":"f")")));
+  EXPECT_NE(chat.tool_choice(), v1::TOOL_CHOICE_REQUIRED);
+}
+
+TEST(Messages, PrintArgumentsAsTheModelWroteThem) {
+  const auto answer = Proto<v1::GenerateResponse>(R"(choices { text: "a" tool_calls {
+      id: "1" name: "f" arguments_json: '{"x":123456789012345678901234567890}' } })");
+  const std::string body = MakeMessageWriter("id", 1)->Whole({&answer, 1});
+  EXPECT_THAT(body, HasSubstr(R"("input":{"x":123456789012345678901234567890})"));
+  EXPECT_EQ(Json::parse(body)["content"][0]["text"], "a");
+}
+
+TEST(Messages, ReadADocumentInAToolsResult) {
+  const auto completion = ParseMessages(R"({"messages": [{"role": "user", "content": [
+      {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "a"},
+       {"type": "document", "source": {"type": "text", "data": "b"}}]}]}]})",
+                                        "id");
+  EXPECT_EQ(completion.value().requests[0].chat().messages(0).content(), "a\nb");
+}
+
 TEST(ResponseStore, MakesRoomAtTheCostOfTheTenantWithTheMost) {
   const StoredResponse response{.body = std::string(100000, 'x')};
   ResponseStore store(350000);

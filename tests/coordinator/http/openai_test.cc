@@ -55,6 +55,15 @@ TEST(Request, MapsAChat) {
       tool_choice: TOOL_CHOICE_REQUIRED required_tool: "f" template_kwargs_json: '{"z":1,"a":2}' })");
 }
 
+TEST(Request, OffersOnlyTheAllowedTools) {
+  ExpectRequest(ParseChat(R"({"messages": [],
+      "tools": [{"function": {"name": "f"}}, {"function": {"name": "g"}}],
+      "tool_choice": {"type": "allowed_tools", "allowed_tools": {
+          "mode": "required", "tools": [{"type": "function", "function": {"name": "g"}}]}}})"),
+                R"(n: 1 sampling {} chat {
+      tools_json: '{"function":{"name":"g"}}' tool_choice: TOOL_CHOICE_REQUIRED })");
+}
+
 TEST(Request, NamesTheFieldAtFault) {
   const std::pair<std::string, std::string> cases[] = {
       {R"("temperature": "hot")", "temperature"},
@@ -69,6 +78,11 @@ TEST(Request, NamesTheFieldAtFault) {
       {R"("top_logprobs": 2)", "top_logprobs"},
       {R"("response_format": {"type": "xml"})", "response_format.type"},
       {R"("response_format": {"type": "json_object", "schema": {}})", "response_format.schema"},
+      {R"("response_format": {"type": "json_object", "json_schema": {}})",
+       "response_format.json_schema"},
+      {R"("response_format": {"type": "text", "schema": {}})", "response_format.schema"},
+      {R"("tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "f"}]})",
+       "tool_choice.tools[0]"},
       {R"("guided_regex": "a+", "response_format": {"type": "json_object"})", "response_format"},
       {R"("structured_outputs": {"structural_tag": "{}"})", "structured_outputs.structural_tag"},
       {R"("attention": "sparse")", "attention"},
@@ -163,7 +177,8 @@ class RelayTest : public ::testing::Test {
     ASSERT_TRUE(completion.ok()) << completion.status();
     *exchange_ = {};
     Relay(*std::move(completion), ErrorShape::kOpenAi, "id", exchange_,
-          [&](const v1::GenerateRequest&) {
+          [&](const v1::GenerateRequest& request) {
+            asked_for_pieces_ = request.return_tool_call_pieces();
             stream_ = std::make_shared<ScriptedStream>();
             stream_->pieces = pieces;
             stream_->end = end;
@@ -188,6 +203,7 @@ class RelayTest : public ::testing::Test {
   }
 
   const std::shared_ptr<RecordedExchange> exchange_ = std::make_shared<RecordedExchange>();
+  bool asked_for_pieces_ = false;
   std::shared_ptr<ScriptedStream> stream_;
 };
 
@@ -200,6 +216,18 @@ void Join(const Json& piece, Json& whole) {
   } else {
     whole = whole.is_string() ? Json(whole.get<std::string>() + piece.get<std::string>()) : piece;
   }
+}
+
+TEST_F(RelayTest, StreamsACallWholeWhenOnlyOneIsAllowed) {
+  Start(ParseChat(R"({"messages": [], "stream": true})"), {});
+  EXPECT_TRUE(asked_for_pieces_);
+  Start(ParseChat(R"({"messages": [], "stream": true, "parallel_tool_calls": false})"),
+        {R"(choices { tool_calls { id: "1" name: "f" arguments_json: "{}" } })"});
+  EXPECT_FALSE(asked_for_pieces_);
+  const Json calls = ReadEvents().back()["choices"][0]["delta"]["tool_calls"];
+  ASSERT_EQ(calls.size(), 1);
+  EXPECT_EQ(calls[0]["index"], 0);
+  EXPECT_EQ(calls[0]["function"].dump(), R"({"name":"f","arguments":"{}"})");
 }
 
 TEST_F(RelayTest, EventsAddUpToTheWholeAnswer) {
