@@ -196,7 +196,7 @@ absl::StatusOr<Job> MakeJob(v1::GenerateRequest request, const JobSetting& setti
   }
   internal::ReadRule& read = *job.sequence.mutable_read();
   read.set_attention(attention);
-  read.set_opening(request.has_context() ? setting.context_read.opening() : job.prompt.opening);
+  read.set_opening(setting.context.empty() ? job.prompt.opening : setting.context_read.opening());
   read.set_question(job.prompt.question);
   job.key = PrefixKey(tokens, setting.cache_salt);
   job.opening.set_id(setting.caller.request_id);

@@ -299,7 +299,8 @@ void Prompter::FindParts(Chat chat, bool follows_tokens, Prompt& prompt) const {
   if (const size_t last = text.rfind(kLast); last != text.npos) {
     const size_t bytes = text.size() - last - kLast.size();
     const int count = CountTokens(std::views::reverse(prompt.tokens), bytes, tokenizer_);
-    prompt.question = std::min(count + kRoleTokens, static_cast<int>(prompt.tokens.size()));
+    // May reach back into a context, so that the tail is that of the same chat sent whole.
+    prompt.question = count + kRoleTokens;
   }
 }
 

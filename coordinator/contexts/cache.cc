@@ -146,6 +146,9 @@ absl::Status ContextCache::LoadSaved(Operation& operation, const Group& group,
   if (head.cache_salt() != context.head.cache_salt()) {
     return absl::DataLossError("it is another context's");
   }
+  if (head.attention() != context.head.attention() || head.opening() != context.head.opening()) {
+    return absl::FailedPreconditionError("it was read with another attention");
+  }
   RETURN_IF_ERROR(reader.Next().status());
   // A page depends only on the tokens up to its end, so it outlasts later edits.
   const size_t unchanged = CommonLength(context.tokens, reader.decoder().TakeTokens());

@@ -87,8 +87,10 @@ struct Contexts::Parts {
   }
 
   void KeepAnswer(const OperationPtr& operation, const ContextPtr& context, Job& job) {
-    const auto joined = [context, prompt = job.prompt.tokens](const Tokens& answer) {
+    const auto joined = [context, prompt = job.prompt.tokens,
+                         opening = job.sequence.read().opening()](const Tokens& answer) {
       StoredContext whole{.owner = context->owner, .head = context->head, .tokens = prompt};
+      whole.head.set_opening(opening);
       whole.tokens.insert(whole.tokens.end(), answer.begin(), answer.end());
       return whole;
     };

@@ -79,6 +79,7 @@ absl::StatusOr<StoredContext> ContextEditor::Blank(const Operation& operation,
 
 absl::StatusOr<Prompt> ContextEditor::Encode(Content content, const StoredContext& before) const {
   content.awaits_reply = false;
+  content.wants_parts = before.tokens.empty();  // Any later request may skim it.
   ASSIGN_OR_RETURN(Prompt prompt, services_.prompter.Encode(content, before.tokens));
   RETURN_IF_ERROR(CheckFits(before.tokens.size() + prompt.tokens.size(), before.head.attention(),
                             services_.router, content.field()));
@@ -89,9 +90,7 @@ absl::StatusOr<ContextEditor::Edit> ContextEditor::Apply(const Operation& operat
                                                          const v1::CreateContextRequest& request) {
   ASSIGN_OR_RETURN(StoredContext context, Blank(operation, request.name(), TtlOf(request)));
   context.head.set_attention(request.attention());
-  Content content = Content::Of(request);
-  content.wants_parts = services_.router.Resolve(request.attention()) == v1::ATTENTION_SKIM;
-  ASSIGN_OR_RETURN(Prompt prompt, Encode(content, context));
+  ASSIGN_OR_RETURN(Prompt prompt, Encode(Content::Of(request), context));
   context.head.set_opening(prompt.opening);
   context.tokens = std::move(prompt.tokens);
   ASSIGN_OR_RETURN(context, store_.Create(std::move(context)));
@@ -102,7 +101,8 @@ absl::StatusOr<ContextEditor::Edit> ContextEditor::Apply(const Operation& operat
                                                          const v1::AppendContextRequest& request) {
   const auto plan = [&](const StoredContext& context) -> absl::StatusOr<Splice> {
     ASSIGN_OR_RETURN(Prompt added, Encode(Content::Of(request), context));
-    return Splice{context.tokens.size(), context.tokens.size(), std::move(added.tokens)};
+    return Splice{context.tokens.size(), context.tokens.size(), std::move(added.tokens),
+                  added.opening};
   };
   return Change(operation, request.name(), ExpectedLength(request), plan);
 }
@@ -173,6 +173,7 @@ absl::StatusOr<ContextEditor::Edit> ContextEditor::Change(
       ASSIGN_OR_RETURN(splice, plan(context));
     }
     if (splice.begin < context.tokens.size()) edit.replaced = context;
+    if (context.tokens.empty()) context.head.set_opening(splice.opening);
     splice.Apply(context.tokens);
     return absl::OkStatus();
   };
@@ -206,6 +207,7 @@ absl::StatusOr<StoredContext> ContextEditor::Replace(const StoredContext& grown)
       return absl::AbortedError("the context changed meanwhile, so the answer was not kept");
     }
     context.tokens = grown.tokens;
+    CopyReadRule(grown.head, context.head);
     return absl::OkStatus();
   });
 }

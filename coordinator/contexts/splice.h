@@ -14,6 +14,7 @@ struct Splice {
   size_t begin = 0;
   size_t end = 0;
   Tokens tokens;
+  int opening = 0;  // As in Prompt, for a context that was empty.
 
   void Apply(Tokens& context) const;
 };

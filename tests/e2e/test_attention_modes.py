@@ -77,6 +77,22 @@ def test_a_context_keeps_its_mode(launch, tiny, plain, tmp_path):
     )
 
 
+def test_saved_kv_serves_only_the_mode_that_it_was_read_in(launch, tiny, plain, tmp_path):
+    server = launch.serve(tiny(), context_dir=tmp_path, **MIXED)
+    create(server, "a", tokens={"ids": DOCUMENT})
+    server.stub.SaveContext(pb.SaveContextRequest(name="a"))
+    (file,) = tmp_path.rglob("*.kv")
+    dense = file.read_bytes()
+    server.stub.DeleteContext(pb.DeleteContextRequest(name="a"))
+    create(server, "a", tokens={"ids": DOCUMENT}, attention=SKIM)
+    server.kill()
+    file.write_bytes(dense)  # As a save that outlasted the first context would.
+
+    answer = ask(launch.serve(tiny(), context_dir=tmp_path, **MIXED), "a")
+    assert "another attention" in answer.context.warnings[0]
+    assert bits(answer) == bits(plain.generate(DOCUMENT + QUESTION, attention=SKIM, **ASK))
+
+
 def test_a_kept_answer_is_skimmed_by_the_next_question(launch, tiny, plain):
     server = launch.serve(tiny(), **SKIMMING)
     create(server, "a", tokens={"ids": DOCUMENT})
@@ -111,9 +127,12 @@ def test_a_chat_has_its_system_message_as_sinks_and_its_last_as_the_tail(launch,
     )
     assert reference.errors(answer).max() < F32_TOLERANCE
 
-    create(server, "a", chat={"messages": opening})
-    in_context = server.generate(chat={"messages": last}, context={"name": "a"}, **ASK)
-    assert bits(in_context)[1] == bits(answer)[1]
+    create(server, "whole", chat={"messages": opening})
+    create(server, "grown")
+    server.stub.AppendContext(pb.AppendContextRequest(name="grown", chat={"messages": opening}))
+    for name in ("whole", "grown"):
+        in_context = server.generate(chat={"messages": last}, context={"name": name}, **ASK)
+        assert bits(in_context)[1] == bits(answer)[1]
 
 
 def test_a_mode_that_is_not_offered_names_the_flag(launch, tiny):

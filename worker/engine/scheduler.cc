@@ -18,6 +18,12 @@ auto Arrival(const Sequence& sequence) {
 }
 bool IsActive(const Sequence& sequence) { return Runs(sequence) && !sequence.paused; }
 
+// Its part of kMaxStepSinks in the next step.
+int SinksOf(const Sequence& sequence) {
+  const ReadRule read = sequence.table.read().At(sequence.computed);
+  return read.mode == AttentionMode::kSkim ? read.sinks : 0;
+}
+
 // Requests that arrive together, and the choices of one request, read their common start once.
 bool WillShareNextPage(const Sequence& reader, const Sequence& waiter, int page_tokens) {
   const int next = reader.table.full;
@@ -153,11 +159,18 @@ bool Scheduler::IsLong(const Sequence& sequence) const {
 // A prompt is admitted only if all of it will fit, beside what the others have yet to take.
 bool Scheduler::TryAdmit(Sequence& sequence) {
   if (states_.empty()) return false;
+  Claims claims = AllClaims();
+  // Sharing a long prefix takes time, so a sequence tries again only once pages have come free.
+  const Claims others = store_.WithTaken(claims);
+  if (sequence.refused_beside && !others.AnyBelow(*sequence.refused_beside)) return false;
   sequence.computed = store_.SharePrefix(sequence.table, sequence.Reusable());
-  if (!store_.HasRoom(AllClaims(&sequence))) {
+  store_.Claim(sequence.table, sequence.computed, sequence.known(), limits_.rows, claims);
+  if (!store_.HasRoom(claims)) {
     Evict(sequence);
+    sequence.refused_beside = others;
     return false;
   }
+  sequence.refused_beside.reset();
   sequence.state = states_.Take();
   if (!std::exchange(sequence.started, true)) {
     sequence.usage.cached_tokens = sequence.computed;
@@ -168,10 +181,10 @@ bool Scheduler::TryAdmit(Sequence& sequence) {
   return true;
 }
 
-Claims Scheduler::AllClaims(const Sequence* newcomer) const {
+Claims Scheduler::AllClaims() const {
   Claims claims;
   for (const auto& sequence : sequences_) {
-    if (!Runs(*sequence) && sequence.get() != newcomer) continue;
+    if (!Runs(*sequence)) continue;
     store_.Claim(sequence->table, sequence->computed, sequence->known(), limits_.rows, claims);
   }
   return claims;
@@ -219,8 +232,13 @@ void Scheduler::ScheduleOwnPrompts(std::span<Sequence*> prompts, Budget share) {
   std::ranges::stable_sort(prompts, {}, [](const Sequence* sequence) {
     return std::pair(sequence->request.priority, sequence->gap());
   });
+  const int promised_sinks = std::min(SinksOf(*first), sinks_left_);
+  sinks_left_ -= promised_sinks;
   for (Sequence* sequence : prompts) {
-    if (sequence == first) promised = {};
+    if (sequence == first) {
+      promised = {};
+      sinks_left_ += promised_sinks;
+    }
     if (Runs(*sequence)) Spend(*sequence, Grant(*sequence, left_ - others - promised));
   }
 }
@@ -239,7 +257,7 @@ Scheduler::Budget Scheduler::Grant(const Sequence& sequence, Budget most) const 
 }
 
 void Scheduler::Spend(Sequence& sequence, Budget grant) {
-  const int sinks = sequence.table.read().At(sequence.computed).sinks;
+  const int sinks = SinksOf(sequence);
   if (grant.rows == 0 || sinks > sinks_left_) return;
   if (!ReserveOrPreempt(sequence, sequence.computed + grant.rows)) return;
   work_.push_back({&sequence, grant.rows});

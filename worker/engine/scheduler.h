@@ -67,8 +67,8 @@ class Scheduler {
   bool IsLong(const Sequence& sequence) const;
   bool AdmitOrPreempt(Sequence& sequence);
   bool TryAdmit(Sequence& sequence);
-  // What the running sequences, and `newcomer` if there is one, have yet to take.
-  Claims AllClaims(const Sequence* newcomer = nullptr) const;
+  // What the running sequences have yet to take.
+  Claims AllClaims() const;
   void SchedulePrompts(PromptRows most);
   void ScheduleOwnPrompts(std::span<Sequence*> prompts, Budget share);
   Budget Grant(const Sequence& sequence, Budget most) const;

@@ -63,6 +63,7 @@ struct Sequence {
   int computed = 0;
   int scored = 0;  // Rows whose next token's score has been asked for.
   int state = -1;  // Its place in the kernels' running state, while it has pages.
+  std::optional<Claims> refused_beside;  // The others' pages, when it last found no room.
   bool started = false;
   bool paused = false;
   bool ending = false;  // It needs no more steps, though its last may be in flight.

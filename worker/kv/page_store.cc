@@ -16,6 +16,11 @@ Claims NewPages(int count) {
 
 }  // namespace
 
+bool Claims::AnyBelow(const Claims& other) const {
+  return ids < other.ids || !std::ranges::equal(pinned, other.pinned, std::greater_equal()) ||
+         !std::ranges::equal(needed, other.needed, std::greater_equal());
+}
+
 PageStore::PageStore(std::span<const PoolSpec> pools, int page_ids, bool caches_prefixes)
     : page_tokens_(pools[0].rule.block),
       page_ids_(page_ids),
@@ -137,11 +142,8 @@ void PageStore::Claim(const PageTable& table, int committed, int tokens, int chu
   claims.ids += more;
   for (size_t pool = 0; pool < pools_.size(); ++pool) {
     const PoolSpec& spec = pools_[pool].spec();
-    const int sinks = spec.SinkPages(table.read().rule);
-    const int pinned = std::min(size, size - table.first_near[pool] + sinks);
-    // Skimming's sinks stay pinned under retrieval.
-    const int demand = spec.DeviceDemand(read, tokens, rows) + sinks - spec.SinkPages(read);
-    const int more_pinned = std::clamp(demand - pinned, 0, more);
+    const int pinned = std::min(size, size - table.first_near[pool] + spec.SinkPages(read));
+    const int more_pinned = std::clamp(spec.DeviceDemand(read, tokens, rows) - pinned, 0, more);
     claims.pinned[pool] += more_pinned;
     claims.needed[pool] += spec.slides() ? more_pinned : more;
   }
@@ -152,6 +154,15 @@ bool PageStore::HasRoom(const Claims& claims) const {
     if (!pools_[pool].HasRoom(claims.pinned[pool], claims.needed[pool])) return false;
   }
   return referenced() + claims.ids <= page_ids_;
+}
+
+Claims PageStore::WithTaken(Claims claims) const {
+  claims.ids += referenced();
+  for (size_t pool = 0; pool < pools_.size(); ++pool) {
+    claims.pinned[pool] += pools_[pool].pinned();
+    claims.needed[pool] += pools_[pool].needed();
+  }
+  return claims;
 }
 
 bool PageStore::Reserve(PageTable& table, int slots) {

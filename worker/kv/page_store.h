@@ -31,6 +31,8 @@ struct Claims {
   std::array<int, kMaxPools> pinned{};
   std::array<int, kMaxPools> needed{};
   int ids = 0;
+
+  bool AnyBelow(const Claims& other) const;
 };
 
 // A page id names one block of tokens on every layer and rank. Full pages are shared between the
@@ -78,6 +80,8 @@ class PageStore {
   // Adds what the table still needs, to get from `committed` to `tokens` by `chunk` rows a step.
   void Claim(const PageTable& table, int committed, int tokens, int chunk, Claims& claims) const;
   bool HasRoom(const Claims& claims) const;
+  // `claims` and what the sequences have already taken.
+  Claims WithTaken(Claims claims) const;
   // All or nothing: gives the table pages for `slots`, and brings what it needs to the device.
   bool Reserve(PageTable& table, int slots);
   // `tokens` are now final. Frees the pages past them, lets go of those that the windows have

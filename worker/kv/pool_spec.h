@@ -18,7 +18,7 @@ struct PoolSpec {
 
   int Pages(int tokens) const { return CeilDiv(tokens, rule.block); }
   int SinkPages(ReadRule read) const {
-    return std::max(rule.sinks, rule.For(read).sinks) / rule.block;
+    return std::max(rule.sinks, rule.summarizes() ? read.sinks : 0) / rule.block;
   }
   // The recent tokens that must be on the device; 0 is all. Skimming is followed by retrieval.
   int Window(ReadRule read) const {

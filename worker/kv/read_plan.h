@@ -11,7 +11,10 @@ struct ReadPlan {
   ReadRule rule;
   int skim_end = INT_MAX;  // Skimming gives way to retrieval here.
 
-  ReadRule At(int position) const { return position < skim_end ? rule : ReadRule(); }
+  // The tail does not read the body's sinks as such, but they stay on the device.
+  ReadRule At(int position) const {
+    return {position < skim_end ? rule.mode : AttentionMode::kRetrieval, rule.sinks};
+  }
 };
 
 }  // namespace longleaf

@@ -82,8 +82,7 @@ absl::Status SettleFarPositions(const AttentionOptions& options, int trained, in
   };
   const int least = within(trained - rule.window);
   // Models are weak at their own longest distances. A power of two seldom changes with the context.
-  const int half =
-      trained / 2 > rule.window ? trained / 2 - rule.window : (trained - rule.window) / 2;
+  const int half = std::max(trained / 2 - rule.window, (trained - rule.window) / 4);
   const unsigned usual = max_context > trained ? within(half) : 1;
   rule.far_scale = options.far_scale.value_or(static_cast<int>(std::bit_ceil(usual)));
   return CheckFlag("--far-scale", rule.far_scale, least, kMaxContext);

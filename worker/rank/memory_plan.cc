@@ -101,6 +101,17 @@ std::vector<Appetite> AppetitesWithin(const Setup& setup, KvBudget budget) {
   }
 }
 
+// Makes room for a sequence in the most demanding mode that the budget allows beside a cache.
+void Widen(std::vector<Appetite>& appetites, int64_t device) {
+  const int64_t spare = device - Total(appetites).device;
+  for (Appetite& appetite : appetites) {
+    const int64_t most = appetite.device + spare - (kCacheSelections - 1) * appetite.selection;
+    for (const int64_t bytes : {appetite.skimming, appetite.dense}) {
+      if (bytes <= most) appetite.device = std::max(appetite.device, bytes);
+    }
+  }
+}
+
 // The device bytes that go with a host tier: a few windows, a cache, and what never leaves the
 // device for as many sequences as the host holds.
 int64_t BesideHost(const std::vector<Appetite>& appetites, int64_t host) {
@@ -142,11 +153,8 @@ int PlanPool(const Setup& setup, const Appetite& appetite, KvBudget budget, int&
                    : std::min(spare / 8, appetite.device + kCacheSelections * appetite.selection);
   pool.host_pages = std::min(pool.host_pages, PagesIn(spare - left, summary));
   budget.device -= pool.host_pages * summary;
-  // Beyond a few selections, the cache leaves room for a sequence in any mode.
-  const int64_t widest = std::max(appetite.skimming, appetite.dense) / shape.DevicePageBytes();
-  const int64_t cache =
-      std::max(std::min(budget.device / 3, budget.device - widest * page),
-               std::min(budget.device / 2, kCacheSelections * appetite.selection));
+  const int64_t cache = std::max(
+      budget.device / 3, std::min(budget.device / 2, kCacheSelections * appetite.selection));
   const int lines =
       std::min({PagesIn(std::min(cache, budget.device - near * page), shape.HostPageBytes()),
                 kCacheSelections * shape.rule.retrieve * max_running, pool.host_pages});
@@ -179,10 +187,12 @@ KvBudget ChooseBudget(const Setup& setup, const WorkerOptions& options, KvBudget
 }
 
 absl::StatusOr<MemoryPlan> PlanMemory(const Setup& setup, KvBudget budget, int max_running) {
-  const std::vector<Appetite> appetites = AppetitesOf(setup, setup.max_context);
+  std::vector<Appetite> appetites = AppetitesOf(setup, setup.max_context);
   const KvBudget total = Total(appetites);
   MemoryPlan plan{.page_ids = kMaxPages, .max_running = max_running};
-  const std::vector<Appetite> affordable = AppetitesWithin(setup, budget);
+  std::vector<Appetite> affordable = AppetitesWithin(setup, budget);
+  Widen(appetites, budget.device);
+  Widen(affordable, budget.device);
   for (size_t i = 0; i < appetites.size(); ++i) {
     const Appetite& appetite = appetites[i];
     const KvBudget share{ShareOf(budget.device, affordable[i].OnDevice(), Total(affordable).device),

@@ -211,9 +211,13 @@ Settings Rank::group_settings() const {
 }
 
 std::string Rank::kv_signature() const {
+  // Saved pages have no tail, and a context's file says in which mode they were read.
+  Settings settings = model_settings();
+  settings.erase("skim-tail");
+  settings.erase("attention-modes");
   return Cat("revision=", kKvRevision, "; kernels=", kernel_path(), exact() ? "" : " (not exact)",
              "; page=", setup().rules[0].block, "; ",
-             absl::StrJoin(model_settings(), "; ", absl::PairFormatter("=")));
+             absl::StrJoin(settings, "; ", absl::PairFormatter("=")));
 }
 
 }  // namespace longleaf

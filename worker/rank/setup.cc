@@ -102,7 +102,10 @@ absl::StatusOr<Setup> SettleOptions(const WorkerOptions& options, bool on_gpu) {
 
   RETURN_IF_ERROR(SettleAttention(options.attention, setup));
   // Only retrieval gains from them: a step moves a host page over the bus once for all its rows.
-  if (!options.step_tokens && std::ranges::any_of(setup.rules, &AttentionRule::retrieves)) {
+  const auto gains = [](const AttentionRule& rule) {
+    return rule.retrieves() && rule.SummaryLag() == 0;
+  };
+  if (!options.step_tokens && std::ranges::any_of(setup.rules, gains)) {
     setup.long_step_tokens = std::min(kLongStepTokens, setup.max_context);
   }
   return setup;

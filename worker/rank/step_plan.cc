@@ -103,7 +103,7 @@ bool SegmentsFit(const StepPlan& plan, const Setup& setup, const MemoryPlan& mem
       return false;
     }
     rows += segment.rows;
-    sinks += segment.read.sinks;
+    sinks += segment.read.mode == AttentionMode::kSkim ? segment.read.sinks : 0;
     const int64_t end =
         int64_t{segment.first_entry} + memory.pools[0].Pages(segment.committed + segment.rows);
     if (end > plan.table_entries || sinks > kMaxStepSinks) return false;

@@ -8,8 +8,9 @@ worker: [
   representatives, retrieve, rope-scaling, selector, shared-memory, sinks, skim-tail, skim-window,
   step-timeout, step-tokens, threads, tp, verify, window]
 coordinator: [
-  api-key, api-key-file, cluster-ca, cluster-cert, cluster-key, cluster-name, config, context-dir,
-  context-ttl, drain-grace, failover-wait, grpc-port, host, http-port, idle-timeout, log-format,
-  log-level, max-body, max-connections, max-contexts, max-group-losses, max-requests, max-saved-kv,
-  max-stored-tokens, metrics-prefix, model, random-weights, request-timeout, resolve-interval,
-  served-model-name, stall-timeout, tls-cert, tls-key, trust-message-tokens, worker-timeout, workers]
+  api-key, api-key-file, chat-template, cluster-ca, cluster-cert, cluster-key, cluster-name, config,
+  context-dir, context-ttl, drain-grace, failover-wait, grpc-port, host, http-port, idle-timeout,
+  log-format, log-level, max-body, max-connections, max-contexts, max-group-losses, max-requests,
+  max-saved-kv, max-stored-tokens, metrics-prefix, model, random-weights, request-timeout,
+  resolve-interval, served-model-name, stall-timeout, tls-cert, tls-key, tool-format,
+  trust-message-tokens, worker-timeout, workers]

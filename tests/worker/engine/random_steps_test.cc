@@ -163,7 +163,7 @@ class Simulation {
     ReadPlan read;
     if (spec_.rule.skim_window > 0) read.rule.mode = static_cast<AttentionMode>(Below(3));
     const bool skims = read.rule.mode == AttentionMode::kSkim;
-    if (skims) read.rule.sinks = kBlock * (1 + Below(2));
+    if (skims) read.rule.sinks = kBlock * (1 + Below(6));
     const EngineInfo info{.max_sequence = LongestSequence({&spec_, 1}, page_ids_, read.rule),
                           .page_tokens = kBlock};
     const int room = std::min(info.max_sequence, 320);
@@ -262,7 +262,7 @@ TEST(Scheduler, RandomOperationsGiveTheModelsAnswers) {
   const AttentionRule tiered{
       .block = kBlock, .window = 32, .selector = Selector::kBounds, .sinks = 16};
   AttentionRule mixed = tiered;
-  mixed.skim_window = 70;
+  mixed.skim_window = 40;
   const std::vector<PoolSpec> pools = {{dense, 60},    {dense, 12},      {dense, 12, 20},
                                        {sliding, 8},   {tiered, 10, 30}, {mixed, 10, 30},
                                        {mixed, 24, 40}};

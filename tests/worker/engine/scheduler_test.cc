@@ -68,11 +68,14 @@ TEST(Scheduler, SkimmingPromptsTakeTurnsAtTheRoomForSinks) {
   PageStore store({&pool, 1}, 100, false);
   Scheduler scheduler(store, {.rows = 512, .logit_rows = 8, .running = 8});
   for (RequestId id = 0; id < 6; ++id) {
-    scheduler.Add(std::make_unique<Sequence>(id, Request{RandomTokens(20, id)}, nullptr,
+    scheduler.Add(std::make_unique<Sequence>(id, Request{RandomTokens(id == 0 ? 40 : 20, id)},
+                                             nullptr,
                                              EngineInfo{.max_sequence = 100, .page_tokens = 16},
                                              ReadPlan{{AttentionMode::kSkim, kMaxSkimSinks}}));
   }
-  EXPECT_THAT(scheduler.Next().work, SizeIs(kMaxStepSinks / kMaxSkimSinks));
+  std::vector<RequestId> served;
+  for (const Work& work : scheduler.Next().work) served.push_back(work.sequence->id);
+  EXPECT_THAT(served, ElementsAre(1, 2, 3, 0)) << "the shortest, and the first in line";
 }
 
 TEST(StepPace, FollowsTheLastStepWithinItsBounds) {

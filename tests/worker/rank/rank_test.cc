@@ -132,6 +132,22 @@ TEST(MemoryPlan, StaysWithinItsBudgetAndServesTheFullContextByDefault) {
   }
 }
 
+TEST(MemoryPlan, HasRoomForEveryModeBesideSlidingLayersByDefault) {
+  WorkerOptions options = TinyOptions(
+      R"("use_sliding_window": true, "sliding_window": 512, "num_hidden_layers": 26,
+         "max_window_layers": 4, "max_position_embeddings": 32768)");
+  options.device_kv = options.host_kv = std::nullopt;
+  for (const std::vector<AttentionMode>& modes : {std::vector{kSkim}, {kSkim, kDense}}) {
+    options.attention = {.mode = kRetrieval, .modes = modes};
+    const longleaf::Setup setup = *SettleOptions(options, false);
+    const MemoryPlan plan =
+        *PlanMemory(setup, ChooseBudget(setup, options, {64L << 30, 64L << 30}), 256);
+    for (const AttentionMode mode : setup.modes) {
+      EXPECT_GE(LongestSequence(plan.pools, plan.page_ids, {mode, kMaxSkimSinks}), 32768);
+    }
+  }
+}
+
 WorkerOptions IndexedOptions(const std::string& second_layer) {
   WorkerOptions options = TinyOptions(
       R"("model_type": "minimax_m3_vl_text", "num_attention_heads": 8, "num_key_value_heads": 4,
