@@ -18,6 +18,7 @@ from bench import (
     quote,
     sparse,
     speed,
+    startup,
 )
 from bench.inputs import SMALL, K, Model
 from bench.shapes import SHAPES
@@ -34,6 +35,7 @@ SUITES = {
     "long": long_contexts.run,
     "million": long_contexts.run_million,
     "host": host.run,
+    "startup": startup.run,
     "restore": long_contexts.run_restore,
     "skim": long_contexts.run_skim,
     "quality": quality.run,

@@ -12,7 +12,7 @@ longleaf_library(longleaf_cli
   SOURCES answer.cc bench.cc client.cc commands.cc context.cc load.cc network.cc node.cc
           node_flags.cc node_options.cc plan.cc preflight.cc prompt.cc run.cc serve.cc status.cc
   DEPS longleaf_command longleaf_channel longleaf_cpu longleaf_grpc_longleaf longleaf_grpc_server
-       longleaf_hub longleaf_openai_routes longleaf_tokenizer longleaf_worker_server)
+       longleaf_hub longleaf_api_routes longleaf_tokenizer longleaf_worker_server)
 
 add_executable(longleaf main.cc)
 target_link_libraries(longleaf PRIVATE longleaf_cli longleaf_cuda)

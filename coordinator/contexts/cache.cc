@@ -13,6 +13,8 @@ namespace {
 
 // Enough of a context to find who holds it, and little enough to ask every group.
 constexpr size_t kProbeTokens = 4096;
+// A group that is slower to answer that is passed over, so that a hung one holds up no other.
+constexpr absl::Duration kProbePatience = absl::Milliseconds(100);
 constexpr absl::Duration kPatience = absl::Seconds(30);
 
 PrefixKey KeyOf(const StoredContext& context) {
@@ -30,7 +32,7 @@ GroupPtr FindHolder(const std::vector<GroupPtr>& groups, const internal::Prefix&
   for (const GroupPtr& group : groups) {
     const auto answer = std::make_shared<std::promise<int>>();
     answers.push_back(answer->get_future());
-    group->leader.Find(prefix, absl::Now() + kFindPatience, [answer](const auto& residency) {
+    group->leader.Find(prefix, absl::Now() + kProbePatience, [answer](const auto& residency) {
       answer->set_value(residency.ok() ? residency->tokens() : 0);
     });
   }

@@ -10,6 +10,9 @@
 namespace longleaf {
 namespace {
 
+// A leader looks pages up without waiting for its step, so one that takes longer is in trouble.
+constexpr absl::Duration kFindPatience = absl::Seconds(2);
+
 // From a signature such as "revision=3; page=64".
 std::map<std::string, std::string> SettingsOf(const std::string& signature) {
   std::map<std::string, std::string> settings;

@@ -13,9 +13,6 @@
 
 namespace longleaf {
 
-// A leader looks pages up without waiting for its step, so one that takes longer is in trouble.
-inline constexpr absl::Duration kFindPatience = absl::Seconds(2);
-
 internal::ReadRule ReadRuleOf(const StoredContext& context);
 // The first `length` of the context's tokens, or all of them, under its salt and its rule.
 internal::Prefix PrefixOf(const StoredContext& context, size_t length = SIZE_MAX);

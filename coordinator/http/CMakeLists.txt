@@ -14,4 +14,3 @@ longleaf_library(longleaf_dialects
 longleaf_library(longleaf_api_routes
   SOURCES api_routes.cc
   DEPS longleaf_coordinator longleaf_dialects longleaf_http_server)
-add_library(longleaf_openai_routes ALIAS longleaf_api_routes)

@@ -114,3 +114,17 @@ def test_a_long_step_is_no_hang_and_holds_up_no_look_up(launch, tmp_path):
     assert call.result().usage.migrations == 0
     assert server.metric("step_time_seconds_sum") > 1, "the step was too short to show anything"
     assert server.metric("group_formations_total") == 1
+
+
+def test_a_frozen_group_holds_up_no_context_of_another(launch, tiny):
+    leaders = [launch.group(tiny())[0] for _ in range(2)]
+    front = launch.coordinator(tiny(), leaders, worker_timeout="10m")
+    front.stub.CreateContext(pb.CreateContextRequest(name="c", tokens={"ids": [1] * 130}))
+    (idle,) = [each for each in leaders if not each.metric("kv_bytes", tier="device")]
+    idle.process.send_signal(signal.SIGSTOP)
+
+    more = pb.AppendContextRequest(name="c", tokens={"ids": [2] * 70})
+    assert not front.stub.AppendContext(more, timeout=PATIENCE).warnings
+    (listed,) = front.stub.ListContexts(pb.ListContextsRequest(), timeout=PATIENCE).contexts
+    usage = front.generate([3], context={"name": "c"}, max_tokens=2).usage
+    assert (listed.resident_tokens, usage.cached_tokens, usage.migrations) == (192, 192, 0)

@@ -52,6 +52,15 @@ TEST_P(ReadRuleTest, SkimmingMatchesTheDefinition) {
   }
 }
 
+TEST_P(ReadRuleTest, RetrievingNoBlocksLeavesTheSinksAndTheWindow) {
+  AttentionModel model = {.rule = SkimmingRule(FarPositions::kScaled, 0), .layer_heads = {1}};
+  model.rule.retrieve = 0;
+  const auto tokens = RandomTokens(random_, model, 100);
+  KvRig rig(bench(), type(), model, {.eviction = Eviction::kWhenSealed});
+  EXPECT_LT(LargestDifference(rig.Feed(rig.Open(), tokens, 40), AttendByDefinition(model, tokens)),
+            AttentionTolerance(type()));
+}
+
 TEST_P(ReadRuleTest, SkimmingReadsNothingFromTheHost) {
   const AttentionModel model = {.rule = SkimmingRule(FarPositions::kScaled, 48),
                                 .layer_heads = {1},

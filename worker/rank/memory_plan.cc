@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "kernels/cuda/kv_workspace.h"
 
 namespace longleaf {
 namespace {
@@ -30,6 +31,13 @@ struct Appetite {
   int64_t OnDevice() const { return device + summaries + selection; }
 };
 
+// The device bytes that go with a page of the host tier: its summary, and on a GPU the room to
+// fetch one layer of it ahead.
+int64_t BesideHostPage(const Setup& setup, const KvShape& shape) {
+  return shape.PageSummaryBytes() +
+         (setup.on_gpu ? cuda_kv::StagingPageBytes(shape, setup.MostHeads()) : 0);
+}
+
 // What every pool that retrieves must have room for.
 ReadRule UsualRead(const Setup& setup) {
   return {setup.modes.front() == AttentionMode::kSkim ? AttentionMode::kSkim
@@ -55,7 +63,7 @@ std::vector<Appetite> AppetitesOf(const Setup& setup, int tokens) {
     const int64_t page_bytes = shape.DevicePageBytes();
     device = near * page_bytes;
     selection = std::min(shape.rule.retrieve, spec.Pages(tokens)) * shape.HostPageBytes();
-    summaries = spec.Pages(tokens) * shape.PageSummaryBytes();
+    summaries = spec.Pages(tokens) * BesideHostPage(setup, shape);
     host = (spec.slides() ? near : spec.Pages(tokens)) * shape.HostPageBytes();
     const auto bytes_in = [&](ReadRule read) -> int64_t {
       if (!spec.rule.summarizes() || !setup.Offers(read.mode)) return 0;
@@ -143,8 +151,8 @@ int PlanPool(const Setup& setup, const Appetite& appetite, KvBudget budget, int&
     budget.device -= max_running * shape.StateBytes();
   }
   // One sequence's near pages come first; then the host pages' summaries; then the cache.
-  const int64_t summary = shape.PageSummaryBytes();
-  const int64_t page = shape.DevicePageBytes() + summary;
+  const int64_t summary = BesideHostPage(setup, shape);
+  const int64_t page = shape.DevicePageBytes() + shape.PageSummaryBytes();
   const int64_t near = appetite.device / shape.DevicePageBytes();
   const int64_t spare = std::max(budget.device - near * page, budget.device / 8);
   // Summaries leave room for more sequences' windows, of which a CPU runs only a few.
@@ -176,10 +184,20 @@ KvBudget ChooseBudget(const Setup& setup, const WorkerOptions& options, KvBudget
                                       : 0;
   KvBudget budget{.host = options.host_kv.value_or(std::min(host_wish, free.host / 2))};
 
-  // A GPU is ours alone, apart from room for graphs and libraries. A CPU's memory is shared.
+  // A GPU is ours alone, apart from room for graphs, libraries and retrieval. A CPU's memory is
+  // shared.
+  int64_t headroom = 2 * kGiB;
+  for (const Appetite& appetite : appetites) {
+    if (!appetite.shape.rule.retrieves()) continue;
+    headroom += cuda_kv::WorkspaceBytes({.shape = appetite.shape,
+                                         .capacity = {.states = options.max_running},
+                                         .max_rows = setup.MostRows(),
+                                         .max_heads = setup.MostHeads(),
+                                         .max_context = setup.max_context});
+  }
   const int64_t device_wish =
       on_gpu
-          ? free.device - std::min(free.device / 2, 2 * kGiB)
+          ? free.device - std::min(free.device / 2, headroom)
           : std::min(free.device / 2, retrieves ? BesideHost(appetites, budget.host)
                                                 : std::max(4 * kGiB, kCpuSequences * one.device));
   budget.device = options.device_kv.value_or(device_wish);

@@ -49,7 +49,7 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(const Setup& setup, const
                           .capacity = memory.CapacityOf(pool),
                           .rotary = setup.spec.rotary,
                           .max_rows = backend.PadRows(setup.MostRows()),
-                          .max_heads = CeilDiv(setup.spec.kv_heads, setup.ranks),
+                          .max_heads = setup.MostHeads(),
                           .max_context = setup.max_context,
                           .summary_of_slice = runner->layout_.summary_of_slice[pool]};
     ASSIGN_OR_RETURN(runner->pools_.emplace_back(), backend.CreateKv(config));

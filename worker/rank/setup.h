@@ -44,6 +44,7 @@ struct Setup {
   std::vector<int> pool_of_layer;
 
   int MostRows() const { return std::max(step_tokens, long_step_tokens); }
+  int MostHeads() const { return CeilDiv(spec.kv_heads, ranks); }  // KV heads of a layer on a rank.
   bool Offers(AttentionMode mode) const { return std::ranges::count(modes, mode) > 0; }
   // The longest sequence that the model can read so.
   int ContextFor(AttentionMode mode) const;

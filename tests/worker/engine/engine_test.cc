@@ -17,6 +17,7 @@ using ::testing::Lt;
 struct Pending {
   Pending(Engine& engine, const Request& request) {
     id = *engine.Submit(request, [this](const Update& update) {
+      ++updates;
       if (!update.tokens.empty() && !std::exchange(has_started, true)) started.set_value();
       if (update.finish != Finish::kNotYet) ended.set_value(update);
     });
@@ -24,6 +25,7 @@ struct Pending {
   Update End() { return ended.get_future().get(); }
 
   RequestId id = 0;
+  std::atomic<int> updates = 0;
   bool has_started = false;
   std::promise<void> started;
   std::promise<Update> ended;
@@ -125,6 +127,25 @@ TEST(Engine, ImportsMorePagesAtOnceThanTheDeviceHolds) {
   const Answer answer = tight.Generate(request);
   EXPECT_EQ(answer.usage.cached_tokens, 192);
   EXPECT_EQ(answer, expected);
+}
+
+TEST(Engine, DecodingGoesOnBetweenTheBatchesOfAnImport) {
+  const std::vector<int32_t> tokens = RandomTokens(64, 1);
+  TestGroup source(Endless());
+  source.Generate({.tokens = tokens});
+  const std::vector<std::string> pages = *source.engine().Export({tokens}, 0, 4);
+  ASSERT_EQ(pages.size(), 4);
+
+  TestGroup group(Endless());
+  Pending endless(group.engine(), kEndless);
+  std::vector<int> decoded;
+  for (int page = 0; page < 4; ++page) {
+    EXPECT_EQ(group.engine().Import({tokens}, page, {&pages[page], 1}), absl::OkStatus());
+    decoded.push_back(endless.updates);
+  }
+  EXPECT_GT(decoded.back(), decoded.front());
+  group.engine().Cancel(endless.id);
+  endless.End();
 }
 
 TEST(Engine, PausedAndLessUrgentSequencesGiveWay) {
