@@ -21,6 +21,13 @@ PrefixKey KeyOf(const StoredContext& context) {
   return {context.tokens, context.head.cache_salt()};
 }
 
+bool ReadAlike(const internal::ContextHead& a, const internal::ContextHead& b,
+               const Router& router) {
+  const v1::Attention mode = router.Resolve(a.attention());
+  return mode == router.Resolve(b.attention()) &&
+         (mode != v1::ATTENTION_SKIM || a.opening() == b.opening());
+}
+
 size_t CommonLength(const Tokens& a, const Tokens& b) {
   return std::ranges::mismatch(a, b).in1 - a.begin();
 }
@@ -148,7 +155,7 @@ absl::Status ContextCache::LoadSaved(Operation& operation, const Group& group,
   if (head.cache_salt() != context.head.cache_salt()) {
     return absl::DataLossError("it is another context's");
   }
-  if (head.attention() != context.head.attention() || head.opening() != context.head.opening()) {
+  if (!ReadAlike(head, context.head, services_.router)) {
     return absl::FailedPreconditionError("it was read with another attention");
   }
   RETURN_IF_ERROR(reader.Next().status());
@@ -211,14 +218,12 @@ absl::StatusOr<int64_t> ContextCache::Save(Operation& operation, const Group& gr
 }
 
 void ContextCache::Release(const StoredContext& gone) {
-  const auto read_alike = [&, &router = services_.router](const StoredContext& other) {
-    return router.Resolve(other.head.attention()) == router.Resolve(gone.head.attention()) &&
-           other.head.opening() == gone.head.opening();
-  };
   size_t shared = 0;
   for (const StoredContext& listed :
        store_.List(gone.owner).value_or(std::vector<StoredContext>())) {
-    if (listed.head.cache_salt() != gone.head.cache_salt() || !read_alike(listed)) continue;
+    if (listed.head.cache_salt() != gone.head.cache_salt() ||
+        !ReadAlike(listed.head, gone.head, services_.router))
+      continue;
     if (std::cmp_less_equal(listed.head.length(), shared)) continue;
     const absl::StatusOr<StoredContext> other = store_.Read(listed.id());
     if (other.ok()) shared = std::max(shared, CommonLength(gone.tokens, other->tokens));

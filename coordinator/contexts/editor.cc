@@ -31,6 +31,16 @@ absl::StatusOr<size_t> Offset(std::string_view field, int offset, size_t least,
   return static_cast<size_t>(offset);
 }
 
+// Where the system message ends once the splice is made.
+int OpeningAfter(const Splice& splice, const StoredContext& context) {
+  if (context.tokens.empty()) return splice.opening;
+  const size_t opening = context.head.opening();
+  if (splice.begin >= opening) return static_cast<int>(opening);
+  return static_cast<int>(splice.end > opening
+                              ? splice.begin
+                              : splice.begin + splice.tokens.size() + (opening - splice.end));
+}
+
 void CopyReadRule(const internal::ContextHead& from, internal::ContextHead& to) {
   to.set_attention(from.attention());
   to.set_opening(from.opening());
@@ -173,7 +183,7 @@ absl::StatusOr<ContextEditor::Edit> ContextEditor::Change(
       ASSIGN_OR_RETURN(splice, plan(context));
     }
     if (splice.begin < context.tokens.size()) edit.replaced = context;
-    if (context.tokens.empty()) context.head.set_opening(splice.opening);
+    context.head.set_opening(OpeningAfter(splice, context));
     splice.Apply(context.tokens);
     return absl::OkStatus();
   };

@@ -130,7 +130,9 @@ def test_a_chat_has_its_system_message_as_sinks_and_its_last_as_the_tail(launch,
     create(server, "whole", chat={"messages": opening})
     create(server, "grown")
     server.stub.AppendContext(pb.AppendContextRequest(name="grown", chat={"messages": opening}))
-    for name in ("whole", "grown"):
+    create(server, "edited", chat={"messages": [{"role": "system", "content": "@"}, opening[1]]})
+    server.stub.EraseContext(pb.EraseContextRequest(name="edited", text="@", new_text=system))
+    for name in ("whole", "grown", "edited"):
         in_context = server.generate(chat={"messages": last}, context={"name": name}, **ASK)
         assert bits(in_context)[1] == bits(answer)[1]
 
