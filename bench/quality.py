@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from contextlib import ExitStack
+from itertools import pairwise
 
 from bench.inputs import K, Model
 from bench.needles import FIRST_SEED, Marks, ask_about_document, tally
@@ -27,7 +28,7 @@ def _compare(model: Model, length: int, documents: int, threads: int) -> None:
                 line = f"{length // K}k, {count} of {documents}, {mode}: {tally(marks[mode])}"
                 print(line, flush=True)
     # The modes met the same questions, so only those that they answer differently tell them apart.
-    for first, second in zip(modes, modes[1:], strict=False):
+    for first, second in pairwise(modes):
         pairs = [(a, b) for (_, a), (_, b) in zip(marks[first], marks[second], strict=True)]
         print(
             f"{length // K}k: right only under {first} {pairs.count((True, False))}, "

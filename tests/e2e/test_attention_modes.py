@@ -145,14 +145,14 @@ def test_a_mode_that_is_not_offered_names_the_flag(launch, tiny):
         lambda: server.generate(QUESTION, attention=DENSE),
         lambda: create(server, "a", text="Hi", attention=DENSE),
     ):
-        with pytest.raises(grpc.RpcError, match="dense attention.*--attention-modes") as error:
+        with pytest.raises(grpc.RpcError, match=r"dense attention.*--attention-modes") as error:
             refused()
         assert error.value.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
 def test_dense_requests_end_at_the_trained_length(launch, tiny):
     server = launch.serve(tiny(max_position_embeddings=256), max_context=512, **MIXED)
-    with pytest.raises(grpc.RpcError, match="length is 256 tokens.*retrieval"):
+    with pytest.raises(grpc.RpcError, match=r"length is 256 tokens.*retrieval"):
         server.generate(DOCUMENT, **ASK)
     assert server.generate(DOCUMENT[:250], **ASK).usage.completion_tokens == 6
     assert server.generate(DOCUMENT, attention=RETRIEVE, **ASK).usage.completion_tokens == 20
