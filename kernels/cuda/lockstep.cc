@@ -1,5 +1,6 @@
 #include "kernels/cuda/lockstep.h"
 
+#include <algorithm>
 #include <atomic>
 #include <map>
 #include <thread>
@@ -21,9 +22,25 @@ struct Lockstep::Party {
   std::atomic<int64_t> arrivals = 0;
 };
 
+struct Lockstep::Registry {
+  static Registry& Get() {
+    static auto& registry = *new Registry;
+    return registry;
+  }
+
+  absl::Mutex mutex;
+  std::map<std::string, std::weak_ptr<Party>> parties;
+};
+
+bool Lockstep::InUse() {
+  auto& [mutex, parties] = Registry::Get();
+  const absl::MutexLock lock(&mutex);
+  return std::ranges::any_of(parties,
+                             [](const auto& entry) { return entry.second.use_count() > 1; });
+}
+
 Lockstep::Lockstep(const std::string& group) {
-  static auto& mutex = *new absl::Mutex;
-  static auto& parties = *new std::map<std::string, std::weak_ptr<Party>>;
+  auto& [mutex, parties] = Registry::Get();
   const absl::MutexLock lock(&mutex);
   std::erase_if(parties, [](const auto& entry) { return entry.second.expired(); });
   party_ = parties[group].lock();

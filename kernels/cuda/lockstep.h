@@ -23,8 +23,12 @@ class Lockstep {
   // Returns when all have called as often as this rank, or when `keep_waiting` says no.
   void Meet(absl::FunctionRef<bool(absl::Duration waited)> keep_waiting);
 
+  // Whether any ranks of this process keep step with each other.
+  static bool InUse();
+
  private:
   struct Party;
+  struct Registry;
 
   std::shared_ptr<Party> party_;
   int64_t meetings_ = 0;

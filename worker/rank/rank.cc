@@ -122,6 +122,12 @@ absl::StatusOr<KvBudget> Rank::AgreeOnBudget(const Exchange& exchange) {
   ASSIGN_OR_RETURN(const int64_t device, backend_->FreeBytes());
   const KvBudget free{on_gpu() ? device : device / neighbours, AvailableMemory() / neighbours};
   KvBudget budget = ChooseBudget(setup(), options_, free);
+  // It is pinned after the rank is ready, when running short would kill it without a word.
+  if (on_gpu() && budget.host > free.host) {
+    return absl::ResourceExhaustedError(Cat("--host-kv is ", budget.host >> 20,
+                                            " MiB, and the host has ", free.host >> 20,
+                                            " MiB free for each rank; lower it"));
+  }
   ASSIGN_OR_RETURN(budget.device, Least(exchange, budget.device));
   ASSIGN_OR_RETURN(budget.host, Least(exchange, budget.host));
   return budget;

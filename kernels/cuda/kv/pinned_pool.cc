@@ -13,6 +13,7 @@
 
 #include "base/log.h"
 #include "base/status.h"
+#include "kernels/cuda/lockstep.h"
 
 namespace longleaf::cuda_kv {
 namespace {
@@ -77,6 +78,11 @@ absl::StatusOr<std::unique_ptr<PinnedPool>> PinnedPool::Create(CudaDevice& devic
         "host tier");
   }
   pool->pinner_ = std::jthread(std::bind_front(&PinnedPool::PinTheRest, pool.get()));
+  // Registering takes the driver's locks, which could keep a rank from its side of a collective.
+  if (Lockstep::InUse()) {
+    pool->pinner_.join();
+    RETURN_IF_ERROR(pool->failure_);
+  }
   return pool;
 }
 
