@@ -1,5 +1,7 @@
 #include "coordinator/prompter.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <ranges>
 #include <set>
@@ -252,10 +254,15 @@ absl::StatusOr<Prompt> Prompter::Encode(const Content& content,
 absl::StatusOr<Prompt> Prompter::EncodeChat(const Content& content,
                                             std::span<const int32_t> before) const {
   const std::string_view field = content.field();
-  ASSIGN_OR_RETURN(Chat chat, ToChat(*content.chat, content.awaits_reply));
-  chat.must_show_all = true;
-  if (!options_.trust_message_tokens)
-    chat.escape = [this](std::string& text) { tokenizer_.Escape(text); };
+  const auto make_chat = [&]() -> absl::StatusOr<Chat> {
+    ASSIGN_OR_RETURN(Chat chat, ToChat(*content.chat, content.awaits_reply));
+    chat.must_show_all = true;
+    if (!options_.trust_message_tokens) {
+      chat.escape = [this](std::string& text) { tokenizer_.Escape(text); };
+    }
+    return chat;
+  };
+  ASSIGN_OR_RETURN(Chat chat, make_chat());
   const bool may_ignore = !model_.calls_tools() || !options_.tool_format.empty();
   if (!chat.tools.is_null() && may_ignore && template_.IgnoresTools(chat.tools, chat.kwargs)) {
     return InvalidField("chat.tools_json",
@@ -263,8 +270,9 @@ absl::StatusOr<Prompt> Prompter::EncodeChat(const Content& content,
                         "server with a --chat-template that shows them");
   }
   std::vector<Tool> tools = DescribeTools(chat.tools);
-  Chat copy = content.wants_parts ? chat : Chat{};
   ASSIGN_OR_RETURN(const Sequel rendered, InField(Render(std::move(chat), !before.empty()), field));
+  // The messages' copies were many small strings, whose pages malloc would keep beside the tokens.
+  if (rendered.text.size() > kMaxRequestBytes / 8) malloc_trim(0);
 
   Prompt prompt{.reply_format = template_.FormatOfReply(rendered.text, std::move(tools))};
   const bool add_special = content.add_special.value_or(false);
@@ -274,7 +282,9 @@ absl::StatusOr<Prompt> Prompter::EncodeChat(const Content& content,
   ASSIGN_OR_RETURN(Tokens closing, Tokenize(rendered.closing, false));
   closing.erase(std::ranges::mismatch(closing, prompt.tokens).in1, closing.end());
   prompt.tokens.erase(prompt.tokens.begin(), prompt.tokens.begin() + Overlap(before, closing));
-  if (content.wants_parts) FindParts(std::move(copy), !before.empty(), prompt);
+  if (content.wants_parts && prompt.tokens.size() <= kMaxSequenceTokens) {
+    FindParts(*make_chat(), !before.empty(), prompt);
+  }
   return prompt;
 }
 
