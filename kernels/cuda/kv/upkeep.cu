@@ -244,7 +244,7 @@ __device__ void SumRepresentatives(const Store& store, PageKeys keys, const floa
   __syncthreads();
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     SummarizeKernel(Store store, Batch batch, const FilledPage* pages, int first_slice) {
   const FilledPage page = pages[blockIdx.x];
   const int slice = first_slice + static_cast<int>(blockIdx.y);
