@@ -167,6 +167,13 @@ TEST_F(GenerationTest, GivesTheTemplateTheReasoningEffort) {
 }
 
 TEST_F(GenerationTest, FindsAChatsOpeningAndQuestionForSkimming) {
+  workers[0]->EditState([](internal::GroupState& state) {
+    internal::OfferedMode& mode = *state.add_modes();
+    mode.set_attention(v1::ATTENTION_SKIM);
+    mode.set_max_sequence(state.max_sequence());
+    state.set_incarnation(1);
+  });
+  ASSERT_TRUE(Eventually([&] { return coordinator->model().attention_modes_size() == 1; }));
   const std::string turns = Cat("messages { role: 'user' content: '", std::string(100, 'x'),
                                 "' } messages { role: 'user' content: 'Why?' } }");
   Ask("max_tokens: 0 attention: ATTENTION_SKIM chat { messages { role: 'system' content: 'Be.' }" +

@@ -30,8 +30,8 @@ constexpr Case kCases[] = {
     {"DenseNotExact", Kind::kDense, false, 1, 1, 25, 0},
     {"TwoStreamsOnTwoRanks", Kind::kDense, true, 2, 2, 47, 11},
     {"TwoStreamsOnTwoRanksNotExact", Kind::kDense, false, 2, 2, 33, 7},
-    {"Retrieval", Kind::kRetrieval, true, 1, 1, 36, 0},
-    {"RetrievalOnTwoRanks", Kind::kRetrieval, true, 2, 1, 46, 11},
+    {"Retrieval", Kind::kRetrieval, true, 1, 1, 38, 0},
+    {"RetrievalOnTwoRanks", Kind::kRetrieval, true, 2, 1, 48, 11},
     {"Experts", Kind::kExperts, true, 1, 1, 31, 0},
     {"ExpertsOnTwoRanks", Kind::kExperts, true, 2, 1, 43, 11},
 };

@@ -184,7 +184,7 @@ class Equivalence : public ::testing::TestWithParam<Setting> {
 
   // Makes the device pool the smallest that holds the longest request.
   static void Squeeze(WorkerOptions& options) {
-    const longleaf::Setup setup = *SettleOptions(options, false);
+    const longleaf::Setup setup = *SettleOptions(options, kDevice == Device::kCuda);
     const std::vector<Request> requests = Requests();
     for (options.device_kv = 0;; *options.device_kv += 4096) {
       const auto plan =

@@ -127,7 +127,8 @@ TEST(MemoryPlan, StaysWithinItsBudgetAndServesTheFullContextByDefault) {
     }
     const MemoryPlan plan = *PlanMemory(setup, standard, 256);
     for (const AttentionMode mode : setup.modes) {
-      EXPECT_GE(LongestSequence(plan.pools, plan.page_ids, {mode, kMaxSkimSinks}), 1 << 20);
+      const ReadRule read = {mode, mode == kSkim ? kMaxSkimSinks : 0};
+      EXPECT_GE(LongestSequence(plan.pools, plan.page_ids, read), 1 << 20);
     }
   }
 }
@@ -143,7 +144,8 @@ TEST(MemoryPlan, HasRoomForEveryModeBesideSlidingLayersByDefault) {
     const MemoryPlan plan =
         *PlanMemory(setup, ChooseBudget(setup, options, {64L << 30, 64L << 30}), 256);
     for (const AttentionMode mode : setup.modes) {
-      EXPECT_GE(LongestSequence(plan.pools, plan.page_ids, {mode, kMaxSkimSinks}), 32768);
+      const ReadRule read = {mode, mode == kSkim ? kMaxSkimSinks : 0};
+      EXPECT_GE(LongestSequence(plan.pools, plan.page_ids, read), 32768);
     }
   }
 }
