@@ -168,8 +168,12 @@ Completion MapResponse(Field& body, ResponsePlan plan) {
 
   v1::Chat& chat = *request.mutable_chat();
   const Field previous = body["previous_response_id"];
-  if (previous && request.context().keep()) {
-    previous.Refuse("cannot go with a context's `keep`, which would hold the earlier turns twice");
+  const v1::ContextUse& context = request.context();
+  if (previous && context.keep() &&
+      !(context.has_expected_length() && context.expected_length() == 0)) {
+    previous.Refuse(
+        "cannot go with a context's `keep`, which would hold the earlier turns twice, unless its "
+        "`expected_length` is 0");
   } else if (previous) {
     const auto stored = plan.place.store->Use(plan.place.tenant, previous.Text());
     if (stored.ok()) {

@@ -81,4 +81,4 @@ def test_dual_chunk_models_are_trained_for_one_chunk(plan):
     assert json.loads(plan(**config).stdout)["longest_sequence"] == 262144
     assert "past the 262144 tokens" in plan("--max-context", 1_000_000, **config).stderr
     stretched = plan("--max-context", 1_000_000, "--attention", "retrieval", **config)
-    assert json.loads(stretched.stdout)["settings"]["far-positions"] == "scaled by 4"
+    assert json.loads(stretched.stdout)["settings"]["far-positions"] == "scaled by 8"

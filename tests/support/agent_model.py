@@ -85,7 +85,8 @@ class AgentModel:
     def prompt_of(self, path, **body):
         """The prompt that the server makes of a request, caught in a context."""
         self.server.post("/v1/contexts", name="prompt").raise_for_status()
-        answer = self.server.post(path, context={"name": "prompt", "keep": True}, **body)
+        empty = {"name": "prompt", "keep": True, "expected_length": 0}
+        answer = self.server.post(path, context=empty, **body)
         context = self.server.get("/v1/contexts/prompt?return_token_ids=true").json()
         self.server.http.delete(f"{self.server.url}/v1/contexts/prompt")
         assert answer.ok, answer.text
