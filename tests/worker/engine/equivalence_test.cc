@@ -259,6 +259,9 @@ TEST_P(Equivalence, PreemptionAndTierSizes) {
     const auto squeeze = [&](WorkerOptions& options) {
       options.host_kv = host;
       options.prefix_cache = host > 0;
+      // With an index, a step's pages come first, and a long step would leave none for the host.
+      if (host > 9 * kTinyPageBytes && GetParam().config.starts_with(kMiniMax))
+        options.step_tokens = 16;
       Squeeze(options);
     };
     const EngineStats stats = Expect("tiers", squeeze, host > 0 ? 2 : 1);
