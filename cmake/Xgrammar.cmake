@@ -37,8 +37,7 @@ endif()
 set(cpp ${XGRAMMAR_SOURCE}/cpp)
 file(GLOB sources ${cpp}/*.cc ${cpp}/converter_ext/*.cc ${cpp}/support/*.cc)
 
-# Two faults are mended in a copy. tests/support/schemas.py has a schema that shows each.
-file(READ ${cpp}/json_schema_converter.cc text)
+# Two files are changed in a copy. These functions work on `text`.
 function(mend_xgrammar fault remedy)
   string(REPLACE "${fault}" "${remedy}" changed "${text}")
   if(changed STREQUAL text)
@@ -46,15 +45,30 @@ function(mend_xgrammar fault remedy)
   endif()
   set(text "${changed}" PARENT_SCOPE)
 endfunction()
+function(substitute_xgrammar name)
+  set(mended ${PROJECT_BINARY_DIR}/xgrammar/${name})
+  file(WRITE ${mended}.new "${text}")
+  file(COPY_FILE ${mended}.new ${mended} ONLY_IF_DIFFERENT)
+  set_source_files_properties(${mended} PROPERTIES INCLUDE_DIRECTORIES ${cpp})
+  list(REMOVE_ITEM sources ${cpp}/${name})
+  set(sources ${sources} ${mended} PARENT_SCOPE)
+endfunction()
+
+# tests/support/schemas.py has a schema that shows each of these two faults.
+file(READ ${cpp}/json_schema_converter.cc text)
 # A string with a minLength or a maxLength would admit control characters and surrogates.
 mend_xgrammar([[({{'"', '"'}, {'\\', '\\'}, {'\r', '\r'}, {'\n', '\n'}}, true);]]
   [[({{0, 0x1F}, {'"', '"'}, {'\\', '\\'}, {0xD800, 0xDFFF}}, true);]])
 # A pattern would go to a second regex engine, in which "(\.\d{1,9})?" matches digits with no dot.
 mend_xgrammar("can_use_fsm = !force_cfg_expansion;" "can_use_fsm = false;")
-set(mended ${PROJECT_BINARY_DIR}/xgrammar/json_schema_converter.cc)
-file(WRITE ${mended}.new "${text}")
-file(COPY_FILE ${mended}.new ${mended} ONLY_IF_DIFFERENT)
-list(TRANSFORM sources REPLACE ".*/json_schema_converter\\.cc" ${mended})
+substitute_xgrammar(json_schema_converter.cc)
+
+# The parser calls a hook for each state, through which worker/grammar/matcher.cc breaks it off.
+file(READ ${cpp}/earley_parser.cc text)
+mend_xgrammar("\nnamespace xgrammar {" "\nnamespace xgrammar { thread_local void (*on_state)();")
+mend_xgrammar("auto [scanable, completable] = Predict(state"
+  "if (on_state) on_state(); auto [scanable, completable] = Predict(state")
+substitute_xgrammar(earley_parser.cc)
 
 add_library(xgrammar STATIC ${sources})
 target_include_directories(xgrammar SYSTEM
@@ -67,4 +81,3 @@ set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 EXPORT_COMPILE_COMMAND
 list(FILTER sources INCLUDE REGEX
   "(converter|converter_ext/[^/]*|grammar_parser|printer|structural_tag|testing)\\.cc$")
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -Og)
-set_source_files_properties(${mended} PROPERTIES INCLUDE_DIRECTORIES ${cpp})

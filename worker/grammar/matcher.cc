@@ -6,7 +6,12 @@
 #include <ctime>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "base/status.h"
+
+namespace xgrammar {
+extern thread_local void (*on_state)();  // From cmake/Xgrammar.cmake.
+}
 
 namespace longleaf {
 namespace {
@@ -28,11 +33,48 @@ absl::Duration AfterToken(absl::Duration allowance) {
   return std::min(allowance + kTimePerToken, kMostTimeSaved);
 }
 
+absl::Status TooSlow() {
+  return InvalidArgument("the constraint takes too long for each token; simplify it, so that a ",
+                         "text can match in fewer ways");
+}
+
+// While it lives, xgrammar's parser on this thread throws Passed once ThreadTime is past `end`.
+class Deadline {
+ public:
+  struct Passed {};
+
+  explicit Deadline(absl::Duration end) {
+    end_ = end;
+    xgrammar::on_state = [] {
+      constexpr unsigned kStatesPerLook = 256;  // Reading this clock takes a system call.
+      static thread_local unsigned states = 0;
+      if (++states % kStatesPerLook == 0 && ThreadTime() > end_) throw Passed();
+    };
+  }
+  Deadline(const Deadline&) = delete;
+  Deadline& operator=(const Deadline&) = delete;
+  ~Deadline() { xgrammar::on_state = nullptr; }
+
+ private:
+  static inline thread_local absl::Duration end_;
+};
+
+// The grammar that was last broken off. A request's other choices are about to meet the same place,
+// and get no time to spare for it.
+struct Culprit {
+  static constexpr absl::Duration kRemembered = absl::Seconds(10);
+
+  const Grammar* grammar = nullptr;
+  absl::Time until;
+};
+thread_local Culprit culprit;
+
 }  // namespace
 
 struct Matcher::Parts {
   xgrammar::GrammarMatcher matcher;
   const xgrammar::TokenizerInfo vocabulary;
+  const Grammar* const grammar;  // Only to tell it from others.
 
   absl::Duration call_time;  // Of the latest At.
   absl::Duration mask_time;  // Of the mask right after the output.
@@ -42,7 +84,7 @@ struct Matcher::Parts {
 };
 
 Matcher::Matcher(const Grammar& grammar, std::span<const int32_t> stop_tokens, int min_tokens)
-    : parts_(new Parts{xgrammar::GrammarMatcher(grammar), grammar.GetTokenizerInfo()}),
+    : parts_(new Parts{xgrammar::GrammarMatcher(grammar), grammar.GetTokenizerInfo(), &grammar}),
       stop_tokens_(stop_tokens.begin(), stop_tokens.end()),
       min_tokens_(min_tokens),
       allowance_(kMostTimeSaved) {}
@@ -63,10 +105,7 @@ absl::Status Matcher::Accept(int32_t token) {
 
   parts_->draft_allowance = AfterToken(parts_->draft_allowance);
   allowance_ = AfterToken(allowance_) - parts_->call_time - std::exchange(parts_->mask_time, {});
-  if (allowance_ < absl::ZeroDuration()) {
-    status_.Update(InvalidArgument("the constraint takes too long for each token; simplify it, ",
-                                   "so that a text can match in fewer ways"));
-  }
+  if (allowance_ < absl::ZeroDuration()) status_.Update(TooSlow());
   return status_;
 }
 
@@ -117,9 +156,15 @@ bool Matcher::At(Path path, absl::FunctionRef<void()> work) {
   if (!status_.ok()) return false;
   const absl::Duration start = ThreadTime();
   bool allowed = false;
+  const bool suspect = parts_->grammar == culprit.grammar && absl::Now() < culprit.until;
   try {
+    const Deadline deadline(start +
+                            (suspect ? kTimePerToken : parts_->draft_allowance + kMostTimeSaved));
     allowed = Seek(path);
     if (allowed) work();
+  } catch (const Deadline::Passed&) {
+    status_ = TooSlow();
+    culprit = {parts_->grammar, absl::Now() + Culprit::kRemembered};
   } catch (const std::exception& error) {
     status_ = GrammarError(error);
   }

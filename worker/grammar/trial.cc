@@ -88,7 +88,7 @@ void LimitSelf() {
   Limit(RLIMIT_STACK, stack_bytes / 2);
 }
 
-// A slow mask cannot be interrupted either, so this follows the grammar some way.
+// Follows the grammar some way, so that one whose masks are slow from the start holds up no stream.
 absl::Status Rehearse(const Grammar& grammar) {
   Matcher matcher(grammar, {}, 0);
   for (int step = 0; step < kRehearsedTokens; ++step) {

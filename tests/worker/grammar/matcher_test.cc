@@ -129,6 +129,17 @@ TEST(Matcher, ASlowPathThatIsNotTakenEndsOnlyTheDrafting) {
   EXPECT_EQ(Allowed(matcher), Spell("y"));
 }
 
+TEST(Matcher, OneSlowCallIsBrokenOff) {
+  const auto grammar = Ebnf(R"(root ::= many\nmany ::= many many many | many many | \"z\")");
+  const Ids path(20'000, Spell("z")[0]);  // Hours of parsing.
+  for (int choice = 0; choice < 50; ++choice) {
+    Matcher matcher(*grammar, kStops, 0);
+    std::vector<MaskWord> mask;
+    EXPECT_EQ(matcher.WriteMask(path, mask), -1);
+    EXPECT_THAT(matcher.Accept(path[0]).ToString(), HasSubstr("too long for each token"));
+  }
+}
+
 Request Constrained(std::shared_ptr<const Grammar> grammar, int max_tokens) {
   return {.tokens = {1, 2, 3},
           .max_tokens = max_tokens,
