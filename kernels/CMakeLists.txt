@@ -1,4 +1,5 @@
-longleaf_library(longleaf_kernels SOURCES batch.cc matrix.cc numbers.cc DEPS longleaf_base)
+longleaf_library(longleaf_kernels SOURCES batch.cc matrix.cc numbers.cc weight_tensor.cc
+  DEPS longleaf_base)
 # Loading a model spends its time in these loops.
 target_compile_options(longleaf_kernels PRIVATE -O3 -fno-trapping-math)
 

@@ -18,7 +18,7 @@
 namespace longleaf {
 
 struct BackendOptions {
-  DType type = DType::kBF16;  // Of weights that are not int8, and of products' inputs.
+  DType type = DType::kBF16;  // Of weights that are not quantised, and of products' inputs.
   int threads = 1;            // CPU.
   std::string cpu_kernels;    // CPU: a kernel path by name, or empty for the best.
   int device = 0;             // CUDA.
@@ -42,6 +42,16 @@ struct DeviceInfo {
   bool is_host = true;      // Device memory is host memory, taken only when first touched.
   // A first guess at the rows that double a decoding step's time; the engine learns the rest.
   int doubling_rows = 128;
+};
+
+// A block's output, and how it joins the residual stream:
+//   residual = (residual + output * scale) * stream_scale.
+struct Branch {
+  PartialSums output;           // May be overwritten. Without data, only `stream_scale` applies.
+  const float* gain = nullptr;  // If not null, RmsNorm(output) * gain takes the output's place.
+  float scale = 1;
+  float stream_scale = 1;
+  bool starts_stream = false;  // The residual counts as zeros, whatever it holds.
 };
 
 // Names the work that was queued up to some moment.
@@ -92,11 +102,14 @@ class Backend {
   // Gives each of `count` rows whose token is Row::Drawn(i) the first draw of `results[i]`.
   virtual void FillDrawnTokens(Row* rows, int count, const Sampled* results) = 0;
   // out[r] = 0 + table[rows[r].token - first_token], or zeros for a token that the table lacks.
-  // Summing over ranks then gives the bits that one rank gives, also for -0.
+  // Summing over ranks then gives the bits that one rank gives, also for -0. The table holds floats
+  // or int8.
   virtual void Embed(const Row* rows, const Matrix& table, int first_token, Tensor out) = 0;
-  // residual += delta, unless `delta` has no data; then x = RmsNorm(residual) * gain.
-  virtual void AddAndNorm(Tensor residual, PartialSums delta, const float* gain, float epsilon,
+  // Adds the branch; then x = RmsNorm(residual) * gain, unless `gain` is null.
+  virtual void AddAndNorm(Tensor residual, const Branch& branch, const float* gain, float epsilon,
                           Tensor x) = 0;
+  // In place, x = cap * tanh(x / cap). Nothing past the columns is written.
+  virtual void SoftCap(Tensor logits, float cap) = 0;
   // to[r] = from[picks[r]], in the back end's type.
   virtual void PickRows(Tensor from, const int32_t* picks, Tensor to) = 0;
   // out = x * weights^T + bias, or with gating its result in the back end's type. Nothing past
@@ -108,9 +121,9 @@ class Backend {
     Multiply(x, weights, out);
     return out;
   }
-  // Fills `routes` from the router's logits, which it may overwrite. `bias` may be null. Even NaN
+  // Fills `routes` from the router's logits, which it may overwrite. Even NaN
   // logits choose distinct experts.
-  virtual void Route(const Row* rows, Tensor logits, const Routing& routing, const float* bias,
+  virtual void Route(const Row* rows, Tensor logits, const Routing& routing, RouterTerms terms,
                      const Routes& routes) = 0;
   // As Multiply, but `out` has a row for each choice, computed with its expert's weights. `x` has a
   // row for each choice too, or one for each row of the step. Other experts are not read.

@@ -27,6 +27,12 @@ struct Routing {
   LONGLEAF_SHARED int choices() const { return active + shared; }
 };
 
+// In device memory, a number for each routed expert. Either may be null.
+struct RouterTerms {
+  const float* bias = nullptr;    // Steers the choice, and not the weights.
+  const float* scales = nullptr;  // Multiply the weights, last of all.
+};
+
 // One step's choices, in device memory. Choice `row * per_row + i` is the row's i-th, by ascending
 // expert. Padding rows make none.
 struct Routes {

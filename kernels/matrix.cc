@@ -1,42 +1,61 @@
 #include "kernels/matrix.h"
 
-#include <algorithm>
-#include <bit>
-
-#include "kernels/int8.h"
-#include "kernels/numbers.h"
+#include <numeric>
 
 namespace longleaf {
+namespace {
 
-MatrixShape MatrixSource::Shape() const {
-  const std::vector<Tensor>& parts = experts.front();
+int CountRows(const std::vector<WeightTensor>& parts) {
   int rows = 0;
-  for (const Tensor& part : parts) rows += part.rows;
-  return {gating ? rows / 2 : rows, parts.front().columns, static_cast<int>(experts.size()), gating,
-          int8};
+  for (const WeightTensor& part : parts) rows += part.rows;
+  return rows;
 }
 
-Tensor MatrixSource::Line(int expert, int line, int run) const {
-  std::span<const Tensor> parts = experts[expert];
-  if (gating) {
-    parts = parts.subspan(line / run % 2, 1);
-    line = line / (2 * run) * run + line % run;
+WeightFormat CommonFormat(const std::vector<std::vector<WeightTensor>>& experts) {
+  WeightFormat common = experts.front().front().format;
+  for (const std::vector<WeightTensor>& parts : experts) {
+    for (const WeightTensor& part : parts) {
+      const WeightFormat& own = part.format;
+      if (own.element != common.element || (own.group == 0) != (common.group == 0)) return {};
+      if (own.group > 0)
+        common.group = std::gcd(common.group, std::gcd(own.group, part.first_column));
+      if (own.scale_type != common.scale_type) common.scale_type = DType::kF32;
+      common.zero_points |= own.zero_points;
+    }
   }
-  for (const Tensor& part : parts) {
-    if (line < part.rows) return part.Rows({line, line + 1});
-    line -= part.rows;
+  return common;
+}
+
+// Among the `rows` of an expert's stacked parts; at least `rows` past the end.
+int RowOfLine(int line, int run, int rows, bool gated) {
+  if (!gated) return line;
+  const int output = line / (2 * run) * run + line % run;
+  return output < rows / 2 ? output + line / run % 2 * (rows / 2) : rows;
+}
+
+}  // namespace
+
+MatrixShape MatrixSource::Shape() const {
+  const int rows = CountRows(experts.front());
+  WeightFormat format = CommonFormat(experts);
+  if (int8 && !format.quantized()) format.element = Element::kInt8;
+  return {gating ? rows / 2 : rows, experts.front().front().columns,
+          static_cast<int>(experts.size()), gating, format};
+}
+
+WeightTensor MatrixSource::Line(int expert, int line, int run) const {
+  int row = RowOfLine(line, run, CountRows(experts[expert]), gating.has_value());
+  for (const WeightTensor& part : experts[expert]) {
+    if (row < part.rows) return part.Rows({row, row + 1});
+    row -= part.rows;
   }
   return {};
 }
 
-float QuantizeLine(Tensor line, std::span<int8_t> codes) {
-  std::vector<float> numbers(codes.size());
-  Convert(line.data, line.type, numbers.data(), DType::kF32, std::ssize(numbers));
-  int32_t peak = 0;  // Magnitudes order as their bits do, and this form vectorises.
-  for (const float x : numbers) peak = std::max(peak, std::bit_cast<int32_t>(x) & INT32_MAX);
-  const float scale = ScaleFor(std::bit_cast<float>(peak));
-  std::ranges::transform(numbers, codes.begin(), [&](float x) { return EncodeInt8(x, scale); });
-  return scale;
+float MatrixSource::BiasOf(int expert, int line, int run) const {
+  const auto rows = static_cast<int>(bias.size() / experts.size());
+  const int row = RowOfLine(line, run, rows, gating.has_value());
+  return row < rows ? bias[int64_t{expert} * rows + row] : 0;
 }
 
 }  // namespace longleaf

@@ -7,8 +7,12 @@ namespace longleaf {
 namespace {
 
 struct F16 {
-  uint16_t bits;
+  uint16_t bits = 0;
 
+  F16() = default;
+  explicit F16(float exact)
+      : bits((std::signbit(exact) ? 0x8000 : 0) |
+             std::bit_cast<uint32_t>(std::abs(exact) * 0x1p-112F) >> 13) {}
   explicit operator float() const {
     const uint32_t magnitude = bits & 0x7FFF;
     // The product rebiases the exponent, subnormals included.
@@ -47,8 +51,10 @@ void Convert(const void* from, DType from_type, void* to, DType to_type, int64_t
     std::memcpy(to, from, count * SizeOf(to_type));
   } else if (to_type == DType::kF32) {
     ConvertTo<float>(from, from_type, to, count);
-  } else {
+  } else if (to_type == DType::kBF16) {
     ConvertTo<BF16>(from, from_type, to, count);
+  } else {
+    ConvertTo<F16>(from, from_type, to, count);
   }
 }
 

@@ -1,6 +1,7 @@
 // The keys and values of one rank, for the layers that share an attention rule.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -12,11 +13,14 @@
 
 namespace longleaf {
 
-// Half-split rotation of a head's first 2 * frequencies.size() channels. Angles are taken in
-// double precision: at a million tokens, float32 would be off by a twentieth of a radian.
+// Half-split rotation of a head's first 2 * frequencies.size() channels, which may be none. Angles
+// are taken in double precision: at a million tokens, float32 would be off by a twentieth of a
+// radian.
 struct Rotary {
   std::vector<double> frequencies;
   float gain = 1;  // Multiplies cosine and sine.
+
+  bool operator==(const Rotary&) const = default;
 };
 
 // The rotations of a token. A pool's rows need the first Turn::Count of them.
@@ -53,7 +57,7 @@ inline constexpr int kMaxStepSinks = 4 * kMaxSkimSinks;
 // A slice is one KV head of one layer. The order of the numbers within a slice is the back end's.
 struct KvShape {
   DType type = DType::kBF16;
-  int head_size = 0;    // 64 or 128.
+  int head_size = 0;    // 64, 128, 256 or 512.
   int group_heads = 0;  // Query heads for each KV head.
   int slices = 0;       // On this rank; may be 0.
   AttentionRule rule;
@@ -113,6 +117,21 @@ struct KvConfig {
   int64_t scratch_bytes = 512 << 20;      // On a GPU, a step that needs more goes in waves.
 };
 
+// Multiplies a query, beside the usual 1 / sqrt(head size). It may grow with each `period` of
+// positions.
+struct QueryScale {
+  float factor = 1;
+  float growth = 0;
+  int period = 1;
+
+  bool operator==(const QueryScale&) const = default;
+  LONGLEAF_SHARED float At(int position) const {
+    if (growth == 0) return factor;
+    const int periods = position / period;
+    return factor * (1 + growth * log1pf(static_cast<float>(periods)));
+  }
+};
+
 // One layer's share of the slices. `heads` is at least 1.
 struct AttentionLayer {
   int first_slice = 0;
@@ -124,6 +143,11 @@ struct AttentionLayer {
   // The same for index queries and keys, which are rotated like the others. Only with an index.
   const float* index_query_gain = nullptr;
   const float* index_key_gain = nullptr;
+  QueryScale query_scale;     // Comes after the norm.
+  bool norms_values = false;  // Each value gets an RMS norm with no gain.
+  // Null, or in device memory one more logit of the softmax for each query head, which has no
+  // value.
+  const float* sink_logits = nullptr;
 };
 
 struct PageCopy {

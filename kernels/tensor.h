@@ -13,7 +13,7 @@
 
 namespace longleaf {
 
-// kF16 appears only in checkpoints.
+// kF16 appears only in checkpoints and in their scales.
 enum class DType : uint8_t { kF32, kBF16, kF16 };
 
 LONGLEAF_SHARED constexpr int SizeOf(DType type) { return type == DType::kF32 ? 4 : 2; }

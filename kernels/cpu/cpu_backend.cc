@@ -92,12 +92,27 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void AddAndNorm(Tensor residual, PartialSums delta, const float* gain, float epsilon,
+  void AddAndNorm(Tensor residual, const Branch& branch, const float* gain, float epsilon,
                   Tensor x) override {
-    device_.ForRows(x.rows, [&](int row) {
-      device_.kernels.add_and_norm(residual.Row<float>(row),
-                                   delta.data != nullptr ? delta.Row<float>(row) : nullptr, gain,
-                                   epsilon, x.columns, x.Row(row));
+    const VectorKernels& kernels = device_.kernels;
+    const int width = residual.columns;
+    device_.ForRows(residual.rows, [&](int row) {
+      const std::span stream(residual.Row<float>(row), width);
+      if (branch.starts_stream) std::ranges::fill(stream, 0.0F);
+      if (branch.output.data != nullptr) {
+        float* output = branch.output.Row<float>(row);
+        if (branch.gain != nullptr) kernels.norm(output, branch.gain, epsilon, width);
+        kernels.add_scaled(output, branch.scale, width, stream.data());
+      }
+      if (branch.stream_scale != 1) {
+        for (float& number : stream) number *= branch.stream_scale;
+      }
+      if (gain != nullptr) kernels.norm_into(stream.data(), gain, epsilon, width, x.Row(row));
+    });
+  }
+  void SoftCap(Tensor logits, float cap) override {
+    device_.pool.ParallelFor(logits.rows, [&](int row, int /*thread*/) {
+      device_.kernels.soft_cap(logits.Row<float>(row), cap, logits.columns);
     });
   }
 
@@ -110,9 +125,9 @@ class CpuBackend final : public Backend {
   void Multiply(Tensor x, const Matrix& weights, Tensor out) override {
     multiplier_.Multiply(x, weights, nullptr, out);
   }
-  void Route(const Row* rows, Tensor logits, const Routing& routing, const float* bias,
+  void Route(const Row* rows, Tensor logits, const Routing& routing, RouterTerms terms,
              const Routes& routes) override {
-    RouteRows(device_, rows, logits, routing, bias, routes);
+    RouteRows(device_, rows, logits, routing, terms, routes);
   }
   void MultiplyRouted(Tensor x, const Matrix& weights, const Routes& routes, Tensor out) override {
     multiplier_.Multiply(x, weights, &routes, out);

@@ -19,10 +19,12 @@ void ScoreInPlace(const VectorKernels& kernels, RouterScore score, std::span<flo
 }
 
 void Choose(const CpuDevice& device, std::span<float> scores, const Routing& routing,
-            const float* bias, int32_t* experts, float* weights) {
+            RouterTerms terms, int32_t* experts, float* weights) {
   ScoreInPlace(device.kernels, routing.score, scores);
   std::array<float, kMaxExperts> biased;
-  for (int i = 0; i < routing.routed; ++i) biased[i] = scores[i] + (bias != nullptr ? bias[i] : 0);
+  for (int i = 0; i < routing.routed; ++i) {
+    biased[i] = scores[i] + (terms.bias != nullptr ? terms.bias[i] : 0);
+  }
   const std::span chosen(experts, routing.active);
   device.FindBest(std::span(biased).first(routing.routed), chosen);
   std::ranges::sort(chosen);
@@ -30,7 +32,10 @@ void Choose(const CpuDevice& device, std::span<float> scores, const Routing& rou
   float sum = 0;
   for (const int32_t expert : chosen) sum += scores[expert];
   const float scale = routing.normalises ? routing.scale / sum : routing.scale;
-  for (int i = 0; i < routing.active; ++i) weights[i] = scores[chosen[i]] * scale;
+  for (int i = 0; i < routing.active; ++i) {
+    weights[i] =
+        scores[chosen[i]] * scale * (terms.scales != nullptr ? terms.scales[chosen[i]] : 1);
+  }
   std::iota(experts + routing.active, experts + routing.choices(), routing.routed);
   std::fill(weights + routing.active, weights + routing.choices(), 1.0F);
 }
@@ -51,13 +56,13 @@ void Group(int experts, int choices, const Routes& routes) {
 }  // namespace
 
 void RouteRows(CpuDevice& device, const Row* rows, Tensor logits, const Routing& routing,
-               const float* bias, const Routes& routes) {
+               RouterTerms terms, const Routes& routes) {
   device.ForRows(logits.rows, [&](int row) {
     const int first = row * routes.per_row;
     if (rows[row].segment < 0) {
       std::fill_n(routes.experts + first, routes.per_row, -1);
     } else {
-      Choose(device, std::span(logits.Row<float>(row), routing.routed), routing, bias,
+      Choose(device, std::span(logits.Row<float>(row), routing.routed), routing, terms,
              routes.experts + first, routes.weights + first);
     }
   });

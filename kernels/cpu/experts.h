@@ -8,7 +8,7 @@
 namespace longleaf {
 
 void RouteRows(CpuDevice& device, const Row* rows, Tensor logits, const Routing& routing,
-               const float* bias, const Routes& routes);
+               RouterTerms terms, const Routes& routes);
 void SumChoices(CpuDevice& device, Tensor parts, const Routes& routes, Tensor out);
 
 }  // namespace longleaf

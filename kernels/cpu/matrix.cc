@@ -17,13 +17,13 @@ const T* At(const Buffer& buffer, int64_t index) {
 }  // namespace
 
 void Multiplier::Multiply(Tensor x, const Matrix& matrix, const Routes* routes, Tensor out) {
-  const ProductKernels& kernels =
-      matrix.int8 ? device_.kernels.int8_product : device_.kernels.product;
+  const ProductKernels& kernels = device_.kernels.products[static_cast<int>(matrix.format.element)];
   const PanelLayout layout(matrix, device_.type);
   Product whole{.rows = routes != nullptr ? routes->starts[matrix.experts] : x.rows,
                 .inputs = matrix.inputs,
                 .stream_words = layout.stream_words,
-                .bias = At<float>(matrix.bias, 0),
+                .format = matrix.format,
+                .groups = layout.groups,
                 .gating = matrix.gating ? &*matrix.gating : nullptr,
                 .out = out};
   if (whole.rows == 0 || layout.panels == 0) return;
@@ -44,8 +44,14 @@ void Multiplier::Multiply(Tensor x, const Matrix& matrix, const Routes* routes, 
     Product product = whole;
     product.x += rows.begin * whole.x_stride;
     product.rows = rows.size();
-    product.panels = At<Word>(matrix.weights, layout.Place(layout.FirstOutput(expert), 0));
-    product.scales = At<float>(matrix.scales, layout.FirstOutput(expert));
+    const int64_t first = layout.FirstOutput(expert);
+    const int64_t lane = layout.GroupLane(first, 0);
+    product.panels = At<Word>(matrix.weights, layout.Place(first, 0));
+    product.group_scales =
+        At<std::byte>(matrix.group_scales, lane * SizeOf(matrix.format.scale_type));
+    product.zero_points = At<int8_t>(matrix.zero_points, lane);
+    product.scales = At<float>(matrix.scales, first);
+    product.bias = At<float>(matrix.bias, first);
     if (routes != nullptr) {
       product.out_rows = routes->grouped + rows.begin;
     } else {

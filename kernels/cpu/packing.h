@@ -11,9 +11,12 @@ namespace longleaf {
 
 // Each expert has as many panels, and they follow one another.
 struct PanelLayout {
+  static constexpr int kWordBits = 8 * sizeof(Word);
+
   PanelLayout(const MatrixShape& shape, DType type)
       : panels(CeilDiv(shape.outputs, shape.gating ? kPanelOutputs / 2 : kPanelOutputs)),
-        words(shape.inputs * (shape.int8 ? 1 : SizeOf(type)) / static_cast<int>(sizeof(Word))),
+        words(RoundUp(shape.inputs * shape.format.Bits(type) / kWordBits, kStreams)),
+        groups(shape.format.Groups(words * kWordBits / shape.format.Bits(type))),
         // A quarter of a page over, so that the streams fall in different sets.
         stream_words(RoundUp<int64_t>(FirstOutput(shape.experts) * (words / kStreams), 1024) +
                      256) {}
@@ -24,9 +27,14 @@ struct PanelLayout {
     const int64_t line = output / kPanelOutputs * (words / kStreams) + word / kStreams;
     return word % kStreams * stream_words + line * kPanelOutputs + output % kPanelOutputs;
   }
+  // Where the scale and the zero point of one of its groups are.
+  int64_t GroupLane(int64_t output, int group) const {
+    return (output / kPanelOutputs * groups + group) * kPanelOutputs + output % kPanelOutputs;
+  }
 
   int panels;
-  int words;  // For each output.
+  int words;  // For each output, here and below.
+  int groups;
   int64_t stream_words;
 };
 
@@ -47,7 +55,7 @@ class MatrixPacker {
   std::span<std::byte> unused_;
 };
 
-// The weights of one output of an ordinary matrix, with -0 made 0.
+// The weights of one output of an ordinary matrix of floats or int8, with -0 made 0.
 void UnpackLine(const Matrix& matrix, DType type, int line, float* out);
 
 }  // namespace longleaf

@@ -12,7 +12,7 @@
 
 namespace longleaf {
 
-// What a lane holds: a float32, two bf16 numbers or four codes of weights.
+// What a lane holds: a float32, two bf16 numbers, or four or eight codes of weights.
 using Word = uint32_t;
 
 // A panel of weights is [word][kPanelOutputs]. A gated one has 16 gates and then their 16 ups.
@@ -28,10 +28,15 @@ struct Product {
   int64_t x_stride = 0;          // In bytes.
   int rows = 0;
   int inputs = 0;
-  const Word* panels = nullptr;   // In the first stream.
-  int64_t stream_words = 0;       // From one stream to the next.
-  const float* scales = nullptr;  // Only with int8: one for each lane of the panels.
-  const float* bias = nullptr;    // Null, or padded to whole panels.
+  const Word* panels = nullptr;  // In the first stream.
+  int64_t stream_words = 0;      // From one stream to the next.
+  WeightFormat format;
+  int groups = 0;
+  // Each of these is null if the matrix has none.
+  const std::byte* group_scales = nullptr;  // [panel][group][kPanelOutputs], like the next.
+  const int8_t* zero_points = nullptr;
+  const float* scales = nullptr;  // One for each lane of the panels, like the next.
+  const float* bias = nullptr;
   const Gating* gating = nullptr;
   Tensor out;
   const int32_t* out_rows = nullptr;  // Where each row goes, if not in order.
@@ -107,15 +112,12 @@ struct AttentionKernels {
 
 // "The type" is that of the back end.
 struct VectorKernels {
-  ProductKernels product;
-  ProductKernels int8_product;
+  ProductKernels products[kElements];
   AttentionKernels attention;
   AttentionKernels int8_attention;
 
-  // residual += delta unless that is null; then out = RmsNorm(residual) * gain, in the type.
-  // `count` is a multiple of 16, here and in `narrow`.
-  void (*add_and_norm)(float* residual, const float* delta, const float* gain, float epsilon,
-                       int count, void* out);
+  // out = RmsNorm(x) * gain, in the type. `count` is a multiple of 16, here and in `narrow`.
+  void (*norm_into)(const float* x, const float* gain, float epsilon, int count, void* out);
   // out = from * factor, in the type.
   void (*narrow)(const float* from, float factor, int count, void* out);
   // In place, x = RmsNorm(x) * gain.
@@ -124,6 +126,8 @@ struct VectorKernels {
   void (*rotate)(const float* x, const float* angles, int half, int count, float* out);
   void (*merge)(float* state, const float* other, int head_size);
 
+  // In place, x = cap * tanh(x / cap).
+  void (*soft_cap)(float* x, float cap, int count);
   // Ignores NaN.
   float (*peak)(const float* x, int count);
   // out = 2^((x - shift) * scale), for arguments of 0 or less, and returns the sum.

@@ -102,10 +102,11 @@ class CudaBackend final : public Backend {
   void Embed(const Row* rows, const Matrix& table, int first_token, Tensor out) override {
     QueueEmbed(*device_, rows, table, first_token, out);
   }
-  void AddAndNorm(Tensor residual, PartialSums delta, const float* gain, float epsilon,
+  void AddAndNorm(Tensor residual, const Branch& branch, const float* gain, float epsilon,
                   Tensor x) override {
-    QueueAddAndNorm(*device_, residual, delta, gain, epsilon, x);
+    QueueAddAndNorm(*device_, residual, branch.output, gain, epsilon, x);
   }
+  void SoftCap(Tensor /*logits*/, float /*cap*/) override { LONGLEAF_CHECK(false); }
   void PickRows(Tensor from, const int32_t* picks, Tensor to) override {
     QueuePickRows(*device_, from, picks, to);
   }
@@ -117,9 +118,9 @@ class CudaBackend final : public Backend {
     return matmul_.MultiplyInParts(x, weights, out);
   }
 
-  void Route(const Row* rows, Tensor logits, const Routing& routing, const float* bias,
+  void Route(const Row* rows, Tensor logits, const Routing& routing, RouterTerms terms,
              const Routes& routes) override {
-    router_.Queue(rows, logits, routing, bias, routes);
+    router_.Queue(rows, logits, routing, terms.bias, routes);
   }
   void MultiplyRouted(Tensor x, const Matrix& weights, const Routes& routes, Tensor out) override {
     matmul_.MultiplyRouted(x, weights, routes, out);

@@ -16,8 +16,9 @@ constexpr int kPieceNumbers = 1 << 19;
 
 // `fill` is called for each row of weights that the source has, and the others are zeros.
 template <class Number>
-absl::StatusOr<Buffer> UploadLines(CudaDevice& device, const MatrixSource& source,
-                                   absl::FunctionRef<void(int row, Tensor line, Number* to)> fill) {
+absl::StatusOr<Buffer> UploadLines(
+    CudaDevice& device, const MatrixSource& source,
+    absl::FunctionRef<void(int row, const WeightTensor& line, Number* to)> fill) {
   const MatrixShape shape = source.Shape();
   const int lines = CountLines(shape);
   const int rows = shape.experts * lines;
@@ -30,7 +31,7 @@ absl::StatusOr<Buffer> UploadLines(CudaDevice& device, const MatrixSource& sourc
     const int count = std::min(piece_rows, rows - first);
     for (int row = first; row < first + count; ++row) {
       Number* to = &piece[static_cast<size_t>(row - first) * shape.inputs];
-      const Tensor line = source.Line(row / lines, row % lines, kGateRun);
+      const WeightTensor line = source.Line(row / lines, row % lines, kGateRun);
       if (line.rows > 0) {
         fill(row, line, to);
       } else {
@@ -52,11 +53,11 @@ absl::StatusOr<Buffer> UploadFloats(CudaDevice& device, std::span<const float> n
 
 absl::StatusOr<Matrix> UploadMatrix(CudaDevice& device, const MatrixSource& source) {
   Matrix matrix{source.Shape()};
-  if (matrix.int8) {
+  if (matrix.format.quantized()) {
     std::vector<float> scales(static_cast<size_t>(matrix.experts) * CountLines(matrix));
     std::vector<int8_t> codes(matrix.inputs);
-    const auto quantize = [&](int row, Tensor line, int8_t* to) {
-      scales[row] = QuantizeLine(line, codes);
+    const auto quantize = [&](int row, const WeightTensor& line, int8_t* to) {
+      scales[row] = line.Quantize(codes);
       const int8_t* from = codes.data();
       for (int first = 0; first < line.columns; first += 16) {
 #pragma GCC unroll 16
@@ -66,8 +67,8 @@ absl::StatusOr<Matrix> UploadMatrix(CudaDevice& device, const MatrixSource& sour
     ASSIGN_OR_RETURN(matrix.weights, UploadLines<int8_t>(device, source, quantize));
     ASSIGN_OR_RETURN(matrix.scales, UploadFloats(device, scales));
   } else {
-    const auto convert = [](int /*row*/, Tensor line, BF16* to) {
-      Convert(line.data, line.type, to, DType::kBF16, line.columns);
+    const auto convert = [](int /*row*/, const WeightTensor& line, BF16* to) {
+      line.Widen(DType::kBF16, to);
     };
     ASSIGN_OR_RETURN(matrix.weights, UploadLines<BF16>(device, source, convert));
   }

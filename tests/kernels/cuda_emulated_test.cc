@@ -52,7 +52,8 @@ TEST(CudaSetUpTest, WeightsThatDoNotFitHarmNothing) {
   {
     Bench bench(Must(CreateCudaBackend({.exact = true})));
     std::vector<float> row(4096);
-    const std::vector<Tensor> parts = {{HostTensor(row, 1, 4096).data, DType::kF32, 4096, 4096, 0}};
+    const std::vector<WeightTensor> parts = {
+        Tensor{HostTensor(row, 1, 4096).data, DType::kF32, 4096, 4096, 0}};
     const absl::Status status = bench.backend().LoadMatrix({.experts = {parts}}).status();
     EXPECT_TRUE(absl::IsResourceExhausted(status));
     EXPECT_THAT(status.ToString(), AllOf(HasSubstr("the weights: 32.0 MiB"),
@@ -108,7 +109,7 @@ void CountCalls(int rank, Meeting& meeting, const BackendOptions& options) {
   Backend& backend = bench.backend();
   std::mt19937 random(1);
   std::vector<float> numbers = RandomNumbers(random, kWidth * kWidth);
-  const std::vector<Tensor> weights = {HostTensor(numbers, kWidth, kWidth)};
+  const std::vector<WeightTensor> weights = {HostTensor(numbers, kWidth, kWidth)};
   const Matrix plain = Must(backend.LoadMatrix({.experts = {weights}}));
   const Matrix gated =
       Must(backend.LoadMatrix({.experts = {{weights[0], weights[0]}}, .gating = Gating()}));

@@ -86,7 +86,7 @@ class ExpertsTest : public OutputTest {
     const Routes routes = NewRoutes(count, routing.choices(), routing.experts());
     backend().Route(bench().NewArray(rows),
                     bench().NewTensor(DType::kF32, count, routing.routed, logits), routing,
-                    bias.empty() ? nullptr : bench().NewArray(bias), routes);
+                    {bias.empty() ? nullptr : bench().NewArray(bias)}, routes);
     return ReadRoutes(routes, count, routing.experts());
   }
 
@@ -217,11 +217,12 @@ TEST_P(ExpertsTest, ProductsMatchFloat64AndReadNoOtherExpert) {
   for (MatrixShape shape : KindsOfMatrix()) {
     for (const auto [rows, padding, per_row, experts, inputs, outputs] : kCases) {
       SCOPED_TRACE(Cat(NameOfKind(shape), ", ", rows, " rows, ", experts, " experts"));
-      shape = {outputs, inputs, experts, shape.gating, shape.int8};
+      shape = {outputs, inputs, experts, shape.gating, shape.format};
       x_by_choice = !x_by_choice;
       const int x_per_row = x_by_choice ? per_row : 1;
-      std::vector<float> x = shape.int8 ? RandomCodedRows(random_, rows * x_per_row, inputs)
-                                        : RandomNumbers(random_, rows * x_per_row * inputs);
+      std::vector<float> x = shape.format == kInt8Format
+                                 ? RandomCodedRows(random_, rows * x_per_row, inputs)
+                                 : RandomNumbers(random_, rows * x_per_row * inputs);
       x.resize((rows + padding) * x_per_row * inputs, NAN);
       const Choices choices = RandomChoices(rows, padding, per_row, experts);
       HostMatrix weights(random_, shape);
@@ -257,7 +258,7 @@ TEST_P(ExpertsTest, NoBitOfAChoiceDependsOnTheRowsOrOutputsBeside) {
       bench().NewTensor(type(), kRows, kInputs, RandomUnevenNumbers(random_, kRows * kInputs));
   const Choices all = RandomChoices(kRows, 0, kPerRow, kExperts);
   for (const MatrixShape& kind : KindsOfMatrix()) {
-    HostMatrix weights(random_, {kOutputs, kInputs, kExperts, kind.gating, kind.int8});
+    HostMatrix weights(random_, {kOutputs, kInputs, kExperts, kind.gating, kind.format});
     const auto multiply = [&](std::span<const Range> pieces, std::span<const Range> shards) {
       const Tensor out = bench().NewTensor(OutputType(kind), kRows * kPerRow, kOutputs);
       for (const Range shard : shards) {
@@ -283,7 +284,7 @@ TEST_P(ExpertsTest, ARankWithNothingToDoWritesZerosOrNothing) {
   const Routes routes = Upload(RandomChoices(3, 0, 2, 4), 4);
   for (const MatrixShape& kind : KindsOfMatrix()) {
     for (const auto& [inputs, outputs] : {std::pair{0, 20}, {16, 0}}) {
-      HostMatrix weights(random_, {outputs, inputs, 4, kind.gating, kind.int8});
+      HostMatrix weights(random_, {outputs, inputs, 4, kind.gating, kind.format});
       const Matrix matrix = Must(backend().LoadMatrix(weights.Source()));
       const Tensor out = NewOutput(OutputType(kind), 6, outputs);
       backend().MultiplyRouted(bench().NewTensor(type(), kind.gating ? 3 : 6, inputs), matrix,
@@ -333,7 +334,7 @@ TEST_P(ExpertsTest, AReplayedLayerFollowsTheRoutesOfTheDay) {
     const std::vector<float> drawn = RandomNumbers(random_, kRows * routing.routed);
     bench().Write(logits, drawn);
     backend().Replay(1, [&] {
-      backend().Route(rows, logits, routing, nullptr, routes);
+      backend().Route(rows, logits, routing, {}, routes);
       backend().MultiplyRouted(x, matrix, routes, parts);
       backend().SumRouted(parts, routes, out);
     });

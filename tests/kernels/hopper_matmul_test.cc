@@ -45,7 +45,8 @@ TEST_P(HopperMatmulTest, RandomShapesHaveThePortableBits) {
     const MatrixShape kind = KindsOfMatrix()[i % 10 == 9 ? 2 : i % 2];
     const int inputs = i % 5 == 0 ? 16 * UpTo(40) : 64 * UpTo(i % 3 == 0 ? 20 : 8);
     const int outputs = i % 4 < 2 ? UpTo(inputs > 512 ? 40 : 200) : 8 * UpTo(25);
-    ExpectEqualBits({outputs, inputs, 1, kind.gating, kind.int8}, {UpTo(8 << i % 4), 64 + UpTo(90)},
+    ExpectEqualBits({outputs, inputs, 1, kind.gating, kind.format},
+                    {UpTo(8 << i % 4), 64 + UpTo(90)},
                     /*biased=*/UpTo(2) == 1);
   }
 }

@@ -69,18 +69,22 @@ std::vector<float> RandomCancellingRows(std::mt19937& random, int rows, int colu
 
 std::vector<float> Dequantized(Tensor line) {
   std::vector<int8_t> codes(line.columns);
-  const float scale = QuantizeLine(line, codes);
+  const float scale = WeightTensor(line).Quantize(codes);
   std::vector<float> numbers(codes.begin(), codes.end());
   for (float& number : numbers) number *= scale;
   return numbers;
 }
 
 std::vector<MatrixShape> KindsOfMatrix() {
-  return {{}, {.gating = Gating()}, {.int8 = true}, {.gating = Gating(), .int8 = true}};
+  return {{},
+          {.gating = Gating()},
+          {.format = kInt8Format},
+          {.gating = Gating(), .format = kInt8Format}};
 }
 
 std::string NameOfKind(const MatrixShape& shape) {
-  return std::string(shape.gating ? "gated" : "plain") + (shape.int8 ? " int8" : "");
+  return std::string(shape.gating ? "gated" : "plain") +
+         (shape.format == kInt8Format ? " int8" : "");
 }
 
 HostMatrix::HostMatrix(std::mt19937& random, const MatrixShape& shape, bool biased)
@@ -90,13 +94,13 @@ HostMatrix::HostMatrix(std::mt19937& random, const MatrixShape& shape, bool bias
     const float deviation = 0.05F * static_cast<float>(1 + line % 3);
     std::vector<float> numbers = RandomNumbers(random, shape.inputs, deviation);
     numbers_.insert(numbers_.end(), numbers.begin(), numbers.end());
-    if (shape.int8) numbers = Dequantized(HostTensor(numbers, 1, shape.inputs));
+    if (shape.format == kInt8Format) numbers = Dequantized(HostTensor(numbers, 1, shape.inputs));
     kept_.insert(kept_.end(), numbers.begin(), numbers.end());
   }
 }
 
 MatrixSource HostMatrix::Source(Range outputs) {
-  MatrixSource source{.gating = shape_.gating, .int8 = shape_.int8};
+  MatrixSource source{.gating = shape_.gating, .int8 = shape_.format == kInt8Format};
   const Tensor all = HostTensor(numbers_, shape_.experts * parts() * shape_.outputs, shape_.inputs);
   source.experts.resize(shape_.experts);
   for (int part = 0; part < shape_.experts * parts(); ++part) {
@@ -201,7 +205,7 @@ Routes HopperTest::RandomRoutes(int rows, int padding, int per_row, int experts)
       bench().NewTensor(DType::kF32, rows, experts, RandomNumbers(random_, rows * experts));
   backend().Route(bench().NewArray(step), logits,
                   {.routed = experts, .active = per_row, .score = RouterScore::kSigmoid},
-                  bench().NewArray(liking), routes);
+                  {bench().NewArray(liking)}, routes);
   return routes;
 }
 

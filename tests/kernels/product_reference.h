@@ -8,6 +8,8 @@
 
 namespace longleaf {
 
+inline constexpr WeightFormat kInt8Format = {Element::kInt8};
+
 // A result in float64, and a bound on how far a back end may stray from it.
 struct Estimate {
   double value = 0;

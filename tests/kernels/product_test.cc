@@ -44,7 +44,9 @@ class ProductTest : public OutputTest {
     }
   }
 
-  bool UsesLibrary(const MatrixShape& shape) { return !backend().info().exact && !shape.int8; }
+  bool UsesLibrary(const MatrixShape& shape) {
+    return !backend().info().exact && !shape.format.quantized();
+  }
 };
 INSTANTIATE_FOR_BACKENDS(ProductTest);
 
@@ -68,10 +70,10 @@ TEST_P(ProductTest, RandomShapesMatchFloat64) {
     const MatrixShape kind = KindsOfMatrix()[i % 4];
     const int rows = up_to(i % 3 == 0 ? 150 : 40);
     const int inputs = i < 8 ? 64 * up_to(6) : 16 * up_to(24);
-    ExpectFloat64(
-        {up_to(140), inputs, 1, kind.gating, kind.int8},
-        kind.int8 ? RandomCodedRows(random_, rows, inputs) : RandomNumbers(random_, rows * inputs),
-        /*biased=*/up_to(2) == 1);
+    ExpectFloat64({up_to(140), inputs, 1, kind.gating, kind.format},
+                  kind.format == kInt8Format ? RandomCodedRows(random_, rows, inputs)
+                                             : RandomNumbers(random_, rows * inputs),
+                  /*biased=*/up_to(2) == 1);
   }
 }
 
@@ -79,7 +81,8 @@ TEST_P(ProductTest, GatesHaveASlopeALimitAndAnOffset) {
   for (const Gating gating :
        {Gating{.slope = 1.702F}, {.limit = 0.75F}, {.offset = 1}, {1.702F, 0.75F, 1}}) {
     for (const int rows : {3, 20}) {
-      ExpectFloat64({21, 96, 1, gating, /*int8=*/rows == 3}, RandomCodedRows(random_, rows, 96));
+      ExpectFloat64({21, 96, 1, gating, rows == 3 ? kInt8Format : WeightFormat()},
+                    RandomCodedRows(random_, rows, 96));
     }
   }
 }
@@ -90,8 +93,8 @@ TEST_P(ProductTest, Int8MatchesItsDequantizedWeights) {
   for (const auto [rows, inputs, outputs] : kShapes) {
     biased = !biased;
     const std::vector<float> x = RandomCodedRows(random_, rows, inputs);
-    ExpectFloat64({.outputs = outputs, .inputs = inputs, .int8 = true}, x, biased);
-    ExpectFloat64({outputs, inputs, 1, Gating(), /*int8=*/true}, x);
+    ExpectFloat64({.outputs = outputs, .inputs = inputs, .format = kInt8Format}, x, biased);
+    ExpectFloat64({outputs, inputs, 1, Gating(), kInt8Format}, x);
   }
 }
 
@@ -99,7 +102,7 @@ TEST_P(ProductTest, Int8RoundsInputsByHalfAStepAtMost) {
   for (const int inputs : {16, 144, 400}) {
     std::vector<float> x = RandomNumbers(random_, 5 * inputs);
     std::fill_n(x.begin(), inputs, 0);
-    ExpectFloat64({.outputs = 40, .inputs = inputs, .int8 = true}, x, /*biased=*/false,
+    ExpectFloat64({.outputs = 40, .inputs = inputs, .format = kInt8Format}, x, /*biased=*/false,
                   /*x_steps=*/backend().info().is_host ? 0.501 : 0);
   }
 }
@@ -143,11 +146,9 @@ TEST_P(ProductTest, StacksPartsOfAnyTypeStrideAndAlignment) {
   Convert(narrow.data(), DType::kF32, &odd[1], DType::kBF16, std::ssize(narrow));
   std::vector<uint16_t> halves(kInputs, 0x3E00);  // 1.5 in f16.
   const Tensor first = HostTensor(wide, 5, 3 * kInputs).Columns({kInputs, 2 * kInputs});
-  const std::vector<Tensor> parts = {
-      first,
-      first.Rows({0, 0}),
-      {&odd[1], DType::kBF16, 7, kInputs, kInputs},
-      {reinterpret_cast<std::byte*>(halves.data()), DType::kF16, 1, kInputs, kInputs}};
+  const std::vector<WeightTensor> parts = {
+      first, first.Rows({0, 0}), Tensor{&odd[1], DType::kBF16, 7, kInputs, kInputs},
+      Tensor{reinterpret_cast<std::byte*>(halves.data()), DType::kF16, 1, kInputs, kInputs}};
   const Matrix matrix = Must(backend().LoadMatrix({.experts = {parts}}));
   ASSERT_EQ(matrix.outputs, 13);
 
@@ -167,7 +168,7 @@ TEST_P(ProductTest, StacksPartsOfAnyTypeStrideAndAlignment) {
 TEST_P(ProductTest, ARankWithNothingToDoWritesZerosOrNothing) {
   for (const MatrixShape& kind : KindsOfMatrix()) {
     for (const auto& [inputs, outputs] : {std::pair{0, 20}, {16, 0}}) {
-      HostMatrix weights(random_, {outputs, inputs, 1, kind.gating, kind.int8});
+      HostMatrix weights(random_, {outputs, inputs, 1, kind.gating, kind.format});
       const Matrix matrix = Must(backend().LoadMatrix(weights.Source()));
       const Tensor out = NewOutput(OutputType(kind), 3, outputs);
       backend().Multiply(bench().NewTensor(type(), 3, inputs), matrix, out);
@@ -180,7 +181,7 @@ TEST_P(ProductTest, PaddingRowsOfNanHarmNoOtherRow) {
   const Tensor x = bench().NewTensor(type(), 8, 80);
   bench().Write(x.Rows({0, 5}), RandomNumbers(random_, 5 * 80));
   for (const MatrixShape& kind : KindsOfMatrix()) {
-    HostMatrix weights(random_, {24, 80, 1, kind.gating, kind.int8});
+    HostMatrix weights(random_, {24, 80, 1, kind.gating, kind.format});
     const Matrix matrix = Must(backend().LoadMatrix(weights.Source()));
     const Tensor out = bench().NewTensor(OutputType(kind), 8, 24);
     backend().Multiply(x, matrix, out);
@@ -210,7 +211,7 @@ TEST_P(ProductTest, ANormOfPartsHasTheBitsOfANormOfTheirSum) {
         } else {
           backend().Multiply(x, matrix, out);
         }
-        backend().AddAndNorm(residual, delta, gain, 1e-6F, normed);
+        backend().AddAndNorm(residual, {delta}, gain, 1e-6F, normed);
         return std::pair(bench().Read(residual), bench().Read(normed));
       };
       EXPECT_EQ(add_and_norm(true), add_and_norm(false));
@@ -229,7 +230,7 @@ TEST_P(ProductTest, NoBitDependsOnTheRowsOrOutputsBeside) {
       bench().NewTensor(type(), kRows, kInputs, RandomCancellingRows(random_, kRows, kInputs));
   for (const MatrixShape& kind : KindsOfMatrix()) {
     if (UsesLibrary(kind)) continue;  // cuBLASLt makes no such promise.
-    HostMatrix weights(random_, {kOutputs, kInputs, 1, kind.gating, kind.int8}, /*biased=*/true);
+    HostMatrix weights(random_, {kOutputs, kInputs, 1, kind.gating, kind.format}, /*biased=*/true);
     weights.RepeatFirstInput();
     const auto multiply = [&](std::span<const Range> pieces, std::span<const Range> shards) {
       const Tensor out = bench().NewTensor(OutputType(kind), kRows, kOutputs);

@@ -38,7 +38,7 @@ TEST_P(RowOpsTest, EmbedsItsOwnTokensAndZeroesTheRest) {
 }
 
 TEST_P(RowOpsTest, AnEmptyTableEmbedsZeros) {
-  const std::vector<Tensor> parts = {{.columns = 32, .stride = 32}};
+  const std::vector<WeightTensor> parts = {Tensor{.columns = 32, .stride = 32}};
   const Matrix matrix = Must(backend().LoadMatrix({.experts = {parts}}));
   const Tensor out = bench().NewTensor(DType::kF32, 1, 32);
   backend().Embed(bench().NewArray<Row>({{0}}), matrix, 0, out);
@@ -57,7 +57,7 @@ TEST_P(RowOpsTest, AddsAndNormalises) {
     const Tensor residual = bench().NewTensor(DType::kF32, kRows, width, sums);
     const Tensor x = bench().NewTensor(type(), kRows, width);
     backend().AddAndNorm(residual,
-                         adds ? bench().NewTensor(DType::kF32, kRows, width, delta) : Tensor(),
+                         {adds ? bench().NewTensor(DType::kF32, kRows, width, delta) : Tensor()},
                          bench().NewArray(gain), kEpsilon, x);
 
     for (size_t i = 0; adds && i < sums.size(); ++i) sums[i] += delta[i];
@@ -120,7 +120,7 @@ TEST_P(CudaRowOpsTest, ANormAddsPartsInOrder) {
   for (int parts = 1; parts <= 4; ++parts) {
     std::vector<float> expected = RandomNumbers(random_, kCount);
     const Tensor residual = bench().NewTensor(DType::kF32, kRows, kWidth, expected);
-    backend().AddAndNorm(residual, {all.Rows({0, kRows}), parts, kRows * all.stride}, gain, 1e-6F,
+    backend().AddAndNorm(residual, {{all.Rows({0, kRows}), parts, kRows * all.stride}}, gain, 1e-6F,
                          bench().NewTensor(type(), kRows, kWidth));
     for (int i = 0; i < kCount; ++i) expected[i] += sums[i] += numbers[(parts - 1) * kCount + i];
     EXPECT_EQ(bench().Read(residual), expected) << parts << " parts";
@@ -154,7 +154,7 @@ TEST_P(StepTest, CopiesKeepTheirOrderAndTheirSourceMayChange) {
 TEST_P(StepTest, ReplayedWorkReadsTheMemoryOfTheDay) {
   constexpr int kWidth = 64;
   std::vector<float> numbers = RandomNumbers(random_, kWidth * kWidth, 0.2F);
-  const std::vector<Tensor> weights = {HostTensor(numbers, kWidth, kWidth)};
+  const std::vector<WeightTensor> weights = {HostTensor(numbers, kWidth, kWidth)};
   const Matrix table = Must(backend().LoadMatrix({.experts = {weights}}));
   const Matrix gated =
       Must(backend().LoadMatrix({.experts = {{weights[0], weights[0]}}, .gating = Gating()}));

@@ -37,7 +37,7 @@ std::vector<float> MultiplyOnce(std::unique_ptr<Backend> backend) {
   Bench bench(std::move(backend));
   std::mt19937 random(1);
   std::vector<float> numbers = RandomNumbers(random, kWidth * kWidth);
-  const std::vector<Tensor> parts = {HostTensor(numbers, kWidth, kWidth)};
+  const std::vector<WeightTensor> parts = {HostTensor(numbers, kWidth, kWidth)};
   const Matrix weights = Must(bench.backend().LoadMatrix({.experts = {parts}}));
   const Tensor x =
       bench.NewTensor(DType::kBF16, kRows, kWidth, RandomNumbers(random, kRows * kWidth));

@@ -85,13 +85,13 @@ void Model::Forward(const Pass& pass) {
   }
   backend_.Embed(pass.batches[0].rows, weights_.embedding, vocabulary.begin, residual);
   // One rank gives a row of the table, and the others zeros.
-  const bool bf16_table = x.type == DType::kBF16 && !weights_.embedding.int8;
+  const bool bf16_table = x.type == DType::kBF16 && !weights_.embedding.format.quantized();
   bf16_table ? pass.group.AllReduceInBf16(residual) : pass.group.AllReduce(residual);
 
   PartialSums delta;  // A block's output, which the next norm adds to the residual.
   for (int index = 0; index < std::ssize(weights_.layers); ++index) {
     const LayerWeights& layer = weights_.layers[index];
-    backend_.AddAndNorm(residual, delta, Floats(layer.attention_gain), spec_.epsilon, x);
+    backend_.AddAndNorm(residual, {delta}, Floats(layer.attention_gain), spec_.epsilon, x);
     Attend(pass, index, x, attended);
     // All keys and values are now written, so the rest serves only the logits.
     if (&layer == &weights_.layers.back()) {
@@ -101,13 +101,13 @@ void Model::Forward(const Pass& pass) {
       x.rows = pass.pick_count;
     }
     delta = Project(pass.group, layer.attention_output, attended);
-    backend_.AddAndNorm(residual, delta, Floats(layer.mlp_gain), spec_.epsilon, x);
+    backend_.AddAndNorm(residual, {delta}, Floats(layer.mlp_gain), spec_.epsilon, x);
     delta = FeedForward(pass, layer, x);
     ++layers_launched_;
   }
 
   const Tensor logits = Logits(pass.pick_count);
-  backend_.AddAndNorm(residual, delta, Floats(weights_.final_gain), spec_.epsilon, x);
+  backend_.AddAndNorm(residual, {delta}, Floats(weights_.final_gain), spec_.epsilon, x);
   backend_.Multiply(x, spec_.tied_embeddings ? weights_.embedding : weights_.unembedding,
                     logits.Columns(vocabulary));
   pass.group.Gather(logits, weights_.vocabulary);
@@ -145,7 +145,8 @@ PartialSums Model::FeedForward(const Pass& pass, const LayerWeights& layer, Tens
     const Tensor logits = router_logits_.Rows({0, x.rows});
     backend_.Multiply(x, layer.router, logits);
     // Route asks only which rows are padding, and padding comes last among picked rows too.
-    backend_.Route(pass.batches[0].rows, logits, spec_.routing, Floats(layer.router_bias), routes_);
+    backend_.Route(pass.batches[0].rows, logits, spec_.routing, {Floats(layer.router_bias)},
+                   routes_);
     backend_.MultiplyRouted(x, layer.gate_and_up, routes_, hidden.Columns(mine));
   } else {
     backend_.Multiply(x, layer.gate_and_up, hidden.Columns(mine));

@@ -115,7 +115,7 @@ class Loader {
   }
 
   // Its projections join those of the queries, keys and values.
-  absl::Status LoadIndexer(const std::string& indexer, Range heads, std::vector<Tensor>& qkv,
+  absl::Status LoadIndexer(const std::string& indexer, Range heads, std::vector<WeightTensor>& qkv,
                            LayerWeights& layer) {
     const int size = spec_.index_rule.index_size;
     ASSIGN_OR_RETURN(const Linear queries, ReadHeads(indexer + "q_proj", heads, size));

@@ -1,6 +1,8 @@
 // Compiled once for each kernel path; LONGLEAF_KERNEL_PATH names the function that it defines.
 #include "kernels/cpu/vector/attention.h"
+#include "kernels/cpu/vector/fp8.h"
 #include "kernels/cpu/vector/multiply.h"
+#include "kernels/cpu/vector/nibbles.h"
 #include "kernels/cpu/vector/rows.h"
 #include "kernels/cpu/vector/sketch.h"
 
@@ -29,15 +31,18 @@ constexpr AttentionKernels kAttention = {
 
 template <class T>
 constexpr VectorKernels kKernels = {
-    .product = kProduct<T, FloatWeights<T>>,
-    .int8_product = kProduct<T, Int8Weights>,
+    .products = {kProduct<T, FloatWeights<T>>, kProduct<T, Int8Weights>,
+                 kProduct<T, WidenedWeights<T, Fp8Codes>>,
+                 kProduct<T, WidenedWeights<T, NibbleCodes>>,
+                 kProduct<T, WidenedWeights<T, NibbleCodes>>},
     .attention = kAttention<T, T>,
     .int8_attention = kAttention<T, int8_t>,
-    .add_and_norm = AddAndNorm<T>,
+    .norm_into = NormInto<T>,
     .narrow = Narrow<T>,
     .norm = Norm,
     .rotate = Rotate,
     .merge = Merge,
+    .soft_cap = SoftCap,
     .peak = Peak,
     .exponentiate = Exponentiate,
     .add_scaled = AddScaled,

@@ -16,10 +16,10 @@ constexpr int SweepVectors(int rows) { return Least(kPanelOutputs / kLanes, rows
 // Goes once down some of a panel's columns, for some rows.
 template <class Weights, int kRows, int kPrefetches>
 LONGLEAF_KERNEL void Sweep(const Product& product, int first_row, const Word* line,
-                           const Word* ahead, int step, float* sums) {
+                           const Word* ahead, int step, int64_t first_scale, float* sums) {
   Weights::template Sum<kRows, SweepVectors(kRows)>(
-      product.x + first_row * product.x_stride, product.x_stride, product.inputs,
-      PanelCursor<kPrefetches>{line, ahead, product.stream_words, step}, sums);
+      product, product.x + first_row * product.x_stride,
+      PanelCursor<kPrefetches>{line, ahead, product.stream_words, step, first_scale}, sums);
 }
 
 template <class T>
@@ -28,23 +28,20 @@ HWY_INLINE void StoreGated(const float* sums, const Gating& gating, T* out) {
   for (int i = 0; i < kPanelOutputs / 2; i += kLanes) {
     const Floats gate = hn::Min(limit, Load(sums + i));
     const Floats up = hn::Max(hn::Neg(limit), hn::Min(limit, Load(sums + kPanelOutputs / 2 + i)));
-    const Floats decay = Exp2(hn::Min(gate * Splat(-kLog2E * gating.slope), Splat(126)));
+    const Floats slope =
+        hn::MulAdd(gate * Splat(-kLog2E * gating.cubic), gate, Splat(-kLog2E * gating.slope));
+    const Floats decay = Exp2(hn::Min(gate * slope, Splat(126)));
     Store(gate / (Splat(1) + decay) * (up + Splat(gating.offset)), out + i);
-  }
-}
-
-HWY_INLINE void StoreBiased(const float* sums, const float* bias, float* out) {
-  for (int i = 0; i < kPanelOutputs; i += kLanes) {
-    Store(bias != nullptr ? Load(sums + i) + Load(bias + i) : Load(sums + i), out + i);
   }
 }
 
 template <class T>
 HWY_INLINE void StorePanelRow(const Product& product, int panel, int row, float* sums) {
-  if (product.scales != nullptr) {
-    const float* scales = product.scales + panel * kPanelOutputs;
-    for (int i = 0; i < kPanelOutputs; i += kLanes)
-      Store(Load(sums + i) * Load(scales + i), sums + i);
+  for (int i = 0; i < kPanelOutputs; i += kLanes) {
+    Floats sum = Load(sums + i);
+    if (product.scales != nullptr) sum *= Load(product.scales + panel * kPanelOutputs + i);
+    if (product.bias != nullptr) sum += Load(product.bias + panel * kPanelOutputs + i);
+    Store(sum, sums + i);
   }
   if (product.out_rows != nullptr) row = product.out_rows[row];
   const bool gated = product.gating != nullptr;
@@ -58,15 +55,14 @@ HWY_INLINE void StorePanelRow(const Product& product, int panel, int row, float*
   if (gated) {
     StoreGated(sums, *product.gating, static_cast<T*>(whole));
   } else {
-    const float* bias = product.bias != nullptr ? product.bias + panel * width : nullptr;
-    StoreBiased(sums, bias, static_cast<float*>(whole));
+    __builtin_memcpy(whole, sums, sizeof(spare));
   }
   if (columns < width) __builtin_memcpy(out, spare, columns * size);
 }
 
 template <class T, class Weights>
 void Multiply(const Product& product, Range panels) {
-  const int rounds = product.inputs / Weights::kPerWord / kStreams;
+  const int rounds = (product.inputs / Weights::kPerWord + kStreams - 1) / kStreams;
   const int passes = (product.rows + Weights::kRows - 1) / Weights::kRows;
   const int columns = SweepVectors(product.rows / passes) * kLanes;
   const int sweeps = passes * (kPanelOutputs / columns);
@@ -80,15 +76,17 @@ void Multiply(const Product& product, Range panels) {
     }
     // A single sweep streams. Of several, each fetches its share of the next panel.
     const Word* ahead = panel + (sweeps == 1 ? kAheadWords / kStreams : rounds * kPanelOutputs);
+    const int64_t scale = int64_t{p} * product.groups * kPanelOutputs;
     for (int pass = 0; pass < passes; ++pass) {
       const int first = product.rows * pass / passes;
       const int count = product.rows * (pass + 1) / passes - first;
       for (int column = 0; column < kPanelOutputs; column += columns, ahead += rounds * step) {
         WithConstant<Weights::kRows>(count, [&](auto rows) {
           if (sweeps > 1) {
-            Sweep<Weights, rows, 1>(product, first, panel + column, ahead, step, sums[0] + column);
+            Sweep<Weights, rows, 1>(product, first, panel + column, ahead, step, scale + column,
+                                    sums[0] + column);
           } else if constexpr (SweepVectors(rows) * kLanes == kPanelOutputs) {
-            Sweep<Weights, rows, 2>(product, first, panel, ahead, step, sums[0]);
+            Sweep<Weights, rows, 2>(product, first, panel, ahead, step, scale, sums[0]);
           }
         });
       }

@@ -7,23 +7,18 @@ namespace longleaf {
 namespace {
 
 template <class T>
-void AddAndNorm(float* residual, const float* delta, const float* gain, float epsilon, int count,
-                void* out) {
+void NormInto(const float* x, const float* gain, float epsilon, int count, void* out) {
   Floats squares = hn::Zero(kFloats);
-  for (int i = 0; i < count; i += kLanes) {
-    Floats x = Load(residual + i);
-    if (delta != nullptr) Store(x += Load(delta + i), residual + i);
-    squares = hn::MulAdd(x, x, squares);
-  }
+  for (int i = 0; i < count; i += kLanes) squares = hn::MulAdd(Load(x + i), Load(x + i), squares);
   const Floats scale =
       Splat(1 / __builtin_sqrtf(Total(squares) / static_cast<float>(count) + epsilon));
   for (int i = 0; i < count; i += kLanes) {
-    Store(Load(residual + i) * scale * Load(gain + i), static_cast<T*>(out) + i);
+    Store(Load(x + i) * scale * Load(gain + i), static_cast<T*>(out) + i);
   }
 }
 
 inline void Norm(float* x, const float* gain, float epsilon, int count) {
-  AddAndNorm<float>(x, nullptr, gain, epsilon, count, x);
+  NormInto<float>(x, gain, epsilon, count, x);
 }
 
 template <class T>
@@ -50,6 +45,22 @@ HWY_INLINE Floats LoadPadded(const float* x, int i, int count) {
   return Load(rest);
 }
 
+// Stores the lanes that come before the end.
+HWY_INLINE void StoreWithin(Floats v, float* x, int i, int count) {
+  if (i + kLanes <= count) return Store(v, x + i);
+  alignas(64) float rest[kLanes];
+  Store(v, rest);
+  __builtin_memcpy(x + i, rest, (count - i) * sizeof(float));
+}
+
+inline void SoftCap(float* x, float cap, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats v = LoadPadded(x, i, count);
+    const Floats decay = Exp2(hn::Abs(v) * Splat(-2 * kLog2E / cap));
+    StoreWithin(hn::CopySign(Splat(cap) * (Splat(1) - decay) / (Splat(1) + decay), v), x, i, count);
+  }
+}
+
 inline float Peak(const float* x, int count) {
   Floats peaks = Splat(-__builtin_inff());
   for (int i = 0; i < count; i += kLanes) {
@@ -64,13 +75,7 @@ inline float Exponentiate(const float* x, float shift, float scale, int count, f
   for (int i = 0; i < count; i += kLanes) {
     const Floats power = Exp2((LoadPadded(x, i, count) - Splat(shift)) * Splat(scale));
     sum += power;
-    if (i + kLanes <= count) {
-      Store(power, out + i);
-    } else {
-      alignas(64) float rest[kLanes];
-      Store(power, rest);
-      __builtin_memcpy(out + i, rest, (count - i) * sizeof(float));
-    }
+    StoreWithin(power, out, i, count);
   }
   return Total(sum);
 }

@@ -1,4 +1,4 @@
-// The two kinds of weights: how each stages a row of x, and sums a run of a panel's lines.
+// Float and int8 weights: how each stages a row of x, and sums a run of a panel's lines.
 #pragma once
 
 #include "kernels/cpu/vector/lanes.h"
@@ -12,7 +12,8 @@ struct PanelCursor {
   const Word* line;
   const Word* ahead;
   int64_t stream_words;
-  int64_t step;  // Of `ahead`, in each round.
+  int64_t step;         // Of `ahead`, in each round.
+  int64_t first_scale;  // Of the columns, among the product's group scales.
 
   // Calls `add(index, lanes_of)` for the next line of each stream.
   HWY_INLINE void Round(auto add) {
@@ -43,10 +44,10 @@ struct FloatWeights {
   }
 
   template <int kRows, int kVectors>
-  HWY_INLINE static void Sum(const std::byte* x, int64_t stride, int inputs, auto panel,
-                             float* sums) {
+  HWY_INLINE static void Sum(const Product& product, const std::byte* x, auto panel, float* sums) {
+    const int64_t stride = product.x_stride;
     Accumulators<kRows, kVectors> block;
-    for (const std::byte* end = x + StagedBytes(inputs); x < end;
+    for (const std::byte* end = x + StagedBytes(product.inputs); x < end;
          x += StagedBytes(kStreams * kPerWord)) {
       panel.Round([&](int word, auto lanes_of) {
         block.template Add<T>(
@@ -134,8 +135,9 @@ struct Int8Weights {
   }
 
   template <int kRows, int kVectors>
-  HWY_INLINE static void Sum(const std::byte* x, int64_t stride, int inputs, auto panel,
-                             float* sums) {
+  HWY_INLINE static void Sum(const Product& product, const std::byte* x, auto panel, float* sums) {
+    const int64_t stride = product.x_stride;
+    int inputs = product.inputs;
     Accumulators<kRows, kVectors, Ints> block;
     const auto group = [&](int row) { return reinterpret_cast<const Group*>(x + row * stride); };
     const auto total = [&](int row, int v) { return sums + row * kPanelOutputs + v * kLanes; };

@@ -72,7 +72,7 @@ PartialSums CudaMatmul::QueueDense(Tensor x, const Matrix& weights, Tensor out, 
 }
 
 bool CudaMatmul::QueueOnCublas(Tensor x, const Matrix& weights, Tensor out) {
-  if (!cublas_ || weights.int8 || weights.inputs == 0) return false;
+  if (!cublas_ || weights.format.quantized() || weights.inputs == 0) return false;
   if (!weights.gating) return cublas_->Queue(x, weights, out);
   // Hopper's kernel is as fast as the library's, and has the gate for free.
   if (x.rows <= kMaxFusedRows || device_->hopper()) return false;

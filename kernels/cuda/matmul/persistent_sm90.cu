@@ -162,7 +162,8 @@ absl::StatusOr<PersistentMatmul> PersistentMatmul::Create(CudaDevice& device) {
 }
 
 absl::Status PersistentMatmul::PrepareFor(const MatrixShape& weights) {
-  if (!scratch_ && weights.experts > 1 && !weights.int8 && CountLines(weights) >= kMinExpertLines) {
+  if (!scratch_ && weights.experts > 1 && !weights.format.quantized() &&
+      CountLines(weights) >= kMinExpertLines) {
     ASSIGN_OR_RETURN(scratch_,
                      device_->Allocate(sizeof(Schedule) + kScratchBytes, "the experts' rows"));
   }

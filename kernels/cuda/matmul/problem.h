@@ -19,7 +19,7 @@ inline constexpr int kChunkBytes = 128;
 // fastest tiles have no registers for a second set of sums.
 inline int PartInputs(const MatrixShape& shape) {
   return RoundUp(CeilDiv(shape.inputs, shape.gating ? 1 : kMaxParts),
-                 shape.int8 ? kChunkBytes : kChunkBytes / 2);
+                 shape.format.quantized() ? kChunkBytes : kChunkBytes / 2);
 }
 
 struct MatmulProblem {
@@ -34,7 +34,7 @@ struct MatmulProblem {
             .lines = CountLines(weights),
             .inputs = weights.inputs,
             .part_inputs = PartInputs(weights),
-            .int8 = weights.int8,
+            .int8 = weights.format.quantized(),
             .gated = weights.gating.has_value(),
             .gating = weights.gating.value_or(Gating()),
             .routes = routes,

@@ -69,10 +69,11 @@ class IdleBackend final : public Backend {
   void EditPageTable(PageRef*, const PageTableEdit*, int) override {}
   void FillDrawnTokens(Row*, int, const Sampled*) override {}
   void Embed(const Row*, const Matrix&, int, Tensor) override {}
-  void AddAndNorm(Tensor, PartialSums, const float*, float, Tensor) override {}
+  void AddAndNorm(Tensor, const Branch&, const float*, float, Tensor) override {}
+  void SoftCap(Tensor, float) override {}
   void PickRows(Tensor, const int32_t*, Tensor) override {}
   void Multiply(Tensor, const Matrix&, Tensor) override {}
-  void Route(const Row*, Tensor, const Routing&, const float*, const Routes&) override {}
+  void Route(const Row*, Tensor, const Routing&, RouterTerms, const Routes&) override {}
   void MultiplyRouted(Tensor, const Matrix&, const Routes&, Tensor) override {}
   void SumRouted(Tensor, const Routes&, Tensor) override {}
   void Sample(Tensor, const SampleBatch&) override {}
@@ -101,7 +102,7 @@ Traffic CountPass(const Step& step, bool int8 = false) {
   Weights weights{.sums_over_ranks = !step.exact,
                   .width = SplitColumns(spec.width, kRanks),
                   .vocabulary = SplitColumns(spec.vocabulary, kRanks)};
-  weights.embedding.int8 = int8;
+  if (int8) weights.embedding.format.element = Element::kInt8;
   // Layers keep no KV heads here: attention itself has no collective.
   weights.layers.resize(spec.layers.size());
   for (LayerWeights& layer : weights.layers) {
