@@ -11,12 +11,15 @@ void Batch::Survey(const AttentionRule& rule, std::span<const Segment> host_segm
   short_segments = true;
   retrieves = skims = false;
   retrieval_context = 0;
+  least_chain_end = INT32_MAX;
   for (const Segment& segment : host_segments) {
     short_segments &= segment.rows <= kMaxTreeNodes;
     skims |= rule.For(segment.read).skims();
     if (!rule.For(segment.read).retrieves()) continue;
     retrieves = true;
-    retrieval_context = std::max(retrieval_context, segment.committed + segment.rows);
+    const int end = segment.committed + segment.rows;
+    retrieval_context = std::max(retrieval_context, end);
+    if (segment.rows > kMaxTreeNodes) least_chain_end = std::min(least_chain_end, end);
   }
   if (!short_segments || !retrieves) return;
   // Such steps are captured, so they keep to a few values.

@@ -73,6 +73,8 @@ struct Batch {
   bool skims = false;
   // Above the position of every row that retrieves.
   int retrieval_context = INT32_MAX;
+  // Where the earliest of the long segments that retrieve ends. It shapes no launch.
+  int least_chain_end = INT32_MAX;
   // Pages that this step's chains fill, and whose summaries PagedKv::Write is to make.
   const FilledPage* filled_pages = nullptr;
   int filled_count = 0;

@@ -57,7 +57,7 @@ inline constexpr int kMaxStepSinks = 4 * kMaxSkimSinks;
 // A slice is one KV head of one layer. The order of the numbers within a slice is the back end's.
 struct KvShape {
   DType type = DType::kBF16;
-  int head_size = 0;    // 64, 128, 256 or 512.
+  int head_size = 0;
   int group_heads = 0;  // Query heads for each KV head.
   int slices = 0;       // On this rank; may be 0.
   AttentionRule rule;
@@ -65,6 +65,10 @@ struct KvShape {
   // Each key and each value is kept as codes with a bf16 scale; see int8.h. Queries and summaries
   // keep `type`.
   bool int8 = false;
+
+  static constexpr bool TakesHeadsOf(int size) {
+    return size == 64 || size == 128 || size == 256 || size == 512;
+  }
 
   int64_t PlaneBytes() const {
     return int64_t{rule.block} *

@@ -15,9 +15,8 @@ namespace longleaf {
 struct SketchLayout {
   static constexpr int kHighestCode = 15;
   static constexpr int kWordCodes = 8;
-  // A code in the low bits of this bf16 reads as kCodeOffset + code, with no conversion.
-  static constexpr uint32_t kCodeBase = 0x4300;
-  static constexpr float kCodeOffset = 128;
+  // A CPU adds the products of so many channels in two sums of 16 bits.
+  static constexpr int kRunChannels = 48;
 
   int head_size = 0;
 
@@ -29,6 +28,10 @@ struct SketchLayout {
   LONGLEAF_SHARED constexpr int step_index() const { return channels(); }
   LONGLEAF_SHARED constexpr int header_numbers() const { return channels() + 8; }
   LONGLEAF_SHARED constexpr int key_words() const { return channels() / kWordCodes; }
+  // A query's kept channels meet the codes as integers, which are at most this large.
+  LONGLEAF_SHARED constexpr int highest_query_code() const {
+    return channels() < kRunChannels ? INT8_MAX : INT16_MAX / (kHighestCode * kRunChannels / 2);
+  }
 
   // Where a channel's code lies in its word. Neighbours are 16 bits apart, like two bf16.
   LONGLEAF_SHARED static constexpr int Shift(int c) { return c % kWordCodes / 2 * 4 + c % 2 * 16; }

@@ -17,6 +17,14 @@ int FarKeys(const AttentionRule& rule, int position) {
   return rule.WindowEdge(position) - skipped * rule.block;
 }
 
+// Adds a logit that has no value. Returns the factor for the sums of values.
+float AddSinkLogit(float logit, Normaliser& normaliser) {
+  const float peak = std::max(normaliser.peak, logit);
+  const float shrink = std::exp2(normaliser.peak - peak);
+  normaliser = {peak, normaliser.sum * shrink + std::exp2(logit - peak)};
+  return shrink;
+}
+
 }  // namespace
 
 // One KV head of one job, on one thread.
@@ -58,10 +66,14 @@ class Attention::HeadJob {
     const int size = kv_.head_size();
     for (int row = job_.rows.begin; row < job_.rows.end; ++row) {
       for (int h = 0; h < kv_.group_heads(); ++h, state += StateFloats(size)) {
-        const auto& normaliser = *reinterpret_cast<const Normaliser*>(state + size);
-        const int column = (head_ * kv_.group_heads() + h) * size;
-        kv_.device.kernels.narrow(state, 1 / normaliser.sum, size,
-                                  out.Row(row) + column * SizeOf(out.type));
+        Normaliser normaliser = *reinterpret_cast<const Normaliser*>(state + size);
+        const int query_head = head_ * kv_.group_heads() + h;
+        const float shrink =
+            layer_.sink_logits == nullptr
+                ? 1
+                : AddSinkLogit(layer_.sink_logits[query_head] * kLog2E, normaliser);
+        kv_.device.kernels.narrow(state, shrink / normaliser.sum, size,
+                                  out.Row(row) + query_head * size * SizeOf(out.type));
         if (kv_.tracks_importance()) {
           kv_.log_sums.At(slice(), row)[h] = normaliser.peak + std::log2(normaliser.sum);
         }

@@ -180,6 +180,10 @@ absl::Status Reserve(PerRow<T>& array, int heads, int rows, int width) {
 
 absl::StatusOr<std::unique_ptr<PagedKv>> CreateCpuKv(CpuDevice& device, const KvConfig& config) {
   const auto& [shape, capacity, rotary, rows, heads, max_context, summaries, scratch] = config;
+  if (!KvShape::TakesHeadsOf(shape.head_size)) {
+    return InvalidArgument("attention needs heads of 64, 128, 256 or 512 channels, not ",
+                           shape.head_size);
+  }
   ASSIGN_OR_RETURN(KvPools pools, KvPools::Create(shape, capacity));
   KvState kv{device, shape.int8 ? device.kernels.int8_attention : device.kernels.attention, config,
              std::move(pools)};

@@ -72,9 +72,9 @@ void Summarizer::Summarize(const Batch& batch, FilledPage page, int slice) const
 }
 
 Summarizer::Keys Summarizer::ReadKeys(const Plane& plane) const {
-  Keys keys(kv_.rule().block);
-  for (int offset = 0; offset < std::ssize(keys); ++offset) {
-    kv_.ReadKey(plane, offset, keys[offset].data());
+  Keys keys(kv_.rule().block * kv_.head_size());
+  for (int offset = 0; offset < kv_.rule().block; ++offset) {
+    kv_.ReadKey(plane, offset, &keys[offset * kv_.head_size()]);
   }
   return keys;
 }
@@ -87,7 +87,7 @@ std::vector<float> Summarizer::Bounds(const Keys& keys) const {
   const int size = kv_.head_size();
   std::vector<float> bounds(size, INFINITY);
   bounds.resize(2 * size, -INFINITY);
-  for (const auto& key : keys) {
+  for (auto key = keys.begin(); key != keys.end(); key += size) {
     for (int i = 0; i < size; ++i) {
       bounds[i] = std::min(bounds[i], key[i]);
       bounds[size + i] = std::max(bounds[size + i], key[i]);
@@ -103,10 +103,10 @@ std::vector<float> Summarizer::SumRepresentatives(const Keys& keys, const Segmen
   std::vector<int32_t> best(kv_.rule().representatives);
   for (int h = 0; h < kv_.group_heads(); ++h) {
     const std::span<float> ring = Importance(segment, slice, h);
-    kv_.device.FindBest(ring.subspan(start % ring.size(), keys.size()), best);
+    kv_.device.FindBest(ring.subspan(start % ring.size(), kv_.rule().block), best);
     std::ranges::sort(best);
     for (const int32_t offset : best) {
-      kv_.device.kernels.add_scaled(keys[offset].data(), 1, size, &sums[h * size]);
+      kv_.device.kernels.add_scaled(&keys[offset * size], 1, size, &sums[h * size]);
     }
   }
   return sums;
@@ -127,7 +127,7 @@ void Summarizer::Sketch(const Keys& keys, std::span<Word> summary) const {
   Narrow(header, summary.data());
 
   Word* codes = &summary[header.size() * SizeOf(kv_.device.type) / sizeof(Word)];
-  for (const auto& key : keys) {
+  for (auto key = keys.begin(); key != keys.end(); key += layout.head_size) {
     for (int c = 0; c < layout.channels(); ++c) {
       codes[c / SketchLayout::kWordCodes] |=
           SketchLayout::Encode(key[layout.Channel(c)], header[c], step) << SketchLayout::Shift(c);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <span>
 #include <vector>
 
@@ -19,7 +18,7 @@ class Summarizer {
   void Summarize(const Batch& batch, FilledPage page, int slice) const;
 
  private:
-  using Keys = std::vector<std::array<float, kMaxHeadSize>>;
+  using Keys = std::vector<float>;  // A block's, end to end.
 
   Keys ReadKeys(const Plane& plane) const;
   void Narrow(const std::vector<float>& numbers, Word* out) const;

@@ -56,7 +56,7 @@ struct ProductKernels {
 inline constexpr int kStripKeys = 16;
 inline constexpr int kTileStrips = 16;
 inline constexpr int kTileKeys = kTileStrips * kStripKeys;
-inline constexpr int kMaxHeadSize = 128;
+inline constexpr int kMaxHeadSize = 512;
 
 // The keys that one softmax covers before it is merged with the rest.
 struct Tile {
@@ -92,7 +92,8 @@ struct Scoring {
   int64_t stride = 0;
 };
 
-inline constexpr int kProbeBytes = 256;  // Of a sketch's.
+// Of a sketch's probe. An odd count of cache lines spreads the probes over the cache's sets.
+inline constexpr int kProbeBytes = 17 * 64;
 
 struct AttentionKernels {
   DType query_type;  // Of queries and probes.

@@ -69,10 +69,15 @@ void KvWriter::WriteHead(const Batch& batch, const AttentionLayer& layer, const 
   const AttentionRule& rule = kv_.RuleOf(batch.rows[row]);
   const bool moves = rule.moves_far_keys();
   const auto angles = [&](Turning turning) { return angles_.data() + AnglesOf(row, turning); };
+  const float query_scale = layer.query_scale.At(batch.rows[row].position);
   Vector spare;
   for (int h = 0; h < group; ++h) {
     const float* query =
         Normalised(qkv + (head * group + h) * size, size, layer.query_gain, layer.epsilon, spare);
+    if (query_scale != 1) {
+      for (int i = 0; i < size; ++i) spare[i] = query[i] * query_scale;
+      query = spare.data();
+    }
     const auto keep = [&](Turning turning, std::byte* queries) {
       kv_.kernels.encode_query(Rotated(query, size, angles(turning)).data(), size,
                                queries + h * kv_.query_bytes());
@@ -92,7 +97,9 @@ void KvWriter::WriteHead(const Batch& batch, const AttentionLayer& layer, const 
                Rotated(key, size, angles(moves ? kFarKeyTurn : kNearTurn)).data());
   if (moves)
     RotateStoredKey(planes.keys, offset, angles(kWindowKeyTurn), planes.window_keys, offset);
-  kv_.WriteKey(planes.values, offset, qkv + (layer.heads * (group + 1) + head) * size);
+  kv_.WriteKey(planes.values, offset,
+               Normalised(qkv + (layer.heads * (group + 1) + head) * size, size,
+                          layer.norms_values ? ones_.data() : nullptr, layer.epsilon, spare));
 }
 
 void KvWriter::WriteIndex(const Batch& batch, const AttentionLayer& layer, const float* qkv,

@@ -9,7 +9,7 @@ namespace longleaf {
 // Normalises and rotates a step's vectors, and puts them where attention will find them.
 class KvWriter {
  public:
-  explicit KvWriter(KvState& kv) : kv_(kv) {}
+  explicit KvWriter(KvState& kv) : kv_(kv), ones_(kv.head_size(), 1) {}
 
   void FindAngles(const Batch& batch);
   void Write(const Batch& batch, const AttentionLayer& layer, Tensor qkv) const;
@@ -40,6 +40,7 @@ class KvWriter {
                        int to_index) const;
 
   KvState& kv_;
+  const std::vector<float> ones_;   // The gain of a norm that has none.
   std::vector<float> angles_;       // By row and turning.
   std::vector<float> sink_angles_;  // By position, as far as any sinks have reached.
 };

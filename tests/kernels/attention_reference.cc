@@ -1,6 +1,7 @@
 #include "tests/kernels/attention_reference.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <map>
 #include <numeric>
@@ -97,6 +98,8 @@ class Definition {
         logits.push_back(Scale() * (key < edge ? Dot(far_query, far_keys[key])
                                                : Dot(near_query, near_keys_[key])));
       }
+      if (model_.sink_logits)
+        logits.push_back(model_.SinkLogits()[slice_ * model_.group_heads + head]);
       const Vector weights = Softmax(logits);
       Vector sum(model_.head_size);
       for (size_t i = 0; i < seen.size(); ++i) {
@@ -141,8 +144,8 @@ class Definition {
       far_keys_.push_back(Rotate(held, 0));
       unrotated_keys_.push_back(Rotate(Quantized(Rotate(held, -far, 1)), 0));
     }
-    const float* first = &tokens_[t][model_.Value(slice_)];
-    const Vector value(first, first + model_.head_size);
+    const Vector value =
+        Read(t, model_.Value(slice_), std::vector<float>(model_.head_size, 1), model_.norms_values);
     values_.push_back(model_.int8 ? Quantized(value) : value);
     if (indexed()) {
       index_keys_.push_back(
@@ -173,7 +176,11 @@ class Definition {
   }
 
   Vector Query(int t, int head) const {
-    return Read(t, model_.Query(slice_, head), model_.QueryGain(), model_.norms);
+    Vector query = Read(t, model_.Query(slice_, head), model_.QueryGain(), model_.norms);
+    const auto [factor, growth, period] = model_.query_scale;
+    const double periods = std::floor(static_cast<double>(t) / period);
+    for (double& x : query) x *= factor * (1 + growth * std::log(1 + periods));
+    return query;
   }
   Vector FarQuery(int t, int head) const {
     const int scaled = t / rule_.far_scale + rule_.window - rule_.window / rule_.far_scale;
@@ -337,8 +344,9 @@ int AttentionModel::IndexKey(int slice) const {
 
 Rotary AttentionModel::MakeRotary() const {
   Rotary rotary{.gain = rotary_gain};
-  for (int c = 0; c < rotated; c += 2)
-    rotary.frequencies.push_back(std::pow(1e4, -1.0 * c / rotated));
+  for (int c = 0; c < rotated; c += 2) {
+    rotary.frequencies.push_back(c < rotated - still ? std::pow(1e4, -1.0 * c / rotated) : 0);
+  }
   return rotary;
 }
 
@@ -346,6 +354,14 @@ std::vector<float> AttentionModel::QueryGain() const { return Gain(head_size, 5)
 std::vector<float> AttentionModel::KeyGain() const { return Gain(head_size, 7); }
 std::vector<float> AttentionModel::IndexQueryGain() const { return Gain(rule.index_size, 3); }
 std::vector<float> AttentionModel::IndexKeyGain() const { return Gain(rule.index_size, 11); }
+
+// Most rival the sum of a few dozen keys. The powers of the others do not fit float32.
+std::vector<float> AttentionModel::SinkLogits() const {
+  constexpr std::array kLogits = {4.0F, 6.5F, 2.0F, 200.0F, 5.0F, -200.0F, -1.0F};
+  std::vector<float> logits(Slices() * group_heads);
+  for (size_t i = 0; i < logits.size(); ++i) logits[i] = kLogits[i % kLogits.size()];
+  return logits;
+}
 
 std::vector<Attended> AttendByDefinition(const AttentionModel& model, std::span<const Token> tokens,
                                          int first, std::span<const Attended> followed) {

@@ -33,8 +33,12 @@ struct AttentionModel {
   int group_heads = 2;
   std::vector<int> layer_heads = {2};  // KV heads in each layer.
   int rotated = 64;                    // Channels.
+  int still = 0;                       // The slowest of those, whose frequency is 0.
   float rotary_gain = 1;
   bool norms = false;
+  QueryScale query_scale;
+  bool norms_values = false;
+  bool sink_logits = false;
   Reading reading;  // Of a rig's sequences, unless they are opened with another.
 
   static constexpr float kEpsilon = 1e-2F;  // Large enough to matter.
@@ -54,6 +58,7 @@ struct AttentionModel {
   std::vector<float> KeyGain() const;
   std::vector<float> IndexQueryGain() const;
   std::vector<float> IndexKeyGain() const;
+  std::vector<float> SinkLogits() const;  // By slice and query head.
 };
 
 // The results of a sequence's tokens from `first` on. A back end that rounds may order two nearly

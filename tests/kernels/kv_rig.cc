@@ -99,7 +99,9 @@ KvRig::KvRig(Bench& bench, DType type, const AttentionModel& model, const RigOpt
     kv_->Import({i, options.first_place + i, 1}, 0, nan);
   }
 
-  AttentionLayer layer = {.epsilon = AttentionModel::kEpsilon};
+  AttentionLayer layer = {.epsilon = AttentionModel::kEpsilon,
+                          .query_scale = model.query_scale,
+                          .norms_values = model.norms_values};
   if (model.norms) {
     layer.query_gain = bench.NewArray(model.QueryGain());
     layer.key_gain = bench.NewArray(model.KeyGain());
@@ -108,8 +110,10 @@ KvRig::KvRig(Bench& bench, DType type, const AttentionModel& model, const RigOpt
     layer.index_query_gain = bench.NewArray(model.IndexQueryGain());
     layer.index_key_gain = bench.NewArray(model.IndexKeyGain());
   }
+  const float* sink_logits = model.sink_logits ? bench.NewArray(model.SinkLogits()) : nullptr;
   for (const int heads : model.layer_heads) {
     layer.first_slice += std::exchange(layer.heads, heads);
+    if (model.sink_logits) layer.sink_logits = sink_logits + layer.first_slice * model.group_heads;
     layers_.push_back(layer);
   }
   device_rows_ = bench.NewArray(std::vector<Row>(options.max_rows));
@@ -224,7 +228,7 @@ void KvRig::Upload(const std::vector<Work>& works) {
   batch_.filled_pages = device_filled_;
   batch_.filled_count = static_cast<int>(filled.size());
   batch_.Survey(model_.rule, segments_);
-  if (!options_.prefetches) batch_.retrieval_context = options_.max_context;
+  if (!options_.prefetches) batch_.least_chain_end = INT32_MAX;
   batch_.row_count = bench_.backend().PadRows(static_cast<int>(rows.size()));
   LONGLEAF_CHECK(batch_.row_count <= options_.max_rows);
   rows.resize(batch_.row_count);

@@ -32,10 +32,7 @@ void MakeSketchProbe(const std::byte* query, int head_size, std::byte* out) {
     probe.kept[c] = static_cast<float>(reinterpret_cast<const F*>(query)[layout.Channel(c)]);
     peak = __builtin_fabsf(probe.kept[c]) > peak ? __builtin_fabsf(probe.kept[c]) : peak;
   }
-  // Half of a key's products must add up within 16 bits.
-  const int highest =
-      Least(INT8_MAX, INT16_MAX / (SketchLayout::kHighestCode * layout.channels() / 2));
-  probe.scale = peak / static_cast<float>(highest);
+  probe.scale = peak / static_cast<float>(layout.highest_query_code());
   probe.shortfall = 0;
   for (int c = 0; c < layout.channels(); ++c) {
     const int8_t code = EncodeInt8(probe.kept[c], probe.scale);
@@ -61,16 +58,19 @@ HWY_INLINE Ints AddCodeProducts(Words factors, Words codes, Ints sum) {
 #endif
 }
 
-HWY_INLINE Ints Joined(Ints sum) {
+// A sum takes a run of up to kRunWords of a key before it must be joined.
 #ifdef __AVX512VNNI__
-  return sum;
+constexpr int kRunWords = kMostKept / SketchLayout::kWordCodes;
+HWY_INLINE Ints Joined(Ints sum) { return sum; }
 #else
+constexpr int kRunWords = SketchLayout::kRunChannels / SketchLayout::kWordCodes;
+HWY_INLINE Ints Joined(Ints sum) {
   return PairProducts(hn::BitCast(kWords, sum), hn::Set(kWords, 0x00010001));
-#endif
 }
+#endif
 
 // `sketches` points at the first lane within a strip, and `ahead` at the strip to prefetch.
-template <class T, int kProbes>
+template <class T, int kProbes, bool kManyRuns>
 LONGLEAF_KERNEL void ScoreSketchLanes(const std::byte* const* first_probe, const Word* sketches,
                                       const Word* ahead, SketchLayout layout, int block, float* out,
                                       int64_t stride) {
@@ -83,7 +83,14 @@ LONGLEAF_KERNEL void ScoreSketchLanes(const std::byte* const* first_probe, const
   for (int key = 0; key < block; key += kSketchKeys) {
     const int64_t first = layout.header_numbers() / kPerLane<T> + key * key_words;
     Accumulators<kProbes, kSketchKeys, Ints> dots;
+    Accumulators<kProbes, kSketchKeys, Ints> earlier;  // The runs that have ended.
     for (int64_t word = 0; word < key_words; ++word) {
+      if (kManyRuns && word > 0 && word % kRunWords == 0) {
+        dots.Each([&](int p, int k) {
+          earlier.sums[p][k] += Joined(dots.sums[p][k]);
+          dots.sums[p][k] = hn::Zero(kInts);
+        });
+      }
       const auto line = [&](int k) { return (first + k * key_words + word) * kStripKeys; };
       LONGLEAF_UNROLL
       for (int k = 0; k < kSketchKeys; ++k) __builtin_prefetch(ahead + line(k), 0, 2);
@@ -99,7 +106,9 @@ LONGLEAF_KERNEL void ScoreSketchLanes(const std::byte* const* first_probe, const
                     });
       }
     }
-    dots.Each([&](int p, int k) { best[p] = hn::Max(best[p], Joined(dots.sums[p][k])); });
+    dots.Each([&](int p, int k) {
+      best[p] = hn::Max(best[p], earlier.sums[p][k] + Joined(dots.sums[p][k]));
+    });
   }
 
   const auto header = [&](int number) {
@@ -126,14 +135,19 @@ void ScoreSketches(const Scoring& scoring, int block) {
   const auto strip = [&](int s) {
     return reinterpret_cast<const Word*>(scoring.strips[Least(s, scoring.strip_count - 1)]);
   };
+  constexpr bool kMayRunOver = kRunWords * SketchLayout::kWordCodes < kMostKept;
+  const SketchLayout layout{scoring.channels};
   for (int s = 0; s < scoring.strip_count; ++s) {
     for (int first = 0; first < scoring.probe_count; first += kSketchProbes) {
       WithConstant<kSketchProbes>(
           Least(kSketchProbes, scoring.probe_count - first), [&](auto rows) {
             float* out = scoring.out + first * scoring.stride + s * kStripKeys;
+            const auto score = layout.key_words() > kRunWords
+                                   ? ScoreSketchLanes<T, rows, kMayRunOver>
+                                   : ScoreSketchLanes<T, rows, false>;
             for (int lane = 0; lane < kStripKeys; lane += kLanes) {
-              ScoreSketchLanes<T, rows>(scoring.probes + first, strip(s) + lane, strip(s + 1),
-                                        {scoring.channels}, block, out + lane, scoring.stride);
+              score(scoring.probes + first, strip(s) + lane, strip(s + 1), layout, block,
+                    out + lane, scoring.stride);
             }
           });
     }

@@ -47,7 +47,7 @@ void SlicePrefetcher::Plan(Queue queue, const Batch& batch) {
   stream_.Join();
   const PinnedPool* pool = memory_.host_pool.get();
   if (pool == nullptr || !pool->used() || batch.short_segments ||
-      !WorthPrefetching(rule, batch.row_count, batch.retrieval_context)) {
+      !WorthPrefetching(rule, batch.row_count, batch.least_chain_end)) {
     return;
   }
   std::vector<uint8_t> marks(memory_.store.capacity.host_pages);
