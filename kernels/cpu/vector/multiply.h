@@ -64,8 +64,7 @@ template <class T, class Weights>
 void Multiply(const Product& product, Range panels) {
   const int rounds = (product.inputs / Weights::kPerWord + kStreams - 1) / kStreams;
   const int passes = (product.rows + Weights::kRows - 1) / Weights::kRows;
-  const int columns = SweepVectors(product.rows / passes) * kLanes;
-  const int sweeps = passes * (kPanelOutputs / columns);
+  const int sweeps = passes * (kPanelOutputs / kLanes / SweepVectors(product.rows / passes));
   const int step = (kPanelOutputs + sweeps - 1) / sweeps;
   alignas(64) float sums[Weights::kRows][kPanelOutputs];
 
@@ -80,6 +79,7 @@ void Multiply(const Product& product, Range panels) {
     for (int pass = 0; pass < passes; ++pass) {
       const int first = product.rows * pass / passes;
       const int count = product.rows * (pass + 1) / passes - first;
+      const int columns = SweepVectors(count) * kLanes;
       for (int column = 0; column < kPanelOutputs; column += columns, ahead += rounds * step) {
         WithConstant<Weights::kRows>(count, [&](auto rows) {
           if (sweeps > 1) {
