@@ -12,7 +12,8 @@ set(sources
   kv/attention.cu kv/flat_copies.cu kv/join.cu kv/memory.cc kv/merge.cu kv/pinned_pool.cc
   kv/plan.cu kv/prefetch.cu kv/retrieved.cu kv/selection.cc kv/upkeep.cu kv/visits.cu kv/write.cu
   kv/select/choose.cu kv/select/index.cu kv/select/sketch.cu kv/select/summaries.cu
-  matmul/cublas.cc matmul/matmul.cc matmul/mma.cu matmul/persistent_plan.cc matmul/ring_plan.cc)
+  matmul/cublas.cc matmul/matmul.cc matmul/mma.cu matmul/persistent_plan.cc matmul/ring_plan.cc
+  matmul/widener.cu)
 set(hopper_sources kv/prefill_sm90.cu kv/retrieved_sm90.cu kv/select/sketch_sm90.cu
   matmul/persistent_sm90.cu matmul/ring_sm90.cu)
 

@@ -47,6 +47,7 @@ class CudaBackend final : public Backend {
     return device_->Allocate(bytes, "the model's buffers");
   }
   absl::StatusOr<Matrix> LoadMatrix(const MatrixSource& source) override {
+    graphs_.Clear();  // They may point at scratch that is about to grow.
     return matmul_.LoadMatrix(source);
   }
 
@@ -104,9 +105,9 @@ class CudaBackend final : public Backend {
   }
   void AddAndNorm(Tensor residual, const Branch& branch, const float* gain, float epsilon,
                   Tensor x) override {
-    QueueAddAndNorm(*device_, residual, branch.output, gain, epsilon, x);
+    QueueAddAndNorm(*device_, residual, branch, gain, epsilon, x);
   }
-  void SoftCap(Tensor /*logits*/, float /*cap*/) override { LONGLEAF_CHECK(false); }
+  void SoftCap(Tensor logits, float cap) override { QueueSoftCap(*device_, logits, cap); }
   void PickRows(Tensor from, const int32_t* picks, Tensor to) override {
     QueuePickRows(*device_, from, picks, to);
   }
@@ -120,7 +121,7 @@ class CudaBackend final : public Backend {
 
   void Route(const Row* rows, Tensor logits, const Routing& routing, RouterTerms terms,
              const Routes& routes) override {
-    router_.Queue(rows, logits, routing, terms.bias, routes);
+    router_.Queue(rows, logits, routing, terms, routes);
   }
   void MultiplyRouted(Tensor x, const Matrix& weights, const Routes& routes, Tensor out) override {
     matmul_.MultiplyRouted(x, weights, routes, out);

@@ -112,6 +112,14 @@ __device__ __forceinline__ uint32_t MaskAndSet(uint32_t bits, uint32_t mask, uin
   return result;
 }
 
+// Byte i of the result is the byte of `word` that nibble i of `how` numbers. With 8 added to the
+// nibble, it is that byte's top bit, eight times.
+__device__ __forceinline__ uint32_t PickBytes(uint32_t word, uint32_t how) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(result) : "r"(word), "r"(how));
+  return result;
+}
+
 // Starts to copy 16 aligned bytes. If not `valid`, it reads nothing and writes zeros.
 __device__ __forceinline__ void CopyAsync16(void* shared, const void* global, bool valid = true) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"

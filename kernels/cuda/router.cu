@@ -73,18 +73,19 @@ struct Choice {
 };
 
 // By a whole warp. Each lane below `active` gets one.
-__device__ Choice Choose(const float* logits, const Routing& routing, const float* bias,
+__device__ Choice Choose(const float* logits, const Routing& routing, RouterTerms terms,
                          uint32_t* keys) {
   const Scores scores(logits, routing);
   for (int e = Lane(); e < routing.routed; e += kWarpThreads) {
-    keys[e] = KeyOf(Clean(scores[e] + (bias != nullptr ? bias[e] : 0)));
+    keys[e] = KeyOf(Clean(scores[e] + (terms.bias != nullptr ? terms.bias[e] : 0)));
   }
   const int expert = TakeBest(keys, routing);
   int place = 0;
   for (int i = 0; i < routing.active; ++i) place += __shfl_sync(kWholeWarp, expert, i) < expert;
   float weight = Lane() < routing.active ? scores[expert] : 0;
   if (routing.normalises) weight /= WarpReduce(weight, Plus());
-  return {place, expert, weight * routing.scale};
+  return {place, expert,
+          weight * routing.scale * (terms.scales != nullptr ? terms.scales[expert] : 1)};
 }
 
 // A counting sort, by one block.
@@ -126,7 +127,7 @@ __device__ void Group(const Routes& routes, int choices, int experts) {
 
 // A warp for each row. The last block to finish groups the choices.
 __global__ void __launch_bounds__(kMaxBlockThreads)
-    RouteKernel(const Row* rows, Tensor logits, Routing routing, const float* bias, Routes routes,
+    RouteKernel(const Row* rows, Tensor logits, Routing routing, RouterTerms terms, Routes routes,
                 unsigned* arrivals) {
   LaunchDependents();
   WaitForPriorKernel();
@@ -140,7 +141,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
       routes.weights[row * routes.per_row + choice.place] = padding ? 0 : choice.weight;
     };
     const Choice own =
-        padding ? Choice{Lane()} : Choose(logits.Row<float>(row), routing, bias, keys);
+        padding ? Choice{Lane()} : Choose(logits.Row<float>(row), routing, terms, keys);
     if (Lane() < routing.active) store(own);
     for (int i = Lane(); i < routing.shared; i += kWarpThreads) {
       store({routing.active + i, routing.routed + i, 1});
@@ -158,7 +159,7 @@ absl::StatusOr<CudaRouter> CudaRouter::Create(CudaDevice& device) {
   return CudaRouter(device, std::move(arrivals));
 }
 
-void CudaRouter::Queue(const Row* rows, Tensor logits, const Routing& routing, const float* bias,
+void CudaRouter::Queue(const Row* rows, Tensor logits, const Routing& routing, RouterTerms terms,
                        const Routes& routes) {
   LONGLEAF_CHECK(routing.active > 0 && routing.active <= routing.routed);
   LONGLEAF_CHECK(routing.experts() <= kMaxExperts && routing.active <= kMaxActiveExperts);
@@ -168,7 +169,7 @@ void CudaRouter::Queue(const Row* rows, Tensor logits, const Routing& routing, c
       std::min({logits.rows, kMaxBlockThreads / kWarpThreads, kMaxKeys / routing.routed});
   const LaunchShape shape{dim3(CeilDiv(logits.rows, warps)), dim3(warps * kWarpThreads),
                           sizeof(Shared), device_->stream(), /*dependent=*/device_->hopper()};
-  device_->Check(Launch(RouteKernel, shape, rows, logits, routing, bias, routes,
+  device_->Check(Launch(RouteKernel, shape, rows, logits, routing, terms, routes,
                         reinterpret_cast<unsigned*>(arrivals_.get())),
                  "choosing experts");
 }

@@ -12,7 +12,7 @@ class CudaRouter {
   static absl::StatusOr<CudaRouter> Create(CudaDevice& device);
 
   // As Backend::Route.
-  void Queue(const Row* rows, Tensor logits, const Routing& routing, const float* bias,
+  void Queue(const Row* rows, Tensor logits, const Routing& routing, RouterTerms terms,
              const Routes& routes);
 
  private:

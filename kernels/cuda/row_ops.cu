@@ -65,30 +65,56 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   });
 }
 
+// What divides a row by its root mean square, given this thread's sum of squares.
+__device__ float NormScale(float squares, int columns, float epsilon) {
+  squares = BlockReduce(squares, Plus(), 0.0F, Smem<ReduceScratch>());
+  return rsqrtf(squares / static_cast<float>(columns) + epsilon);
+}
+
+__device__ float NormScaleOf(const PartialSums& sums, int row, float epsilon) {
+  float squares = 0;
+  ForEachOctet(sums.columns, [&](int column) {
+    const Octet v = LoadSum(sums, row, column);
+    for (const float value : v.values) squares = fmaf(value, value, squares);
+  });
+  return NormScale(squares, sums.columns, epsilon);
+}
+
 // A thread keeps its first octet and those gains in registers. Up to 8,192 columns it has no other,
-// and so waits for memory only once.
+// and so waits for memory only once, or twice if the branch has a norm of its own.
+template <bool kNormsBranch>
 __global__ void __launch_bounds__(kMaxBlockThreads, 1)
-    AddAndNormKernel(Tensor residual, PartialSums delta, const float* gain, float epsilon,
-                     Tensor x) {
+    AddAndNormKernel(Tensor residual, Branch branch, const float* gain, float epsilon, Tensor x) {
   LaunchDependents();
   float* row = residual.Row<float>(blockIdx.x);
   const int first = static_cast<int>(threadIdx.x) * Octet::kSize;
   Octet first_values = {};
-  const Octet first_gains = first < residual.columns ? LoadOctet(gain + first) : Octet();
+  const Octet first_gains =
+      gain != nullptr && first < residual.columns ? LoadOctet(gain + first) : Octet();
+  const bool adds = branch.output.data != nullptr;
+  const bool changes = adds || branch.starts_stream || branch.stream_scale != 1;
   WaitForPriorKernel();
+  const float branch_norm = kNormsBranch ? NormScaleOf(branch.output, blockIdx.x, epsilon) : 1;
   float squares = 0;
   ForEachOctet(residual.columns, [&](int column) {
-    Octet v = LoadOctet(row + column);
-    if (delta.data != nullptr) {
-      const Octet change = LoadSum(delta, blockIdx.x, column);
-      for (int i = 0; i < Octet::kSize; ++i) v[i] += change[i];
+    Octet v = branch.starts_stream ? Octet() : LoadOctet(row + column);
+    if (adds) {
+      Octet change = LoadSum(branch.output, blockIdx.x, column);
+      if constexpr (kNormsBranch) {
+        const Octet gains = LoadOctet(branch.gain + column);
+        for (int i = 0; i < Octet::kSize; ++i) change[i] = change[i] * branch_norm * gains[i];
+      }
+      for (int i = 0; i < Octet::kSize; ++i) v[i] = fmaf(change[i], branch.scale, v[i]);
+    }
+    if (changes) {
+      for (float& value : v.values) value *= branch.stream_scale;
       StoreOctet(row + column, v);
     }
     for (const float value : v.values) squares = fmaf(value, value, squares);
     if (column == first) first_values = v;
   });
-  squares = BlockReduce(squares, Plus(), 0.0F, Smem<ReduceScratch>());
-  const float scale = rsqrtf(squares / static_cast<float>(residual.columns) + epsilon);
+  if (gain == nullptr) return;
+  const float scale = NormScale(squares, residual.columns, epsilon);
   ForEachOctet(residual.columns, [&](int column) {
     Octet v = column == first ? first_values : LoadOctet(row + column);
     const Octet gains = column == first ? first_gains : LoadOctet(gain + column);
@@ -148,6 +174,24 @@ __global__ void __launch_bounds__(kSumThreads)
   }
 }
 
+constexpr int kCapThreads = 256;
+constexpr int kCapsEach = 8;  // Loads in flight.
+
+__global__ void __launch_bounds__(kCapThreads) SoftCapKernel(Tensor logits, float cap) {
+  LaunchDependents();
+  WaitForPriorKernel();
+  const int first = static_cast<int>(blockIdx.y * kCapThreads * kCapsEach + threadIdx.x);
+  float* own = logits.Row<float>(blockIdx.x) + first;
+  const auto inside = [&](int i) { return first + i * kCapThreads < logits.columns; };
+  float values[kCapsEach];
+#pragma unroll
+  for (int i = 0; i < kCapsEach; ++i) values[i] = inside(i) ? own[i * kCapThreads] : 0;
+#pragma unroll
+  for (int i = 0; i < kCapsEach; ++i) {
+    if (inside(i)) own[i * kCapThreads] = cap * tanhf(__fdividef(values[i], cap));
+  }
+}
+
 constexpr int kGateThreads = 256;
 
 __global__ void __launch_bounds__(kGateThreads)
@@ -192,7 +236,8 @@ absl::Status PrepareRowOps(CudaDevice& device) {
                                            cudaSharedmemCarveoutMaxShared),
                       "dividing a kernel's L1");
   };
-  RETURN_IF_ERROR(prepare(AddAndNormKernel));
+  RETURN_IF_ERROR(prepare(AddAndNormKernel<false>));
+  RETURN_IF_ERROR(prepare(AddAndNormKernel<true>));
   RETURN_IF_ERROR(prepare(PickRowsKernel));
   return prepare(SumPartsKernel);
 }
@@ -206,11 +251,19 @@ void QueueEmbed(CudaDevice& device, const Row* rows, const Matrix& table, int fi
                  Range{first_token, first_token + table.outputs}, out);
 }
 
-void QueueAddAndNorm(CudaDevice& device, Tensor residual, PartialSums delta, const float* gain,
+void QueueAddAndNorm(CudaDevice& device, Tensor residual, const Branch& branch, const float* gain,
                      float epsilon, Tensor x) {
-  LONGLEAF_CHECK(delta.parts <= kMaxParts);
-  LaunchOverRows(device, AddAndNormKernel, residual, device.hopper(), "normalising rows", residual,
-                 delta, gain, epsilon, x);
+  LONGLEAF_CHECK(branch.output.parts <= kMaxParts);
+  const bool norms_branch = branch.output.data != nullptr && branch.gain != nullptr;
+  LaunchOverRows(device, norms_branch ? AddAndNormKernel<true> : AddAndNormKernel<false>, residual,
+                 device.hopper(), "normalising rows", residual, branch, gain, epsilon, x);
+}
+
+void QueueSoftCap(CudaDevice& device, Tensor logits, float cap) {
+  if (logits.rows == 0 || logits.columns == 0) return;
+  const dim3 grid(logits.rows, CeilDiv(logits.columns, kCapThreads * kCapsEach));
+  const LaunchShape shape{grid, dim3(kCapThreads), 0, device.stream(), device.hopper()};
+  device.Check(Launch(SoftCapKernel, shape, logits, cap), "capping logits");
 }
 
 void QueuePickRows(CudaDevice& device, Tensor from, const int32_t* picks, Tensor to) {

@@ -11,8 +11,9 @@ absl::Status PrepareRowOps(CudaDevice& device);
 
 void QueueEmbed(CudaDevice& device, const Row* rows, const Matrix& table, int first_token,
                 Tensor out);
-void QueueAddAndNorm(CudaDevice& device, Tensor residual, PartialSums delta, const float* gain,
+void QueueAddAndNorm(CudaDevice& device, Tensor residual, const Branch& branch, const float* gain,
                      float epsilon, Tensor x);
+void QueueSoftCap(CudaDevice& device, Tensor logits, float cap);
 void QueuePickRows(CudaDevice& device, Tensor from, const int32_t* picks, Tensor to);
 void QueueSumRouted(CudaDevice& device, Tensor parts, const Routes& routes, Tensor out);
 // out = the sum of the parts + bias, which may be null.

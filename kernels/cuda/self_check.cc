@@ -34,13 +34,29 @@ constexpr int kTileRows = 128;
 constexpr int kTileLines = 256;
 constexpr int kTileInputs = 128;
 
+// One for each loop that widens codes in the ring, with a row count of its own.
+struct CodedCase {
+  const char* name;
+  WeightFormat format;
+  int rows;
+};
+constexpr CodedCase kCodedCases[] = {
+    {"FP8", {Element::kE4M3, 128}, 3},
+    {"FP8 in short groups", {Element::kE4M3, 32}, 12},
+    {"int4", {.element = Element::kInt4, .group = 128, .zero_points = true}, 24},
+    {"int4 in short groups", {Element::kInt4, 32}, 40},
+    {"E2M1", {Element::kE2M1, 16}, 5},
+    {"widened weights", {Element::kE4M3, 128}, 264}};
+constexpr int kCodedInputs = 512;  // Too few to split, which would keep many rows in the ring.
+constexpr int kCodedOutputs = 32;
+
 // A prompt's chunk and a decoded row follow a whole split of keys, which they share.
 constexpr int kPageTokens = 64;
 constexpr int kSharedPages = 8;
 constexpr int kChunkRows = 100;
 constexpr int kPages = kSharedPages + CeilDiv(kChunkRows, kPageTokens) + 1;
 
-constexpr int kNumbers = 512 << 10;                                   // For all the cases' tensors.
+constexpr int kNumbers = 608 << 10;                                   // For all the cases' tensors.
 constexpr int kWeights = 2 * kGatedOutputs * kMatmulCases[0].inputs;  // The largest matrix's.
 
 // Each case's output, by a name for the log.
@@ -76,6 +92,7 @@ class Cases {
     Results results;
     for (const MatmulCase shape : kMatmulCases) RETURN_IF_ERROR(RunMatmuls(shape, results));
     for (const bool gated : {false, true}) RETURN_IF_ERROR(RunEveryTile(gated, results));
+    for (const CodedCase& coded : kCodedCases) RETURN_IF_ERROR(RunCodes(coded, results));
     for (const int head_size : {64, 128}) RETURN_IF_ERROR(RunAttention(head_size, results));
     return results;
   }
@@ -125,7 +142,7 @@ class Cases {
     matmul_.Multiply(x, gated, hidden.Columns({0, kGatedOutputs}));
     const PartialSums sums =
         matmul_.MultiplyInParts(hidden, plain, Take(DType::kF32, rows, kPlainOutputs));
-    QueueAddAndNorm(*device_, residual, sums, Take(DType::kF32, 1, kPlainOutputs).Row<float>(0),
+    QueueAddAndNorm(*device_, residual, {sums}, Take(DType::kF32, 1, kPlainOutputs).Row<float>(0),
                     1e-5F, Take(DType::kBF16, rows, kPlainOutputs));
     Download(hidden, results[Cat("the gated matmul of ", rows, " rows")]);
     Download(residual, results[Cat("the matmul of ", rows, " rows")]);
@@ -148,6 +165,35 @@ class Cases {
           out,
           results[Cat(gated ? "the gated" : "the", " tile of ", tile.rows, " x ", tile.lines)]);
     }
+    return device_->Wait();
+  }
+
+  // Any bytes are codes.
+  absl::Status RunCodes(const CodedCase& coded, Results& results) {
+    const int groups = coded.format.Groups(kCodedInputs);
+    std::vector<float> scales(kCodedOutputs * groups);
+    std::vector<uint8_t> zero_points(scales.size());
+    for (size_t i = 0; i < scales.size(); ++i) {
+      scales[i] = static_cast<float>(weights_[i]);
+      zero_points[i] = weights_[i].bits % 16;
+    }
+    WeightTensor codes;
+    codes.format = coded.format;
+    codes.rows = kCodedOutputs;
+    codes.columns = kCodedInputs;
+    codes.data = reinterpret_cast<const std::byte*>(weights_.data());
+    codes.row_bytes = kCodedInputs;
+    codes.scales = scales.data();
+    codes.zero_points = zero_points.data();
+    codes.scale_stride = groups;
+    ASSIGN_OR_RETURN(const Matrix weights, matmul_.LoadMatrix({.experts = {{codes}}}));
+    // Rows overlap, to save memory.
+    Tensor x = Take(DType::kBF16, coded.rows + kCodedInputs / 64, 64);
+    x.rows = coded.rows;
+    x.columns = kCodedInputs;
+    const Tensor out = Take(DType::kF32, coded.rows, kCodedOutputs);
+    matmul_.Multiply(x, weights, out);
+    Download(out, results[Cat("the matmul of ", coded.name)]);
     return device_->Wait();
   }
 

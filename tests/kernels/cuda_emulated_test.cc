@@ -9,6 +9,7 @@
 #include "kernels/cuda/graphs.h"
 #include "tests/emulator/emulator.h"
 #include "tests/kernels/backends.h"
+#include "tests/kernels/coded_weights.h"
 #include "tests/kernels/meeting.h"
 
 namespace longleaf {
@@ -61,6 +62,23 @@ TEST(CudaSetUpTest, WeightsThatDoNotFitHarmNothing) {
     EXPECT_EQ(bench.ReadArray(bench.NewArray<int>({7}), 1)[0], 7);
   }
   EXPECT_EQ(ReadCounters(0).allocated_bytes, before);
+}
+
+// The memory plan counts on it.
+TEST(CudaSetUpTest, CodesTakeAboutTheBytesOfTheirFormat) {
+  constexpr int kRows = 64;
+  constexpr int kInputs = 3072;
+  Bench bench(Must(CreateCudaBackend({.cuda_kernels = CudaKernels::kPortable})));
+  std::mt19937 random(1);
+  for (const WeightFormat& format : CodedFormats()) {
+    const CodedWeights weights(random, format, kRows, kInputs);
+    // The first load sets the scratch aside.
+    const Matrix first = Must(bench.backend().LoadMatrix({.experts = {{weights.View()}}}));
+    const int64_t before = ReadCounters(0).allocated_bytes;
+    const Matrix second = Must(bench.backend().LoadMatrix({.experts = {{weights.View()}}}));
+    const int64_t row_bytes = (ReadCounters(0).allocated_bytes - before) / kRows;
+    EXPECT_LE(100 * row_bytes, 110 * format.RowBytes(kInputs, DType::kBF16)) << NameOf(format);
+  }
 }
 
 TEST(CudaSetUpTest, ARankThatCannotJoinTellsTheOthers) {

@@ -79,14 +79,17 @@ class ExpertsTest : public OutputTest {
 
   // The last `padding` of the rows are padding.
   Choices Route(const std::vector<float>& logits, const Routing& routing,
-                const std::vector<float>& bias = {}, int padding = 0) {
+                const std::vector<float>& bias = {}, int padding = 0,
+                const std::vector<float>& scales = {}) {
     const int count = static_cast<int>(logits.size()) / routing.routed;
     std::vector<Row> rows(count - padding, {.segment = 0});
     rows.resize(count);
     const Routes routes = NewRoutes(count, routing.choices(), routing.experts());
     backend().Route(bench().NewArray(rows),
                     bench().NewTensor(DType::kF32, count, routing.routed, logits), routing,
-                    {bias.empty() ? nullptr : bench().NewArray(bias)}, routes);
+                    {bias.empty() ? nullptr : bench().NewArray(bias),
+                     scales.empty() ? nullptr : bench().NewArray(scales)},
+                    routes);
     return ReadRoutes(routes, count, routing.experts());
   }
 
@@ -161,6 +164,19 @@ TEST_P(ExpertsTest, RoutesMatchFloat64) {
   }
 }
 
+TEST_P(ExpertsTest, ScalesMultiplyTheWeightsLastAndSteerNoChoice) {
+  const Routing routing{.routed = 40, .active = 3, .shared = 1, .normalises = true, .scale = 2.5F};
+  const std::vector<float> logits = RandomNumbers(random_, 7 * routing.routed);
+  const std::vector<float> scales = RandomNumbers(random_, routing.routed);
+  Choices expected = Route(logits, routing);
+  for (size_t i = 0; i < expected.weights.size(); ++i) {
+    if (expected.experts[i] < routing.routed) expected.weights[i] *= scales[expected.experts[i]];
+  }
+  const Choices actual = Route(logits, routing, {}, 0, scales);
+  EXPECT_EQ(actual.experts, expected.experts);
+  EXPECT_EQ(actual.weights, expected.weights);
+}
+
 TEST_P(ExpertsTest, ATieGoesToTheLowerExpert) {
   std::vector<float> logits(2 * 70);
   for (const int e : {69, 37, 36, 5}) logits[70 + e] = 1;
@@ -225,7 +241,7 @@ TEST_P(ExpertsTest, ProductsMatchFloat64AndReadNoOtherExpert) {
                                  : RandomNumbers(random_, rows * x_per_row * inputs);
       x.resize((rows + padding) * x_per_row * inputs, NAN);
       const Choices choices = RandomChoices(rows, padding, per_row, experts);
-      HostMatrix weights(random_, shape);
+      HostMatrix weights(random_, shape, /*biased=*/rows % 2 == 1);
       for (int e = 0; e < experts; ++e) {
         if (std::ranges::count(choices.experts, e) == 0) weights.FillWithNan(e);
       }
@@ -258,7 +274,8 @@ TEST_P(ExpertsTest, NoBitOfAChoiceDependsOnTheRowsOrOutputsBeside) {
       bench().NewTensor(type(), kRows, kInputs, RandomUnevenNumbers(random_, kRows * kInputs));
   const Choices all = RandomChoices(kRows, 0, kPerRow, kExperts);
   for (const MatrixShape& kind : KindsOfMatrix()) {
-    HostMatrix weights(random_, {kOutputs, kInputs, kExperts, kind.gating, kind.format});
+    HostMatrix weights(random_, {kOutputs, kInputs, kExperts, kind.gating, kind.format},
+                       /*biased=*/true);
     const auto multiply = [&](std::span<const Range> pieces, std::span<const Range> shards) {
       const Tensor out = bench().NewTensor(OutputType(kind), kRows * kPerRow, kOutputs);
       for (const Range shard : shards) {

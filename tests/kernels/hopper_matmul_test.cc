@@ -51,9 +51,23 @@ TEST_P(HopperMatmulTest, RandomShapesHaveThePortableBits) {
   }
 }
 
+// Rows for the ring, for several of its tiles, and for the persistent kernel on widened weights.
+TEST_P(HopperMatmulTest, CodesHaveThePortableBits) {
+  int turn = 0;
+  for (const WeightFormat& format : CodedFormats()) {
+    for (const bool gated : {false, true}) {
+      MatrixShape shape{UpTo(50), ++turn % 5 == 0 ? 16 * UpTo(30) : 64 * UpTo(gated ? 7 : 19)};
+      shape.format = format;
+      if (gated) shape.gating = kGeluGating;
+      ExpectEqualBits(shape, {UpTo(8 << turn % 4), (turn % 3 == 0 ? 256 : 64) + UpTo(20)},
+                      /*biased=*/UpTo(2) == 1);
+    }
+  }
+}
+
 TEST_P(HopperMatmulTest, ExpertsWithManyRowsHaveThePortableBits) {
-  ExpectEqualBits({2050, 80, 3}, {200}, /*biased=*/false, /*per_row=*/2);
-  ExpectEqualBits({1024, 48, 3, Gating()}, {200}, /*biased=*/false, /*per_row=*/2);
+  ExpectEqualBits({2050, 80, 3}, {200}, /*biased=*/true, /*per_row=*/2);
+  ExpectEqualBits({1024, 48, 3, Gating()}, {200}, /*biased=*/true, /*per_row=*/2);
 }
 
 // On a real card, a sum that underflows from below may be -0 until it has been added to zero.

@@ -4,6 +4,7 @@
 #include "base/status.h"
 #include "kernels/cuda/matmul/persistent.h"
 #include "kernels/cuda/matmul/ring.h"
+#include "kernels/cuda/matmul/widener.h"
 #include "kernels/cuda/row_ops.h"
 #include "tests/kernels/product_reference.h"
 
@@ -25,10 +26,11 @@ class MatmulTilesTest : public HopperTest {
   }
 
   CudaDevice& device() { return *device_; }
+  bool biased() const { return matrix_.bias != nullptr; }
 
   // Draws a problem, and has the portable kernel solve it.
   void Pose(const MatrixShape& shape, int rows, const Routes& routes = {}, int x_rows = 0) {
-    HostMatrix weights(random_, shape, /*biased=*/shape.experts == 1 && rows % 2 == 1);
+    HostMatrix weights(random_, shape, /*biased=*/rows % 2 == 1 || shape.experts == 4);
     weights.RepeatFirstInput();
     matrix_ = Must(backend().LoadMatrix(weights.Source()));
     x_rows = x_rows > 0 ? x_rows : rows;
@@ -78,6 +80,46 @@ TEST_P(MatmulTilesTest, EveryRingTileHasThePortableBits) {
   }
 }
 
+// Each format takes each count of rows, with tiles of two widths. The last chunk is ragged.
+TEST_P(MatmulTilesTest, EveryRingTileForCodesHasThePortableBits) {
+  RingMatmul ring = Must(RingMatmul::Create(device()));
+  int turn = 0;
+  for (const WeightFormat& format : CodedFormats()) {
+    for (const int tile_rows : {8, 16, 32, 64}) {
+      const bool gated = ++turn % 3 == 0;
+      Pose({gated ? 67 : 139, tile_rows == 8 ? 1344 : 576, 1,
+            gated ? std::optional(Gating()) : std::nullopt, format},
+           tile_rows - turn % 5);
+      for (const int lines : {turn % 5 < 3 ? 128 : 96, turn % 7 < 4 ? 32 : 64}) {
+        EXPECT_TRUE(Solves([&](const MatmulProblem& p) {
+          ring.Queue(p, {tile_rows, lines, 1, 1, 1});
+        })) << NameOf(format)
+            << ", " << tile_rows << " rows, " << lines << " lines";
+      }
+    }
+  }
+}
+
+TEST_P(MatmulTilesTest, AMatrixLargerThanTheScratchIsWidenedInPasses) {
+  constexpr int kInputs = 528;
+  PersistentMatmul persistent = Must(PersistentMatmul::Create(device()));
+  Widener widener(device(), /*most_bytes=*/50 * kInputs * 2);
+  for (const MatrixShape& kind : KindsOfMatrix()) {
+    if (!IsCoded(kind.format)) continue;
+    const MatrixShape shape{kind.gating ? 51 : 101, kInputs, 1, kind.gating, kind.format};
+    Pose(shape, 67);
+    Must(widener.PrepareFor(shape));
+    int passes = 0;
+    const auto multiply = [&](const MatmulProblem& share) {
+      persistent.Queue(share, {{64, 64}, true});
+      ++passes;
+    };
+    EXPECT_TRUE(Solves([&](const MatmulProblem& p) { widener.Queue(p, multiply); }))
+        << NameOfKind(kind);
+    EXPECT_EQ(passes, 3);
+  }
+}
+
 // Two, three and four parts, the last of them short, and one or several tiles of rows.
 TEST_P(MatmulTilesTest, TheRingsPlanesAddUpToThePortableBits) {
   RingMatmul ring = Must(RingMatmul::Create(device()));
@@ -104,8 +146,9 @@ TEST_P(MatmulTilesTest, EveryPersistentTileHasThePortableBits) {
     for (const auto [rows, inputs, lines] : {std::array{267, 272, 272}, {66, 1168, 22}}) {
       Pose({gated ? lines / 2 : lines, inputs, 1,
             gated ? std::optional(Gating{1.702F, 7, 1}) : std::nullopt},
-           rows);
+           rows + (gated ? 1 : 0));
       for (const PersistentTile tile : PersistentTiles(gated)) {
+        if (biased() && !tile.TakesBias()) continue;
         for (const bool shares_weights : {false, true}) {
           EXPECT_TRUE(Solves([&](const MatmulProblem& p) {
             persistent.Queue(p, {tile, shares_weights});
@@ -135,7 +178,8 @@ TEST_P(MatmulTilesTest, GatheredExpertsHaveThePortableBits) {
     gated = !gated;
     Pose({gated ? 75 : 141, 144, experts, gated ? std::optional(Gating()) : std::nullopt}, 2 * rows,
          RandomRoutes(rows, padding, 2, experts), gated ? rows : 2 * rows);
-    for (const PersistentTile tile : {PersistentTiles(gated).front(), {64, 64}}) {
+    for (const PersistentTile tile :
+         {PersistentTiles(gated)[gated && biased() ? 1 : 0], {64, 64}}) {
       EXPECT_TRUE(Solves([&](const MatmulProblem& p) { persistent.Queue(p, {tile, false}); }))
           << rows << " rows, " << tile.rows << " in a tile";
     }
@@ -144,8 +188,9 @@ TEST_P(MatmulTilesTest, GatheredExpertsHaveThePortableBits) {
 
 constexpr int kH100 = 132;
 
-MatmulProblem Shaped(int rows, int lines, int inputs, bool gated = false) {
-  Matrix weights{{gated ? lines / 2 : lines, inputs}};
+MatmulProblem Shaped(int rows, int lines, int inputs, bool gated = false,
+                     const WeightFormat& format = {}) {
+  Matrix weights{{.outputs = gated ? lines / 2 : lines, .inputs = inputs, .format = format}};
   if (gated) weights.gating = Gating();
   return MatmulProblem::Of({.rows = rows}, weights, {}, {.rows = rows});
 }
@@ -167,6 +212,21 @@ TEST(MatmulPlanTest, TheRingTakesTheTilesThatWereFastestOnAnH100) {
   EXPECT_EQ(plan(128, 4096, 4096), std::nullopt);
 }
 
+TEST(MatmulPlanTest, CodesTakeTheTilesThatWereTimedOnAnH100) {
+  for (const Element element : {Element::kE4M3, Element::kInt4}) {
+    const auto plan = [&](int rows, int lines, int inputs, bool gated = false) {
+      return PlanRing(Shaped(rows, lines, inputs, gated, {element, 128}), kH100,
+                      /*reader_adds=*/true);
+    };
+    EXPECT_EQ(plan(1, 6144, 4096), (RingPlan{8, 96, 1, 32, 4}));
+    EXPECT_EQ(plan(64, 6144, 4096), (RingPlan{64, 96, 1, 32, 4}));
+    EXPECT_EQ(plan(16, 4096, 14336), (RingPlan{16, 128, 1, 32, 4}));
+    EXPECT_EQ(plan(32, 28672, 4096, true), (RingPlan{32, 128, 1, 112, 1}));
+    EXPECT_EQ(plan(1, 128256, 4096), (RingPlan{8, 128, 1, 126, 1}));
+    EXPECT_EQ(plan(257, 4096, 4096), std::nullopt);
+  }
+}
+
 TEST(MatmulPlanTest, ThePersistentKernelTakesTheTilesThatWereTimedOnAnH100) {
   const auto plan = [](int rows, int lines, bool gated = false) {
     return PlanPersistent(Shaped(rows, lines, 4096, gated), kH100);
@@ -180,6 +240,10 @@ TEST(MatmulPlanTest, ThePersistentKernelTakesTheTilesThatWereTimedOnAnH100) {
   EXPECT_EQ(plan(4096, 6144), (PersistentPlan{{128, 192}, true}));
   EXPECT_EQ(plan(4096, 4096), (PersistentPlan{{128, 128}, true}));
   EXPECT_EQ(plan(4096, 28672, true), (PersistentPlan{{128, 256}, true}));
+  const float bias = 0;
+  MatmulProblem biased = Shaped(4096, 28672, 4096, true);
+  biased.bias = &bias;
+  EXPECT_TRUE(PlanPersistent(biased, kH100).tile.TakesBias());
 }
 
 TEST(MatmulPlanTest, AnyRingPlanCoversItsRowsAndFitsTheScratch) {
@@ -190,12 +254,13 @@ TEST(MatmulPlanTest, AnyRingPlanCoversItsRowsAndFitsTheScratch) {
   int split = 0;
   for (int i = 0; i < 20000; ++i) {
     const int multiprocessors = up_to(8);
-    const MatmulProblem p = Shaped(up_to(12), 2 * up_to(16), 64 * up_to(9), i % 4 == 0);
+    const MatmulProblem p = Shaped(up_to(12), 2 * up_to(16), 64 * up_to(9), i % 4 == 0,
+                                   i % 5 == 0 ? CodedFormats()[i % 7] : WeightFormat());
     const std::optional<RingPlan> plan = PlanRing(p, multiprocessors, /*reader_adds=*/i % 3 == 0);
     ASSERT_TRUE(plan || p.out.rows > RingPlan::kMaxTileRows);
     if (!plan) continue;
     ASSERT_GE(plan->tile_rows, std::min(p.out.rows, RingPlan::kMaxTileRows));
-    ASSERT_EQ(p.part_inputs % (64 * plan->chunks), 0);
+    ASSERT_EQ(p.part_inputs % (p.chunk_inputs() * plan->chunks), 0);
     if (plan->planes == 1) continue;
     ++split;
     ASSERT_LE(int64_t{4} * plan->planes * p.out.rows * PlaneStride(p),

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/status.h"
+
 namespace longleaf {
 namespace {
 
@@ -25,12 +27,12 @@ Estimate Dot(const float* x, const float* weights, int count, double x_error) {
   return sum;
 }
 
-// g * sigmoid(slope * g) rises no faster than 1.1 g, whatever the slope.
+// The opened gate rises no faster than 1.3 g, for any gating that the tests use.
 Estimate Gate(Estimate gate, Estimate up, const Gating& gating, const Roundings& roundings) {
   const double limit = gating.limit;
   const double g = std::min(gate.value, limit);
-  const double opened = g / (1 + std::exp(-gating.slope * g));
-  const double opened_error = 1.1 * (gate.error + roundings.pairs * std::abs(gate.value));
+  const double opened = g / (1 + std::exp(-(gating.slope + gating.cubic * g * g) * g));
+  const double opened_error = 1.3 * (gate.error + roundings.pairs * std::abs(gate.value));
   const double u = std::clamp(up.value, -limit, limit) + gating.offset;
   const double u_error = up.error + roundings.pairs * std::abs(up.value);
   const double error = opened_error * (std::abs(u) + u_error) + u_error * std::abs(opened);
@@ -76,20 +78,29 @@ std::vector<float> Dequantized(Tensor line) {
 }
 
 std::vector<MatrixShape> KindsOfMatrix() {
-  return {{},
-          {.gating = Gating()},
-          {.format = kInt8Format},
-          {.gating = Gating(), .format = kInt8Format}};
+  return {
+      {},
+      {.gating = Gating()},
+      {.format = kInt8Format},
+      {.gating = Gating(), .format = kInt8Format},
+      {.format = {Element::kE4M3, 128}},
+      {.gating = kGeluGating, .format = {Element::kInt4, 32, DType::kF16, /*zero_points=*/true}},
+      {.format = {Element::kE2M1, 16, DType::kBF16}}};
 }
 
 std::string NameOfKind(const MatrixShape& shape) {
-  return std::string(shape.gating ? "gated" : "plain") +
-         (shape.format == kInt8Format ? " int8" : "");
+  return Cat(shape.gating ? "gated " : "plain ", NameOf(shape.format));
 }
 
 HostMatrix::HostMatrix(std::mt19937& random, const MatrixShape& shape, bool biased)
-    : shape_(shape), bias_(RandomNumbers(random, biased && !shape.gating ? shape.outputs : 0)) {
-  for (int line = 0; line < shape.experts * parts() * shape.outputs; ++line) {
+    : shape_(shape) {
+  const int lines = shape.experts * parts() * shape.outputs;
+  if (biased) bias_ = RandomNumbers(random, lines);
+  if (IsCoded(shape.format)) {
+    kept_ = codes_.emplace(random, shape.format, lines, shape.inputs).Weights();
+    return;
+  }
+  for (int line = 0; line < lines; ++line) {
     // Neighbouring rows need different scales.
     const float deviation = 0.05F * static_cast<float>(1 + line % 3);
     std::vector<float> numbers = RandomNumbers(random, shape.inputs, deviation);
@@ -101,23 +112,33 @@ HostMatrix::HostMatrix(std::mt19937& random, const MatrixShape& shape, bool bias
 
 MatrixSource HostMatrix::Source(Range outputs) {
   MatrixSource source{.gating = shape_.gating, .int8 = shape_.format == kInt8Format};
-  const Tensor all = HostTensor(numbers_, shape_.experts * parts() * shape_.outputs, shape_.inputs);
+  const WeightTensor all =
+      codes_ ? codes_->View()
+             : HostTensor(numbers_, shape_.experts * parts() * shape_.outputs, shape_.inputs);
   source.experts.resize(shape_.experts);
   for (int part = 0; part < shape_.experts * parts(); ++part) {
-    const int first = part * shape_.outputs;
-    source.experts[part / parts()].push_back(
-        all.Rows({first + outputs.begin, first + outputs.end}));
+    const Range lines{part * shape_.outputs + outputs.begin, part * shape_.outputs + outputs.end};
+    source.experts[part / parts()].push_back(all.Rows(lines));
+    if (bias_.empty()) continue;
+    source.bias.insert(source.bias.end(), bias_.begin() + lines.begin, bias_.begin() + lines.end);
   }
-  if (!bias_.empty()) source.bias = {bias_.begin() + outputs.begin, bias_.begin() + outputs.end};
   return source;
 }
 
 void HostMatrix::FillWithNan(int expert) {
-  const int64_t count = std::ssize(numbers_) / shape_.experts;
-  std::fill_n(numbers_.begin() + expert * count, count, NAN);
+  const int lines = parts() * shape_.outputs;
+  for (int line = expert * lines; line < (expert + 1) * lines; ++line) {
+    for (int i = 0; i < shape_.inputs; ++i) {
+      (codes_ ? codes_->Scale(line, i) : numbers_[line * shape_.inputs + i]) = NAN;
+    }
+  }
 }
 
 void HostMatrix::RepeatFirstInput() {
+  if (codes_) {
+    codes_->RepeatFirstInput();
+    kept_ = codes_->Weights();
+  }
   for (size_t first = 0; first < numbers_.size(); first += shape_.inputs) {
     numbers_[first + shape_.inputs - 1] = numbers_[first];
     kept_[first + shape_.inputs - 1] = kept_[first];
@@ -131,11 +152,11 @@ std::vector<Estimate> HostMatrix::Multiply(const float* x, int expert,
   for (int output = 0; output < shape_.outputs; ++output) {
     const auto dot = [&](int part) {
       const int64_t line = (expert * parts() + part) * shape_.outputs + output;
-      return Dot(x, kept_.data() + line * shape_.inputs, shape_.inputs, x_error);
+      const Estimate sum = Dot(x, kept_.data() + line * shape_.inputs, shape_.inputs, x_error);
+      return bias_.empty() ? sum : Estimate{sum.value + bias_[line], sum.error + 1e-6};
     };
     Estimate result = dot(0);
     if (shape_.gating) result = Gate(result, dot(1), *shape_.gating, roundings);
-    if (!bias_.empty()) result = {result.value + bias_[output], result.error + 1e-6};
     results.push_back(result);
   }
   return results;
@@ -162,6 +183,27 @@ std::vector<float> OutputTest::ReadAndCheckMargins(Tensor out) {
   EXPECT_EQ(std::ranges::count(all, kUntouched) - std::ranges::count(inside, kUntouched),
             std::ssize(all) - std::ssize(inside));
   return inside;
+}
+
+void OutputTest::ExpectFloat64(const MatrixShape& shape, const std::vector<float>& x, bool biased,
+                               double x_steps) {
+  const int rows = static_cast<int>(x.size()) / shape.inputs;
+  SCOPED_TRACE(Cat(NameOfKind(shape), ", ", rows, " rows, ", shape.inputs, " inputs, ",
+                   shape.outputs, " outputs"));
+  HostMatrix weights(random_, shape, biased);
+  const Matrix matrix = Must(backend().LoadMatrix(weights.Source()));
+  const Tensor out = NewOutput(OutputType(shape), rows, shape.outputs);
+  backend().Multiply(bench().NewTensor(type(), rows, shape.inputs, x), matrix, out);
+
+  Roundings roundings = RoundingsOf(type());
+  roundings.x_steps = x_steps;
+  if (UsesLibrary(shape)) roundings.pairs = roundings.gated;
+  const std::vector<float> actual = ReadAndCheckMargins(out);
+  for (int row = 0; row < rows; ++row) {
+    ASSERT_TRUE(Matches(&actual[row * shape.outputs],
+                        weights.Multiply(&x[row * shape.inputs], 0, roundings)))
+        << "row " << row;
+  }
 }
 
 std::vector<BackendCase> ExactCudaCases() {

@@ -1,10 +1,12 @@
 // Random weights, and their products in float64.
 #pragma once
 
+#include <optional>
 #include <random>
 #include <vector>
 
 #include "tests/kernels/backends.h"
+#include "tests/kernels/coded_weights.h"
 
 namespace longleaf {
 
@@ -36,7 +38,8 @@ std::vector<float> RandomCancellingRows(std::mt19937& random, int rows, int colu
 // What int8 keeps of a row of weights.
 std::vector<float> Dequantized(Tensor line);
 
-// Plain and gated, each with and without int8. Only the sizes are left to fill in.
+// Plain and gated in turn: floats, int8, and then codes of each element. Only the sizes are left to
+// fill in.
 std::vector<MatrixShape> KindsOfMatrix();
 std::string NameOfKind(const MatrixShape& shape);
 
@@ -56,9 +59,10 @@ class HostMatrix {
   int parts() const { return shape_.gating ? 2 : 1; }
 
   MatrixShape shape_;
-  std::vector<float> numbers_;  // By expert, part, output and input.
-  std::vector<float> kept_;     // As the back end should have them.
-  std::vector<float> bias_;
+  std::vector<float> numbers_;         // By expert, part, output and input.
+  std::optional<CodedWeights> codes_;  // In their place.
+  std::vector<float> kept_;            // As the back end should have them.
+  std::vector<float> bias_;            // By expert, part and output.
 };
 
 // Fails at the first of `actual` that is too far from its estimate.
@@ -71,6 +75,12 @@ class OutputTest : public BackendTest {
   // Columns in the middle of a wider tensor, which has a spare row too.
   Tensor NewOutput(DType type, int rows, int columns);
   std::vector<float> ReadAndCheckMargins(Tensor out);
+  // Multiplies the rows of `x` by random weights.
+  void ExpectFloat64(const MatrixShape& shape, const std::vector<float>& x, bool biased = false,
+                     double x_steps = 0);
+  bool UsesLibrary(const MatrixShape& shape) {
+    return !backend().info().exact && !shape.format.quantized();
+  }
 
  private:
   Tensor wide_;

@@ -21,33 +21,7 @@ constexpr Shape kShapes[] = {{1, 16, 1},     {1, 1040, 101},  {3, 576, 320}, {16
                              {65, 336, 100}, {131, 176, 290}, {8, 64, 9},    {9, 448, 97},
                              {33, 128, 130}, {2, 1088, 21},   {70, 1024, 24}};
 
-class ProductTest : public OutputTest {
- protected:
-  void ExpectFloat64(const MatrixShape& shape, const std::vector<float>& x, bool biased = false,
-                     double x_steps = 0) {
-    const int rows = static_cast<int>(x.size()) / shape.inputs;
-    SCOPED_TRACE(Cat(NameOfKind(shape), ", ", rows, " rows, ", shape.inputs, " inputs, ",
-                     shape.outputs, " outputs"));
-    HostMatrix weights(random_, shape, biased);
-    const Matrix matrix = Must(backend().LoadMatrix(weights.Source()));
-    const Tensor out = NewOutput(OutputType(shape), rows, shape.outputs);
-    backend().Multiply(bench().NewTensor(type(), rows, shape.inputs, x), matrix, out);
-
-    Roundings roundings = RoundingsOf(type());
-    roundings.x_steps = x_steps;
-    if (UsesLibrary(shape)) roundings.pairs = roundings.gated;
-    const std::vector<float> actual = ReadAndCheckMargins(out);
-    for (int row = 0; row < rows; ++row) {
-      ASSERT_TRUE(Matches(&actual[row * shape.outputs],
-                          weights.Multiply(&x[row * shape.inputs], 0, roundings)))
-          << "row " << row;
-    }
-  }
-
-  bool UsesLibrary(const MatrixShape& shape) {
-    return !backend().info().exact && !shape.format.quantized();
-  }
-};
+using ProductTest = OutputTest;
 INSTANTIATE_FOR_BACKENDS(ProductTest);
 
 TEST_P(ProductTest, MatchesFloat64) {
@@ -59,8 +33,10 @@ TEST_P(ProductTest, MatchesFloat64) {
 }
 
 TEST_P(ProductTest, GatedMatchesFloat64) {
+  bool biased = false;
   for (const auto [rows, inputs, outputs] : kShapes) {
-    ExpectFloat64({outputs, inputs, 1, Gating()}, RandomNumbers(random_, rows * inputs));
+    biased = !biased;
+    ExpectFloat64({outputs, inputs, 1, Gating()}, RandomNumbers(random_, rows * inputs), biased);
   }
 }
 
@@ -77,14 +53,35 @@ TEST_P(ProductTest, RandomShapesMatchFloat64) {
   }
 }
 
-TEST_P(ProductTest, GatesHaveASlopeALimitAndAnOffset) {
-  for (const Gating gating :
-       {Gating{.slope = 1.702F}, {.limit = 0.75F}, {.offset = 1}, {1.702F, 0.75F, 1}}) {
+TEST_P(ProductTest, GatesHaveASlopeALimitAnOffsetAndACubicTerm) {
+  for (const Gating gating : {Gating{.slope = 1.702F},
+                              {.limit = 0.75F},
+                              {.offset = 1},
+                              {1.702F, 0.75F, 1},
+                              {.cubic = 2}}) {
     for (const int rows : {3, 20}) {
       ExpectFloat64({21, 96, 1, gating, rows == 3 ? kInt8Format : WeightFormat()},
                     RandomCodedRows(random_, rows, 96));
     }
   }
+}
+
+TEST_P(ProductTest, TheGeluGateIsGeluInItsTanhForm) {
+  constexpr int kOutputs = 65;
+  std::vector<float> gates(kOutputs * 16);
+  std::vector<float> ups(kOutputs * 16, 0.0625F);
+  std::vector<Estimate> expected;
+  for (int i = 0; i < kOutputs; ++i) {
+    const double g = gates[i * 16] = static_cast<float>(i - 32) / 8;
+    const double gelu = g / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (g + 0.044715 * g * g * g)));
+    expected.push_back({gelu, RoundingsOf(type()).gated * std::abs(gelu)});
+  }
+  const Matrix matrix = Must(backend().LoadMatrix(
+      {.experts = {{HostTensor(gates, kOutputs, 16), HostTensor(ups, kOutputs, 16)}},
+       .gating = kGeluGating}));
+  const Tensor out = bench().NewTensor(type(), 1, kOutputs);
+  backend().Multiply(bench().NewTensor(type(), 1, 16, std::vector(16, 1.0F)), matrix, out);
+  EXPECT_TRUE(Matches(bench().Read(out).data(), expected));
 }
 
 // These rows lose nothing where x becomes codes too, so the bound is as tight as without int8.
@@ -94,7 +91,7 @@ TEST_P(ProductTest, Int8MatchesItsDequantizedWeights) {
     biased = !biased;
     const std::vector<float> x = RandomCodedRows(random_, rows, inputs);
     ExpectFloat64({.outputs = outputs, .inputs = inputs, .format = kInt8Format}, x, biased);
-    ExpectFloat64({outputs, inputs, 1, Gating(), kInt8Format}, x);
+    ExpectFloat64({outputs, inputs, 1, Gating(), kInt8Format}, x, !biased);
   }
 }
 

@@ -8,7 +8,15 @@
 namespace longleaf {
 namespace {
 
-using RowOpsTest = BackendTest;
+std::vector<double> RmsNorm(std::vector<double> row, const std::vector<float>& gain,
+                            double epsilon) {
+  const double squares = std::inner_product(row.begin(), row.end(), row.begin(), 0.0);
+  const double scale = 1 / std::sqrt(squares / static_cast<double>(row.size()) + epsilon);
+  for (size_t i = 0; i < row.size(); ++i) row[i] *= scale * gain[i];
+  return row;
+}
+
+using RowOpsTest = OutputTest;
 INSTANTIATE_FOR_BACKENDS(RowOpsTest);
 
 TEST_P(RowOpsTest, EmbedsItsOwnTokensAndZeroesTheRest) {
@@ -64,15 +72,82 @@ TEST_P(RowOpsTest, AddsAndNormalises) {
     EXPECT_EQ(bench().Read(residual), sums);
     const std::vector<float> actual = bench().Read(x);
     for (int r = 0; r < kRows; ++r) {
-      const float* row = &sums[r * width];
-      const double scale =
-          1 / std::sqrt(std::inner_product(row, row + width, row, 0.0) / width + kEpsilon);
+      const auto row = sums.begin() + r * width;
+      const std::vector<double> normed = RmsNorm({row, row + width}, gain, kEpsilon);
       for (int i = 0; i < width; ++i) {
-        const double expected = row[i] * scale * gain[i];
+        const double expected = normed[i];
         const double error = type() == DType::kF32 ? 2e-6 : 1.01 / 256;
         ASSERT_NEAR(actual[r * width + i], expected, error * std::abs(expected)) << r << ", " << i;
       }
     }
+  }
+}
+
+// Each bit of `kind` turns one feature of the branch on.
+TEST_P(RowOpsTest, ABranchMayBeNormalisedAndScaledAndMayStartTheStream) {
+  constexpr int kRows = 2;
+  constexpr float kEpsilon = 1e-3F;
+  Must(backend().Reserve({.width = 8208}));
+  for (int kind = 0; kind < 32; ++kind) {
+    SCOPED_TRACE(kind);
+    const auto has = [&](int bit) { return (kind >> bit & 1) != 0; };
+    const int width = kind == 7 ? 8208 : 48 + 112 * (kind % 3);
+    const std::vector<float> before = RandomNumbers(random_, kRows * width);
+    const std::vector<float> output = RandomNumbers(random_, kRows * width, 0.05F);
+    const std::vector<float> inner_gain = RandomNumbers(random_, width);
+    const std::vector<float> gain = RandomNumbers(random_, width);
+    Branch branch{
+        .scale = has(0) ? 0.22F : 1, .stream_scale = has(1) ? -1.7F : 1, .starts_stream = has(3)};
+    if (has(2)) branch.gain = bench().NewArray(inner_gain);
+    if (!has(4)) branch.output = bench().NewTensor(DType::kF32, kRows, width, output);
+    const Tensor residual = bench().NewTensor(DType::kF32, kRows, width);
+    if (!branch.starts_stream) bench().Write(residual, before);
+    const Tensor x = bench().NewTensor(type(), kRows, width);
+    backend().AddAndNorm(residual, branch, bench().NewArray(gain), kEpsilon, x);
+
+    std::vector<Estimate> stream;
+    std::vector<Estimate> normed;
+    for (int first = 0; first < kRows * width; first += width) {
+      std::vector<double> row(output.begin() + first, output.begin() + first + width);
+      if (has(2)) row = RmsNorm(row, inner_gain, kEpsilon);
+      for (int i = 0; i < width; ++i) {
+        row[i] = (has(3) ? 0 : before[first + i]) + (has(4) ? 0 : row[i] * branch.scale);
+        stream.push_back({row[i] *= branch.stream_scale, 1e-5});
+      }
+      for (const double value : RmsNorm(row, gain, kEpsilon)) {
+        normed.push_back({value, 1e-5 + RoundingsOf(type()).gated * std::abs(value)});
+      }
+    }
+    EXPECT_TRUE(Matches(bench().Read(residual).data(), stream));
+    EXPECT_TRUE(Matches(bench().Read(x).data(), normed));
+  }
+}
+
+TEST_P(RowOpsTest, WithoutAGainOnlyTheResidualIsWritten) {
+  const auto filled = [&](DType type, float value) {
+    return bench().NewTensor(type, 2, 48, std::vector(2 * 48, value));
+  };
+  const Tensor residual = filled(DType::kF32, 3);
+  const Tensor x = filled(type(), 7);
+  backend().AddAndNorm(residual, {.output = filled(DType::kF32, 4), .scale = 0.5F}, nullptr, 1e-6F,
+                       x);
+  backend().AddAndNorm(residual, {.stream_scale = 2}, nullptr, 1e-6F, Tensor());
+  EXPECT_EQ(bench().Read(residual), std::vector(2 * 48, 10.0F));
+  EXPECT_EQ(bench().Read(x), std::vector(2 * 48, 7.0F));
+}
+
+TEST_P(RowOpsTest, CapsLogitsSoftly) {
+  constexpr int kRows = 3;
+  constexpr float kCap = 30;
+  for (const int width : {2, 37, 2100}) {
+    std::vector<float> logits = RandomNumbers(random_, kRows * width, 25);
+    std::ranges::copy(std::array{0.0F, 1e-3F, -1e30F, INFINITY, -INFINITY}, logits.begin());
+    const Tensor out = NewOutput(DType::kF32, kRows, width);
+    bench().Write(out, logits);
+    backend().SoftCap(out, kCap);
+    std::vector<Estimate> expected;
+    for (const double logit : logits) expected.push_back({kCap * std::tanh(logit / kCap), 2e-5});
+    EXPECT_TRUE(Matches(ReadAndCheckMargins(out).data(), expected)) << width << " columns";
   }
 }
 

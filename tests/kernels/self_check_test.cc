@@ -62,8 +62,9 @@ TEST(SelfCheckTest, OtherBitsBringAWarningAndThePortableKernels) {
   EXPECT_THAT(opened.log,
               AllOf(HasSubstr("failed their check"), HasSubstr("the matmul of 5 rows"),
                     HasSubstr("the matmul of 40 rows"), HasSubstr("the matmul of 80 rows"),
-                    HasSubstr("the tile of 128 x 192"), HasSubstr("heads of 64"),
-                    HasSubstr("heads of 128")));
+                    HasSubstr("the tile of 128 x 192"), HasSubstr("widened weights"),
+                    HasSubstr("FP8"), HasSubstr("int4"), HasSubstr("E2M1"),
+                    HasSubstr("heads of 64"), HasSubstr("heads of 128")));
   EXPECT_THAT(opened.backend->info().name, EndsWith("portable kernels"));
   EXPECT_EQ(MultiplyOnce(std::move(opened.backend)), wanted);
   EXPECT_NE(MultiplyOnce(Open({.cuda_kernels = CudaKernels::kHopper}).backend), wanted);
@@ -99,9 +100,9 @@ TEST(SelfCheckTest, MakesFewCallsAndLeavesNothingBehind) {
   EXPECT_TRUE(device->hopper());
   EXPECT_EQ(device->watch(), nullptr);
   EXPECT_EQ(after.allocated_bytes, before.allocated_bytes);
-  EXPECT_LE(after.allocations - before.allocations, 70);
-  EXPECT_LE(after.kernel_launches - before.kernel_launches, 70);
-  EXPECT_LE(after.copies - before.copies, 160);
+  EXPECT_LE(after.allocations - before.allocations, 100);
+  EXPECT_LE(after.kernel_launches - before.kernel_launches, 85);
+  EXPECT_LE(after.copies - before.copies, 210);
   EXPECT_LE(after.bytes_to_device - before.bytes_to_device, 8 << 20);
 }
 

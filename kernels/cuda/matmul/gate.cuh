@@ -11,7 +11,8 @@ __device__ inline float ApplyGate(float gate, float up, const Gating& gating) {
   constexpr float kLog2E = 1.44269504F;
   const float g = gate > gating.limit ? gating.limit : gate;
   const float u = fabsf(up) > gating.limit ? copysignf(gating.limit, up) : up;
-  const float power = Exp2(__fmul_rn(__fmul_rn(gating.slope, g), -kLog2E));
+  const float slope = __fmaf_rn(__fmul_rn(gating.cubic, g), g, gating.slope);
+  const float power = Exp2(__fmul_rn(__fmul_rn(slope, g), -kLog2E));
   return __fmul_rn(__fmul_rn(g, Reciprocal(__fadd_rn(1, power))), __fadd_rn(u, gating.offset));
 }
 

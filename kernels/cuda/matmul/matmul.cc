@@ -19,6 +19,7 @@ absl::StatusOr<CudaMatmul> CudaMatmul::Create(CudaDevice& device, bool exact) {
   if (device.is_hopper()) {
     ASSIGN_OR_RETURN(matmul.ring_, RingMatmul::Create(device));
     ASSIGN_OR_RETURN(matmul.persistent_, PersistentMatmul::Create(device));
+    matmul.widener_.emplace(device);
   }
   if (!exact) {
     ASSIGN_OR_RETURN(matmul.cublas_, CublasMatmul::Create(device));
@@ -28,6 +29,7 @@ absl::StatusOr<CudaMatmul> CudaMatmul::Create(CudaDevice& device, bool exact) {
 
 absl::StatusOr<Matrix> CudaMatmul::LoadMatrix(const MatrixSource& source) {
   if (persistent_) RETURN_IF_ERROR(persistent_->PrepareFor(source.Shape()));
+  if (widener_) RETURN_IF_ERROR(widener_->PrepareFor(source.Shape()));
   return UploadMatrix(*device_, source);
 }
 
@@ -76,6 +78,7 @@ bool CudaMatmul::QueueOnCublas(Tensor x, const Matrix& weights, Tensor out) {
   if (!weights.gating) return cublas_->Queue(x, weights, out);
   // Hopper's kernel is as fast as the library's, and has the gate for free.
   if (x.rows <= kMaxFusedRows || device_->hopper()) return false;
+  if (weights.bias) return false;  // The library would want it in bf16, like the pairs.
   const int columns = CountLines(weights);
   LONGLEAF_CHECK(int64_t{x.rows} * columns <= pair_count_);
   const Tensor pairs{pairs_.get(), DType::kBF16, x.rows, columns, columns};
@@ -85,8 +88,13 @@ bool CudaMatmul::QueueOnCublas(Tensor x, const Matrix& weights, Tensor out) {
 }
 
 void CudaMatmul::QueueTiles(const MatmulProblem& problem) {
+  const auto queue_persistent = [&](const MatmulProblem& p) {
+    persistent_->Queue(p, PlanPersistent(p, device_->multiprocessors()));
+  };
   if (device_->hopper() && persistent_->Takes(problem)) {
-    persistent_->Queue(problem, PlanPersistent(problem, device_->multiprocessors()));
+    queue_persistent(problem);
+  } else if (device_->hopper() && widener_->Takes(problem)) {
+    widener_->Queue(problem, queue_persistent);
   } else {
     mma_.Queue(problem);
   }

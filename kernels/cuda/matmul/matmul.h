@@ -11,6 +11,7 @@
 #include "kernels/cuda/matmul/mma.h"
 #include "kernels/cuda/matmul/persistent.h"
 #include "kernels/cuda/matmul/ring.h"
+#include "kernels/cuda/matmul/widener.h"
 
 namespace longleaf {
 
@@ -20,6 +21,7 @@ class CudaMatmul {
   // If `exact`, it does without cuBLASLt.
   static absl::StatusOr<CudaMatmul> Create(CudaDevice& device, bool exact);
 
+  // Both may move scratch that captured work points at.
   absl::StatusOr<Matrix> LoadMatrix(const MatrixSource& source);
   absl::Status Reserve(const WorkLimits& limits);
 
@@ -37,8 +39,9 @@ class CudaMatmul {
 
   CudaDevice* device_;
   MmaMatmul mma_;
-  std::optional<RingMatmul> ring_;  // This and the next exist on Hopper, whether used or not.
+  std::optional<RingMatmul> ring_;  // This and the next two exist on Hopper, whether used or not.
   std::optional<PersistentMatmul> persistent_;
+  std::optional<Widener> widener_;
   std::unique_ptr<CublasMatmul> cublas_;  // Null when exact.
   Buffer pairs_;                          // cuBLASLt's results, before the gate.
   int64_t pair_count_ = 0;

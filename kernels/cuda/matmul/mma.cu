@@ -12,16 +12,20 @@ using Bf16 = __nv_bfloat16;
 
 // Up to 64 rows the weights' bandwidth is the limit, so the pipelines are deep and several blocks
 // share a multiprocessor. All but the wide one fit the 99 KiB that the smallest cards give a block.
-using Tile16 = MmaTile<Bf16, 64, 16, 4, 1, 64, 5>;
-using Tile32 = MmaTile<Bf16, 64, 32, 4, 1, 64, 4>;
-using Tile64 = MmaTile<Bf16, 128, 64, 4, 1, 64, 4>;
-using Tile128 = MmaTile<Bf16, 128, 128, 2, 4, 64, 3>;
-using WideTile = MmaTile<Bf16, 256, 128, 4, 2, 32, 4>;
+using Tile16 = MmaTile<NoCodes, 64, 16, 4, 1, 64, 5>;
+using Tile32 = MmaTile<NoCodes, 64, 32, 4, 1, 64, 4>;
+using Tile64 = MmaTile<NoCodes, 128, 64, 4, 1, 64, 4>;
+using Tile128 = MmaTile<NoCodes, 128, 128, 2, 4, 64, 3>;
+using WideTile = MmaTile<NoCodes, 256, 128, 4, 2, 32, 4>;
 // The first goes deeper, to keep as many bytes in flight. In the others a warp has 64 rows, over
 // which to spread the cost of widening the codes.
-using Int8Tile16 = MmaTile<int8_t, 64, 16, 4, 1, 128, 4>;
-using Int8Tile64 = MmaTile<int8_t, 128, 64, 4, 1, 64, 4>;
-using Int8Tile128 = MmaTile<int8_t, 128, 128, 4, 2, 64, 4>;
+template <class Codes>
+using CodedTile16 = MmaTile<Codes, 64, 16, 4, 1, 128, Codes::kBits == 8 ? 4 : 5>;
+template <class Codes>
+using CodedTile64 = MmaTile<Codes, 128, 64, 4, 1, 64, 4>;
+template <class Codes>
+using CodedTile128 =
+    MmaTile<Codes, 128, 128, 4, 2, 64, Codes::kBits == 8 && Codes::kScaled ? 3 : 4>;
 
 // Where blocks that share a tile, a part each, leave their sums.
 struct SplitScratch {
@@ -79,7 +83,7 @@ __device__ Assignment Assign(const MatmulProblem& p) {
 
 template <class T>
 __device__ Feeds<T> MakeFeeds(const MatmulProblem& p, const Assignment& tile, int first_input) {
-  const int line_chunks = p.inputs / T::Weights::kChunkNumbers;
+  const int line_chunks = p.line_bytes / static_cast<int>(sizeof(uint4));
   const int row_chunks = static_cast<int>(p.x.stride / T::X::kChunkNumbers);
   const int64_t first_line = int64_t{tile.expert} * p.lines + tile.first_line;
   const auto line_offset = [&](int line) { return line * line_chunks; };
@@ -89,7 +93,8 @@ __device__ Feeds<T> MakeFeeds(const MatmulProblem& p, const Assignment& tile, in
   };
   return {{static_cast<const uint4*>(p.weights) + first_line * line_chunks, first_input,
            p.lines - tile.first_line, line_offset},
-          {p.x.Row<uint4>(0), first_input, tile.slots.size(), row_offset}};
+          {p.x.Row<uint4>(0), first_input, tile.slots.size(), row_offset},
+          {p.group_scales, p.scale_layout, tile.expert, tile.first_line, first_input}};
 }
 
 // When each part has its own block, the last to finish adds them all, in order, and returns true.
@@ -124,8 +129,8 @@ __device__ void StoreTotals(const MatmulProblem& p, const Assignment& tile, Tota
   float biases[2 * T::kLineFragments];
 #pragma unroll
   for (int i = 0; i < 2 * T::kLineFragments; ++i) {
-    const int line = min(first_line + 8 * i, p.lines - 1);
-    scales[i] = T::kInt8 ? __ldg(p.scales + tile.expert * p.lines + line) : 1;
+    const int line = tile.expert * p.lines + min(first_line + 8 * i, p.lines - 1);
+    scales[i] = T::kCoded && p.scales != nullptr ? __ldg(p.scales + line) : 1;
     biases[i] = p.bias != nullptr ? __ldg(p.bias + line) : 0;
   }
 #pragma unroll
@@ -135,7 +140,8 @@ __device__ void StoreTotals(const MatmulProblem& p, const Assignment& tile, Tota
     const auto result = [&](int i) {
       const float4 total = totals[i / 2 * T::kRowFragments + row / 2];
       const float sums[2][2] = {{total.x, total.y}, {total.z, total.w}};
-      return T::kInt8 ? __fmul_rn(sums[i % 2][row % 2], scales[i]) : sums[i % 2][row % 2];
+      const float sum = sums[i % 2][row % 2];
+      return (T::kCoded ? __fmul_rn(sum, scales[i]) : sum) + biases[i];
     };
     std::byte* out = p.out.Row(OutRow(p, slot));
     if (p.gated) {
@@ -149,7 +155,7 @@ __device__ void StoreTotals(const MatmulProblem& p, const Assignment& tile, Tota
 #pragma unroll
       for (int i = 0; i < 2 * T::kLineFragments; ++i) {
         const int column = first_line + 8 * i;
-        if (column < p.out.columns) reinterpret_cast<float*>(out)[column] = result(i) + biases[i];
+        if (column < p.out.columns) reinterpret_cast<float*>(out)[column] = result(i);
       }
     }
   }
@@ -207,13 +213,20 @@ void LaunchTiles(CudaDevice& device, const MatmulProblem& p, const SplitScratch&
   device.Check(Launch(MmaKernel<T>, shape, p, scratch), "multiplying matrices");
 }
 
+template <class... Codes>
+absl::Status PrepareCoded(CudaDevice& device) {
+  return Prepare<CodedTile16<Codes>..., CodedTile64<Codes>..., CodedTile128<Codes>...>(device);
+}
+
 // Takes the smallest tile that holds `rows`, so that it reads the weights once.
 auto ChooseTile(const CudaDevice& device, const MatmulProblem& p, int rows) {
-  if (p.int8) {
-    if (rows <= Int8Tile16::kRows) return LaunchTiles<Int8Tile16>;
-    if (rows <= Int8Tile64::kRows) return LaunchTiles<Int8Tile64>;
-    return LaunchTiles<Int8Tile128>;
-  }
+  const auto for_codes = [rows]<class Codes>(Codes) {
+    if (rows <= CodedTile16<Codes>::kRows) return LaunchTiles<CodedTile16<Codes>>;
+    if (rows <= CodedTile64<Codes>::kRows) return LaunchTiles<CodedTile64<Codes>>;
+    return LaunchTiles<CodedTile128<Codes>>;
+  };
+  if (IsWidened(p.element)) return WithWidenedCodes(p.element, for_codes);
+  if (p.element == Element::kInt8) return for_codes(Int8Codes());
   if (rows <= Tile16::kRows) return LaunchTiles<Tile16>;
   if (rows <= Tile32::kRows) return LaunchTiles<Tile32>;
   if (rows <= Tile64::kRows) return LaunchTiles<Tile64>;
@@ -226,7 +239,7 @@ auto ChooseTile(const CudaDevice& device, const MatmulProblem& p, int rows) {
 
 absl::StatusOr<MmaMatmul> MmaMatmul::Create(CudaDevice& device) {
   RETURN_IF_ERROR((Prepare<Tile16, Tile32, Tile64, Tile128>(device)));
-  RETURN_IF_ERROR((Prepare<Int8Tile16, Int8Tile64, Int8Tile128>(device)));
+  RETURN_IF_ERROR((PrepareCoded<Int8Codes, E4m3Codes, Int4Codes, E2m1Codes>(device)));
   if (Fits<WideTile>(device)) RETURN_IF_ERROR(Prepare<WideTile>(device));
 
   MmaMatmul matmul(device);

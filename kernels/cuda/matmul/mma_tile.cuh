@@ -4,14 +4,15 @@
 #include <type_traits>
 
 #include "kernels/cuda/block.cuh"
+#include "kernels/cuda/matmul/codes.cuh"
 
 namespace longleaf {
 
 // One step of an operand in shared memory: kLines lines of kDepth numbers, in chunks of 16 bytes.
-template <class Number, int kLines_, int kDepth>
+template <int kBits, int kLines_, int kDepth>
 struct Panel {
   static constexpr int kLines = kLines_;
-  static constexpr int kChunkNumbers = sizeof(uint4) / sizeof(Number);
+  static constexpr int kChunkNumbers = 8 * sizeof(uint4) / kBits;
   static constexpr int kChunks = kDepth / kChunkNumbers;
 
   uint4 chunks[kLines * kChunks];
@@ -26,10 +27,11 @@ struct Panel {
 
 // A block computes kLines lines of the weights by kRows rows of x, and takes kDepth inputs a step.
 // The weights are the tensor cores' first operand, so that few rows waste little of a fragment.
-template <class Weight, int kLines_, int kRows_, int kLineWarps, int kRowWarps_, int kDepth_,
+template <class Codes_, int kLines_, int kRows_, int kLineWarps, int kRowWarps_, int kDepth_,
           int kStages_>
 struct MmaTile {
-  static constexpr bool kInt8 = std::is_same_v<Weight, int8_t>;
+  using Codes = Codes_;
+  static constexpr bool kCoded = Codes::kBits < 16;
   static constexpr int kLines = kLines_;
   static constexpr int kRows = kRows_;
   static constexpr int kRowWarps = kRowWarps_;
@@ -42,12 +44,20 @@ struct MmaTile {
   static constexpr int kFragments = kLineFragments * kRowFragments;
   static constexpr bool kTotalsInRegisters = kFragments <= 16;
 
-  using Weights = Panel<Weight, kLines, kDepth>;
-  using X = Panel<__nv_bfloat16, kRows, kDepth>;
-  struct Stage {
+  // Scales lie as on the device, but with room for zero points if the codes may have them.
+  static constexpr int kRunWords = ScaleLayout::kScaleWords * (Codes::kZeroPoints ? 2 : 1);
+  static constexpr int kSpanWords = kLines / ScaleLayout::kRunLines * kRunWords;
+
+  using Weights = Panel<Codes::kBits, kLines, kDepth>;
+  using X = Panel<16, kRows, kDepth>;
+  struct Panels {
     Weights weights;
     X x;
   };
+  struct ScaledPanels : Panels {
+    uint32_t scales[kDepth / 16 * kSpanWords];
+  };
+  using Stage = std::conditional_t<Codes::kScaled, ScaledPanels, Panels>;
   struct Shared {
     Stage stages[kStages];
     float4 totals[kTotalsInRegisters ? 1 : kFragments * kThreads];
@@ -94,57 +104,84 @@ class Feed {
   int offsets_[kCopies];
 };
 
+// One thread's share in copying the scales of each step: at most 16 bytes.
+template <class T>
+class ScaleFeed {
+ public:
+  __device__ ScaleFeed(const uint32_t* scales, const ScaleLayout& layout, int expert,
+                       int first_line, int first_input)
+      : layout_(layout), first_input_(first_input) {
+    const int word = Word() % T::kRunWords;
+    const int line = first_line + Word() % T::kSpanWords / T::kRunWords * ScaleLayout::kRunLines;
+    if (T::Codes::kScaled && word < layout.run_words &&
+        line / ScaleLayout::kRunLines < layout.runs) {
+      first_span_ = scales + layout.RunOf(expert, line, 0) + word;
+    }
+  }
+
+  // What the matrix lacks reads as zero.
+  __device__ void Copy(typename T::ScaledPanels& stage, int step) const {
+    static_assert(sizeof stage.scales <= T::kThreads * sizeof(uint4));
+    const int own = Word() / T::kSpanWords;
+    if (own << layout_.span_shift >= T::kDepth) return;
+    const int span = ((first_input_ + step * T::kDepth) >> layout_.span_shift) + own;
+    CopyAsync16(stage.scales + Word(), first_span_ + int64_t{span} * layout_.span_words(),
+                first_span_ != nullptr && span < layout_.spans);
+  }
+
+  __device__ const ScaleLayout& layout() const { return layout_; }
+
+ private:
+  __device__ static int Word() { return 4 * threadIdx.x; }
+
+  ScaleLayout layout_;
+  int first_input_;
+  const uint32_t* first_span_ = nullptr;
+};
+
 template <class T>
 struct Feeds {
   Feed<typename T::Weights, T::kThreads> weights;
   Feed<typename T::X, T::kThreads> x;
+  ScaleFeed<T> scales;
 };
-
-// The codes in bytes 0 and 2, as a pair of bf16. Seven bits fit the fraction of 128, and the sign's
-// bit turns the 128 that is taken away into 256, so the difference is exact.
-__device__ inline uint32_t WidenCodes(uint32_t codes) {
-  const auto from_128 = [&](uint32_t mask) {
-    const uint32_t bits = MaskAndSet(codes, mask, 0x43004300);
-    return *reinterpret_cast<const __nv_bfloat162*>(&bits);
-  };
-  const __nv_bfloat162 pair = __hsub2(from_128(0x007F007F), from_128(0x00800080));
-  return *reinterpret_cast<const uint32_t*>(&pair);
-}
 
 // A warp's operands for one slice of 16 inputs.
 template <class T>
 struct Operands {
-  uint32_t weights[T::kLineFragments][T::kInt8 ? 2 : 4];
+  uint32_t weights[T::kLineFragments][T::kCoded ? 2 : 4];
+  ThreadScales<typename T::Codes> scales[T::kLineFragments];
   uint32_t x[T::kRowFragments / 2][4];
 
-  __device__ void Load(const typename T::Stage& stage, int slice) {
+  __device__ void Load(const typename T::Stage& stage, int slice, const ScaleLayout& layout) {
     using Weights = T::Weights;
     using X = T::X;
     const int lane = threadIdx.x % kWarpThreads;
-    const uint4* line =
-        stage.weights.chunks +
-        Weights::Place(T::WarpLine() + lane % 16, T::kInt8 ? slice : 2 * slice + lane / 16);
+    const int chunk = 16 * slice / Weights::kChunkNumbers + (T::kCoded ? 0 : lane / 16);
+    const uint4* line = stage.weights.chunks + Weights::Place(T::WarpLine() + lane % 16, chunk);
     const uint4* row = stage.x.chunks +
                        X::Place(T::WarpRow() + lane / 16 * 8 + lane % 8, 2 * slice + lane / 8 % 2);
 #pragma unroll
     for (int i = 0; i < T::kLineFragments; ++i) {
       LoadMatrices(weights[i], line + i * 16 * Weights::kChunks);
+      if constexpr (T::Codes::kScaled) {
+        const uint32_t* span = stage.scales + (16 * slice >> layout.span_shift) * T::kSpanWords;
+        scales[i].Load(span + (T::WarpLine() / 16 + i) * T::kRunWords + lane / 4, layout);
+      }
     }
 #pragma unroll
     for (int i = 0; i < T::kRowFragments / 2; ++i) LoadMatrices(x[i], row + i * 16 * X::kChunks);
   }
 
-  __device__ void MultiplyInto(float (&sums)[T::kFragments][4]) const {
+  __device__ void MultiplyInto(float (&sums)[T::kFragments][4], int slice) const {
 #pragma unroll
     for (int line = 0; line < T::kLineFragments; ++line) {
       uint32_t fragment[4];
+      if constexpr (T::kCoded) {
+        scales[line].WidenSlice(weights[line], slice, fragment);
+      } else {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if constexpr (T::kInt8) {
-          fragment[i] = WidenCodes(weights[line][i % 2] >> i / 2 * 8);  // See PlaceOfCode.
-        } else {
-          fragment[i] = weights[line][i];
-        }
+        for (int i = 0; i < 4; ++i) fragment[i] = weights[line][i];
       }
 #pragma unroll
       for (int row = 0; row < T::kRowFragments; ++row) {
@@ -191,6 +228,7 @@ __device__ void SumParts(Feeds<T> feeds, int inputs, int part_inputs, Totals<T>&
     if (const int left = inputs - static_cast<int>(step) * T::kDepth; left > 0) {
       feeds.weights.Copy(stages[step % T::kStages].weights, left);
       feeds.x.Copy(stages[step % T::kStages].x, left);
+      if constexpr (T::Codes::kScaled) feeds.scales.Copy(stages[step % T::kStages], step);
     }
     CommitCopies();
   };
@@ -198,7 +236,7 @@ __device__ void SumParts(Feeds<T> feeds, int inputs, int part_inputs, Totals<T>&
   WaitCopies<T::kStages - 2>();
   __syncthreads();
   Operands<T> operands[2];
-  operands[0].Load(stages[0], 0);
+  operands[0].Load(stages[0], 0, feeds.scales.layout());
 
   const unsigned steps = CeilDiv(inputs, T::kDepth);
   const unsigned part_steps = part_inputs / T::kDepth;
@@ -212,9 +250,10 @@ __device__ void SumParts(Feeds<T> feeds, int inputs, int part_inputs, Totals<T>&
           WaitCopies<T::kStages - 2>();
           __syncthreads();
         }
-        operands[(slice + 1) % 2].Load(stages[(step + last) % T::kStages], (slice + 1) % kSlices);
+        operands[(slice + 1) % 2].Load(stages[(step + last) % T::kStages], (slice + 1) % kSlices,
+                                       feeds.scales.layout());
         if (slice == 0) fetch(step + T::kStages - 1);
-        operands[slice % 2].MultiplyInto(sums);
+        operands[slice % 2].MultiplyInto(sums, slice);
       }
     }
 #pragma unroll

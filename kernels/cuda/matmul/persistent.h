@@ -13,6 +13,9 @@ struct PersistentTile {
   int rows;
   int lines;
 
+  // The widest tile's loop would lose registers to one.
+  LONGLEAF_SHARED constexpr bool TakesBias() const { return lines < 256; }
+
   bool operator==(const PersistentTile&) const = default;
 };
 

@@ -10,11 +10,13 @@
 namespace longleaf::persistent {
 
 template <class T>
-__device__ __forceinline__ void AddBias(const Params& p, int first_line, typename T::Sums& sums) {
+__device__ __forceinline__ void AddBias(const Params& p, const Assignment& tile,
+                                        typename T::Sums& sums) {
+  const float* bias = p.bias + tile.expert * p.lines;
 #pragma unroll
   for (int i = 0; i < T::kSums; ++i) {
-    const int line = first_line + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-    sums[i] = __fadd_rn(sums[i], __ldg(p.bias + min(line, p.lines - 1)));
+    const int line = tile.line + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+    sums[i] = __fadd_rn(sums[i], __ldg(bias + min(line, p.lines - 1)));
   }
 }
 

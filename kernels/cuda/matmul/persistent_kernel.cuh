@@ -98,7 +98,8 @@ __device__ __forceinline__ void Consume(const Params& p, int items, int warp) {
   typename T::Sums sums = {};
   for (int item = blockIdx.x / 2; item < items; item += gridDim.x / 2) {
     const Assignment tile = Assign<T>(p, item);
-    const auto store = [&](const typename T::Sums& results) {
+    const auto store = [&](typename T::Sums& results) {
+      if (T::kTakesBias && p.bias != nullptr) AddBias<T>(p, tile, results);
       if (p.stores_boxes) return StoreBoxes<T>(p, tile, warp, results, next_buffer);
       StoreRows<T>(p, tile, warp, results);
     };
@@ -113,7 +114,6 @@ __device__ __forceinline__ void Consume(const Params& p, int items, int warp) {
 #pragma unroll
         for (int i = 0; i < T::kSums; ++i) totals[i] += sums[i];
       }
-      if (p.bias != nullptr) AddBias<T>(p, tile.line, totals);
       store(totals);
     }
   }

@@ -20,6 +20,7 @@ PersistentPlan PlanPersistent(const MatmulProblem& p, int multiprocessors) {
   PersistentPlan best = {};
   int64_t least = INT64_MAX;
   for (const PersistentTile tile : PersistentTiles(p.gated)) {
+    if (p.bias != nullptr && !tile.TakesBias()) continue;
     for (const bool shares_weights : {true, false}) {
       // Short tiles that share x are slower than their cost says.
       if (shares_weights ? p.routed() : tile.rows == 64) continue;

@@ -104,6 +104,7 @@ absl::Status LaunchPersistent(CudaDevice& device, const MatmulProblem& p,
   const std::span<const PersistentTile> tiles = PersistentTiles(p.gated);
   const size_t index = std::ranges::find(tiles, plan.tile) - tiles.begin();
   LONGLEAF_CHECK(index < tiles.size() && !(p.routed() && plan.shares_weights));
+  LONGLEAF_CHECK(p.bias == nullptr || plan.tile.TakesBias());
   const Variant& variant = Variants(p.gated)[index];
   const int row_blocks = plan.RowTiles(p) * (plan.shares_weights ? 2 : 1);
   persistent::Params params{
@@ -171,7 +172,7 @@ absl::Status PersistentMatmul::PrepareFor(const MatrixShape& weights) {
 }
 
 bool PersistentMatmul::Takes(const MatmulProblem& p) const {
-  if (p.int8 || p.inputs == 0) return false;
+  if (p.element != Element::kFloat || p.inputs == 0) return false;
   if (!p.routed()) return p.out.rows > 64;
   return scratch_ && FitsScratch(p) && p.lines >= kMinExpertLines &&
          p.out.rows >= kMinExpertRows * p.experts;

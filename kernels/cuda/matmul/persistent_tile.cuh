@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/block.cuh"
 #include "kernels/cuda/hopper.cuh"
-#include "kernels/cuda/matmul/problem.h"
+#include "kernels/cuda/matmul/persistent.h"
 
 namespace longleaf::persistent {
 
@@ -32,7 +32,7 @@ struct Params {
   CUtensorMap weights;
   CUtensorMap out_boxes;  // Only if `stores_boxes`.
   Tensor out;
-  const float* bias;          // May be null.
+  const float* bias;          // By expert and line. May be null.
   const ExpertRows* experts;  // Null unless routed, like the next two.
   const int* routed_tiles;    // How many `experts` there are.
   const int32_t* grouped;     // For each row of x, its row of `out`.
@@ -54,6 +54,7 @@ struct Tile {
   static constexpr int kRows = kRows_;
   static constexpr int kLines = kLines_;
   static constexpr bool kGated = kGated_;
+  static constexpr bool kTakesBias = PersistentTile{kRows, kLines}.TakesBias();
   static constexpr int kSums = kLines / 2;           // In each thread.
   static constexpr int kConsumerWarps = kRows / 16;  // The next warp is the producer.
   // Past 168 registers a thread, two warpgroups must take some from a third, the producer's.

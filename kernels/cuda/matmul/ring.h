@@ -15,9 +15,9 @@ struct RingPlan {
 
   int tile_rows;   // 8, 16, 32 or 64.
   int tile_lines;  // 32, 64, 96 or 128.
-  int chunks;      // Of each line in a stage: 1, 2 or, below 64 rows, 4. They divide a part.
-  int blocks;      // That take the tiles of lines in turn, for each tile of rows and plane.
-  int planes;      // 1, or one for each part, which then has its own blocks.
+  int chunks;  // Of each line in a stage: 1, or in bf16 2 or, below 64 rows, 4. They divide a part.
+  int blocks;  // That take the tiles of lines in turn, for each tile of rows and plane.
+  int planes;  // 1, or one for each part, which then has its own blocks.
 
   bool operator==(const RingPlan&) const = default;
 };

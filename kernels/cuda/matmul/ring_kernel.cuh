@@ -3,10 +3,8 @@
 // with the weights as wgmma's first operand, so that few rows waste little of it.
 #pragma once
 
-#include "kernels/cuda/block.cuh"
-#include "kernels/cuda/hopper.cuh"
 #include "kernels/cuda/matmul/gate.cuh"
-#include "kernels/cuda/matmul/problem.h"
+#include "kernels/cuda/matmul/ring_tile.cuh"
 
 namespace longleaf::ring {
 
@@ -15,8 +13,8 @@ inline constexpr int kMaxStages = 24;
 // A block takes tiles blockIdx.x, blockIdx.x + gridDim.x and so on, of `tile_lines` lines each. It
 // sums `parts` parts of each, from part blockIdx.y on, for the rows of row tile blockIdx.z.
 struct Params {
-  CUtensorMap weights;  // By place in a chunk, line and chunk.
-  CUtensorMap x;        // The same, with rows for lines.
+  CUtensorMap weights;  // By place in a chunk, line and chunk. Codes go by place and line.
+  CUtensorMap x;        // By place in a chunk, row and chunk.
   const float* bias;    // May be null.
   void* out;            // float, or bf16 if gated.
   int row_stride;
@@ -34,6 +32,11 @@ struct Params {
   int parts;
   bool gated;
   Gating gating;
+  // Only for codes.
+  const float* line_scales;  // May be null.
+  ScaleLayout scale_layout;
+  int scale_bytes;     // In a stage.
+  CUtensorMap scales;  // By word and span.
 };
 
 struct Barriers {
@@ -42,22 +45,8 @@ struct Barriers {
   Mbarrier empty[kMaxStages];
 };
 
-// A step takes kChunks chunks of each line and row. Its stage has the weights and then x, each
-// chunk after chunk.
-template <int kRows_, int kChunks_>
-struct Tile {
-  static constexpr int kRows = kRows_;
-  static constexpr int kChunks = kChunks_;
-  static constexpr int kFragments = kRows / 8;
-  static constexpr int kXBytes = kChunks * kRows * kChunkBytes;
-  // Few enough to leave room for a small kernel's block.
-  static constexpr int kRegisters = 56 + kRows / 32 * 24;
-
-  using Sums = float[kFragments][4];
-
-  __host__ __device__ static int WeightBytes(int lines) { return kChunks * lines * kChunkBytes; }
-  __host__ __device__ static int StageBytes(int lines) { return WeightBytes(lines) + kXBytes; }
-};
+// Swizzled boxes start at multiples of 1,024 bytes, so the scales take a multiple too.
+__host__ __device__ inline int ScaleRoom(int scale_bytes) { return RoundUp(scale_bytes, 1024); }
 
 // wgmma takes 64 lines. With fewer it reads on into whatever follows, and those sums are dropped.
 __host__ __device__ inline int ConsumerWarps(int lines) { return CeilDiv(lines, 64) * 4; }
@@ -84,16 +73,21 @@ struct Slot {
 template <class T>
 class Ring {
  public:
+  static constexpr int kXBytes = T::kXChunks * T::kRows * kChunkBytes;
+
   __device__ explicit Ring(const Params& p)
       : p_(p),
-        stage_bytes_(T::StageBytes(p.tile_lines)),
-        weight_bytes_(T::WeightBytes(p.tile_lines)) {}
+        weight_bytes_(T::kChunks * p.tile_lines * kChunkBytes),
+        stage_bytes_(weight_bytes_ + kXBytes + (T::kCoded ? ScaleRoom(p.scale_bytes) : 0)) {}
 
-  __device__ std::byte* Weights(int stage) const {
-    return &Smem<std::byte>() + stage * stage_bytes_;
+  __device__ int weight_bytes() const { return weight_bytes_; }
+  __device__ Stage operator[](int stage) const {
+    std::byte* weights = &Smem<std::byte>() + stage * stage_bytes_;
+    return {weights, weights + weight_bytes_, weights + weight_bytes_ + kXBytes};
   }
-  __device__ std::byte* X(int stage) const { return Weights(stage) + weight_bytes_; }
-  __device__ Barriers& barriers() const { return *reinterpret_cast<Barriers*>(Weights(p_.stages)); }
+  __device__ Barriers& barriers() const {
+    return *reinterpret_cast<Barriers*>((*this)[p_.stages].weights);
+  }
 
   // Calls `visit` with the first line of each of this block's tiles.
   template <class Visit>
@@ -102,7 +96,7 @@ class Ring {
     for (int line = blockIdx.x * p_.tile_lines; line < p_.lines; line += stride) visit(line);
   }
 
-  // Calls `fill` with each step's stage, first line and first chunk, once the stage is empty.
+  // Calls `fill` with each step's stage, first line and number, once the stage is empty.
   template <class Fill>
   __device__ void ForEachEmptyStage(Fill fill) const {
     Slot slot;
@@ -111,7 +105,7 @@ class Ring {
 #pragma unroll 1
       for (int step = first; step < first + p_.parts * p_.part_steps; ++step) {
         Wait(barriers().empty[slot.stage], slot.parity ^ 1);
-        fill(slot.stage, line, step * T::kChunks);
+        fill(slot.stage, line, step);
         slot.Advance(p_.stages);
       }
     });
@@ -119,8 +113,8 @@ class Ring {
 
  private:
   const Params& p_;
-  int stage_bytes_;
   int weight_bytes_;
+  int stage_bytes_;
 };
 
 // Touches nothing that a kernel writes, so it need not wait for the previous one.
@@ -130,14 +124,22 @@ __device__ void ProduceWeights(const Params& p, const Ring<T>& ring) {
   int started = 0;
   int in_flight = 0;
   Slot oldest;
-  ring.ForEachEmptyStage([&](int stage, int line, int chunk) {
+  ring.ForEachEmptyStage([&](int stage, int line, int step) {
     const int window = started++ < p.stages ? p.early_window : p.window;
     for (; in_flight >= window; --in_flight, oldest.Advance(p.stages)) {
       Wait(ring.barriers().weights_full[oldest.stage], oldest.parity);
     }
     Mbarrier& full = ring.barriers().weights_full[stage];
-    ArriveExpecting(full, T::WeightBytes(p.tile_lines));
-    TmaLoad(ring.Weights(stage), p.weights, 0, line, chunk, full, policy);
+    if constexpr (T::kCoded) {
+      const ScaleLayout& layout = p.scale_layout;
+      ArriveExpecting(full, ring.weight_bytes() + p.scale_bytes);
+      TmaLoad(ring[stage].weights, p.weights, step * (kChunkBytes / 4), line, full, policy);
+      TmaLoad(ring[stage].scales, p.scales, line / ScaleLayout::kRunLines * layout.run_words,
+              step * T::kXChunks * 64 >> layout.span_shift, full, policy);
+    } else {
+      ArriveExpecting(full, ring.weight_bytes());
+      TmaLoad(ring[stage].weights, p.weights, 0, line, step * T::kChunks, full, policy);
+    }
     ++in_flight;
   });
 }
@@ -147,35 +149,24 @@ __device__ void ProduceX(const Params& p, const Ring<T>& ring) {
   const uint64_t policy = CreateCachePolicy(/*evict_first=*/false);
   PrefetchTensorMap(p.x);
   WaitForPriorKernel();
-  ring.ForEachEmptyStage([&](int stage, int /*line*/, int chunk) {
+  ring.ForEachEmptyStage([&](int stage, int /*line*/, int step) {
     Mbarrier& full = ring.barriers().x_full[stage];
-    ArriveExpecting(full, T::kXBytes);
-    TmaLoad(ring.X(stage), p.x, 0, blockIdx.z * T::kRows, chunk, full, policy);
+    ArriveExpecting(full, Ring<T>::kXBytes);
+    TmaLoad(ring[stage].x, p.x, 0, blockIdx.z * T::kRows, step * T::kXChunks, full, policy);
   });
-}
-
-// Starts to add a stage to the sums. When it returns, all earlier stages have been read.
-template <class T>
-__device__ void AddStage(const Ring<T>& ring, int stage, int tile_lines, int warp,
-                         typename T::Sums& sums) {
-  constexpr int kLineUnits = kChunkBytes / 16;  // What a descriptor counts in.
-  uint64_t x = MatrixDescriptor(ring.X(stage));
-  uint64_t weights = MatrixDescriptor(ring.Weights(stage) + warp / 4 * 64 * kChunkBytes);
-  WgmmaFence();
-#pragma unroll
-  for (int chunk = 0; chunk < T::kChunks; ++chunk) {
-#pragma unroll
-    for (int slice = 0; slice < 4; ++slice) Wgmma(sums, weights + 2 * slice, x + 2 * slice);
-    weights += tile_lines * kLineUnits;
-    x += T::kRows * kLineUnits;
-  }
-  WgmmaCommit();
-  WgmmaWait<1>();
 }
 
 // A thread holds, from each fragment, two neighbouring rows of `line` and of the line 8 further on.
 template <class T>
-__device__ void StoreTotals(const Params& p, int line, const typename T::Sums& totals) {
+__device__ void StoreTotals(const Params& p, int line, typename T::Sums& totals) {
+  if (T::kCoded && p.line_scales != nullptr) {
+#pragma unroll
+    for (int i = 0; i < 4 * T::kFragments; ++i) {
+      const float scale = __ldg(p.line_scales + min(line + i % 4 / 2 * 8, p.lines - 1));
+      totals[i / 4][i % 4] = __fmul_rn(totals[i / 4][i % 4], scale);
+    }
+  }
+  const auto bias_of = [&](int own) { return p.bias != nullptr ? __ldg(p.bias + own) : 0; };
   const auto for_each_row = [&](auto store) {
 #pragma unroll
     for (int i = 0; i < 2 * T::kFragments; ++i) {
@@ -188,16 +179,18 @@ __device__ void StoreTotals(const Params& p, int line, const typename T::Sums& t
     static_assert(kGateRun == 8);
     const int column = line / 16 * 8 + line % 8;
     if (column >= p.columns) return;
+    const float gate_bias = bias_of(line);
+    const float up_bias = bias_of(line + kGateRun);
     return for_each_row([&](int at, float gate, float up) {
       static_cast<__nv_bfloat16*>(p.out)[at + column] =
-          __float2bfloat16(ApplyGate(gate, up, p.gating));
+          __float2bfloat16(ApplyGate(gate + gate_bias, up + up_bias, p.gating));
     });
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int column = line + 8 * half;
     if (column >= p.columns) return;
-    const float bias = p.bias != nullptr ? __ldg(p.bias + column) : 0;
+    const float bias = bias_of(column);
     float* out = static_cast<float*>(p.out) + blockIdx.y * p.plane_stride + column;
     for_each_row(
         [&](int at, float first, float second) { out[at] = (half == 0 ? first : second) + bias; });
@@ -220,7 +213,7 @@ __device__ void Consume(const Params& p, const Ring<T>& ring, int warp) {
       for (int step = 0; step < p.part_steps; ++step, slot.Advance(p.stages)) {
         Wait(barriers.weights_full[slot.stage], slot.parity);
         Wait(barriers.x_full[slot.stage], slot.parity);
-        AddStage<T>(ring, slot.stage, p.tile_lines, warp, sums);
+        T::AddStage(ring[slot.stage], p.tile_lines, p.scale_layout, warp, sums);
         if (lane == 0 && step > 0) Arrive(barriers.empty[held]);
         held = slot.stage;
       }

@@ -10,6 +10,10 @@ namespace {
 
 constexpr int kMaxTileRows = RingPlan::kMaxTileRows;
 constexpr int kNarrowestTile = 32;
+constexpr int kMostLinesToSplit = 64;  // For each multiprocessor.
+// Each tile of rows widens the codes anew, in about 0.4 ps a weight. Widening them once for the
+// persistent kernel takes about 1 ps, and that kernel 0.18 for each 64 rows.
+constexpr int kMaxCodedRows = 4 * kMaxTileRows;
 // A block takes about 2 us for 1,000 inputs, and a launch takes 1 us.
 constexpr int kMinInputsToSplit = 1024;
 
@@ -21,18 +25,21 @@ bool Splits(const MatmulProblem& p, int multiprocessors, bool reader_adds) {
     return int64_t{PlaneStride(p)} * CeilDiv(rows, kMaxTileRows) <= lines_each * multiprocessors;
   };
   if (p.parts() == 1) return false;
-  if (reader_adds && rows <= kMaxTileRows) return narrow(rows <= 8 ? 64 : kNarrowestTile);
+  if (reader_adds && rows <= kMaxTileRows) {
+    return narrow(rows <= 8 || IsWidened(p.element) ? kMostLinesToSplit : kNarrowestTile);
+  }
   return p.inputs >= kMinInputsToSplit && narrow(rows <= 32 ? 16 : kNarrowestTile);
 }
 
 }  // namespace
 
 std::optional<RingPlan> PlanRing(const MatmulProblem& p, int multiprocessors, bool reader_adds) {
-  constexpr int kChunkInputs = kChunkBytes / 2;
-  // TMA sees a line as whole chunks, so a ragged last one would reach into the next line.
-  if (p.int8 || p.routed() || p.inputs == 0 || p.inputs % kChunkInputs != 0) return std::nullopt;
+  if (p.element == Element::kInt8 || p.routed()) return std::nullopt;
+  // TMA sees a row of x as whole chunks, so a ragged last one would reach into the next row.
+  if (p.inputs == 0 || p.inputs * SizeOf(DType::kBF16) % kChunkBytes != 0) return std::nullopt;
+  const bool coded = IsWidened(p.element);
   const bool splits = Splits(p, multiprocessors, reader_adds);
-  if (p.out.rows > kMaxTileRows && !splits) return std::nullopt;
+  if (p.out.rows > (coded ? kMaxCodedRows : kMaxTileRows) && !splits) return std::nullopt;
 
   const unsigned rows = std::clamp(p.out.rows, 8, kMaxTileRows);
   RingPlan plan{.tile_rows = static_cast<int>(std::bit_ceil(rows)),
@@ -51,13 +58,13 @@ std::optional<RingPlan> PlanRing(const MatmulProblem& p, int multiprocessors, bo
   }
   // About 16 KiB of weights in a stage.
   const bool deep = plan.tile_lines == kNarrowestTile && plan.tile_rows < kMaxTileRows;
-  plan.chunks = plan.tile_lines == 128 ? 1 : deep ? 4 : 2;
-  while (p.part_inputs % (plan.chunks * kChunkInputs) != 0) plan.chunks /= 2;
+  plan.chunks = plan.tile_lines == 128 || coded ? 1 : deep ? 4 : 2;
+  while (p.part_inputs % (plan.chunks * p.chunk_inputs()) != 0) plan.chunks /= 2;
   return plan;
 }
 
 int64_t MaxPlaneBytes(int multiprocessors) {
-  return int64_t{sizeof(float)} * kMaxParts * kMaxTileRows * kNarrowestTile * multiprocessors;
+  return int64_t{sizeof(float)} * kMaxParts * kMaxTileRows * kMostLinesToSplit * multiprocessors;
 }
 
 }  // namespace longleaf

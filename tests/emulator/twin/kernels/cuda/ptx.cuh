@@ -60,6 +60,16 @@ inline uint32_t MaskAndSet(uint32_t bits, uint32_t mask, uint32_t set) {
   return (bits & mask) | set;
 }
 
+inline uint32_t PickBytes(uint32_t word, uint32_t how) {
+  uint32_t result = __byte_perm(word, 0, how);
+  for (int i = 0; i < 4; ++i) {
+    if ((how >> 4 * i & 8) == 0) continue;
+    const uint32_t byte = 0xFFU << 8 * i;
+    result = (result >> 8 * i & 0x80) != 0 ? result | byte : result & ~byte;
+  }
+  return result;
+}
+
 inline void CopyAsync16(void* shared, const void* global, bool valid = true) {
   if (valid && global == nullptr) emulator::FailInKernel("cp.async from a null pointer");
   emulator::StartCopy(shared, valid ? global : nullptr);
