@@ -11,9 +11,10 @@
 namespace longleaf {
 namespace {
 
-constexpr const char* kUsage = R"(usage: gpu_kernel_bench [--miniature] [--cases FILE]
+constexpr const char* kUsage = R"(usage: gpu_kernel_bench [--miniature] [--formats | --cases FILE]
        gpu_kernel_bench --describe
   --miniature   Tiny sizes, for the emulator. The times mean nothing
+  --formats     Only the matmuls with FP8 and 4-bit weights, which are otherwise left out
   --cases FILE  Also list the dense attention cases there, for torch_attention.py
   --describe    Only print the number of GPUs, and the first one's compute capability, such as 90
 )";
@@ -37,21 +38,31 @@ constexpr Setup kMiniature = {.width = 64,
                               .cold_bytes = 16 << 10,
                               .seconds = 0};
 
+constexpr WeightFormat kInt8 = {Element::kInt8};
+constexpr std::pair<const char*, WeightFormat> kFormats[] = {
+    {"FP8", {Element::kE4M3, 128}},
+    {"AWQ", {Element::kInt4, 128, DType::kF16, /*zero_points=*/true}},
+    {"Int4 in groups of 32", {Element::kInt4, 32, DType::kBF16}},
+    {"MXFP4", {Element::kE2M1, 32, DType::kBF16}},
+    {"NVFP4", {Element::kE2M1, 16, DType::kBF16}}};
+
 WorkLimits LimitsFor(const Setup& setup) {
   return {setup.step_rows, setup.large_batch, std::max(setup.mlp_width, setup.qkv_width()),
           setup.vocabulary};
 }
 
-// Of one expert.
-int64_t CountWeights(const MatrixShape& shape) {
-  return int64_t{shape.gating ? 2 : 1} * shape.outputs * shape.inputs;
+// Of one expert, here and below.
+int64_t CountRows(const MatrixShape& shape) {
+  return int64_t{shape.gating ? 2 : 1} * shape.outputs;
 }
 
-int64_t WeightBytes(const MatrixShape& shape) { return CountWeights(shape) * (shape.int8 ? 1 : 2); }
+int64_t WeightBytes(const MatrixShape& shape) {
+  return CountRows(shape) * shape.format.RowBytes(shape.inputs, DType::kBF16);
+}
 
 Work WorkOf(const MatrixShape& shape, int rows, int experts = 1) {
   return {static_cast<double>(WeightBytes(shape) * experts),
-          static_cast<double>(2 * CountWeights(shape) * rows)};
+          static_cast<double>(2 * CountRows(shape) * shape.inputs * rows)};
 }
 
 Tensor NewOutput(Rig& rig, const MatrixShape& shape, int rows) {
@@ -72,7 +83,8 @@ struct Matmul {
   bool prefills = true;
 };
 
-void TimeMatmuls(const Setup& setup, Report& report, const char* title, bool exact, bool int8) {
+void TimeMatmuls(const Setup& setup, Report& report, const std::string& title, bool exact,
+                 const WeightFormat& format = {}) {
   report.Heading(title);
   for (Matmul matmul :
        {Matmul{"qkv", {setup.qkv_width(), setup.width}, Consumer::kPageWrite},
@@ -81,7 +93,7 @@ void TimeMatmuls(const Setup& setup, Report& report, const char* title, bool exa
         {"down and norm", {setup.width, setup.mlp_width}, Consumer::kNorm},
         {"logits", {setup.vocabulary, setup.width}, Consumer::kNone, /*prefills=*/false}}) {
     MatrixShape& shape = matmul.shape;
-    shape.int8 = int8;
+    shape.format = format;
     Rig rig(setup, exact, LimitsFor(setup));
     Backend& backend = rig.backend();
     std::vector<Matrix> copies(setup.Copies(WeightBytes(shape)));
@@ -99,7 +111,7 @@ void TimeMatmuls(const Setup& setup, Report& report, const char* title, bool exa
         if (matmul.consumer == Consumer::kNone) return backend.Multiply(x, copies[copy], out);
         const PartialSums parts = backend.MultiplyInParts(x, copies[copy], out);
         if (matmul.consumer == Consumer::kNorm) {
-          backend.AddAndNorm(residual, parts, norm_weight, 1e-5F, normed);
+          backend.AddAndNorm(residual, {parts}, norm_weight, 1e-5F, normed);
         }
       });
       report.Add(Cat(matmul.name, ", rows: ", rows), seconds, WorkOf(shape, rows));
@@ -109,15 +121,16 @@ void TimeMatmuls(const Setup& setup, Report& report, const char* title, bool exa
 
 // Copies differ in their routes. The experts that few rows choose may still fit in the card's
 // cache.
-void TimeExperts(const Setup& setup, Report& report, int ranks, bool int8) {
-  report.Heading(Cat(int8 ? "Int8 experts" : "Experts", ", one rank's share of ", ranks));
+void TimeExperts(const Setup& setup, Report& report, const std::string& title, int ranks,
+                 const WeightFormat& format = {}) {
+  report.Heading(Cat(title, ", one rank's share of ", ranks));
   Rig rig(setup, /*exact=*/true, LimitsFor(setup));
   Backend& backend = rig.backend();
   const Routing& routing = setup.routing;
   const int width = setup.routed_width;
   const int share = setup.expert_width / ranks;
-  const Matrix gate_and_up = rig.NewMatrix({share, width, routing.experts(), Gating(), int8});
-  const Matrix down = rig.NewMatrix({width, share, routing.experts(), std::nullopt, int8});
+  const Matrix gate_and_up = rig.NewMatrix({share, width, routing.experts(), Gating(), format});
+  const Matrix down = rig.NewMatrix({width, share, routing.experts(), std::nullopt, format});
   for (const int rows : {1, setup.batch, setup.large_batch, setup.step_rows}) {
     const int choices = rows * routing.choices();
     const int copies = setup.Copies(choices * WeightBytes(down));
@@ -134,7 +147,7 @@ void TimeExperts(const Setup& setup, Report& report, int ranks, bool int8) {
     };
     time("route", {4.0 * rows * routing.routed}, [&](int copy) {
       const Tensor own = logits.Rows({copy * rows, (copy + 1) * rows});
-      backend.Route(step, own, routing, nullptr, routes[copy]);
+      backend.Route(step, own, routing, {}, routes[copy]);
     });
 
     const std::vector<int32_t> chosen = rig.Read(routes[0].experts, choices);
@@ -173,7 +186,9 @@ void TimeRowOps(const Setup& setup, Report& report) {
                  {bytes_each * rows * setup.width});
     };
     time("embed", 6, [&] { backend.Embed(embedded, table, 0, residual); });
-    time("add and normalise", 14, [&] { backend.AddAndNorm(residual, delta, gain, 1e-5F, x); });
+    time("add and normalise", 14, [&] { backend.AddAndNorm(residual, {delta}, gain, 1e-5F, x); });
+    time("normalise, add and normalise", 14,
+         [&] { backend.AddAndNorm(residual, {delta, gain}, gain, 1e-5F, x); });
     time("pick rows", 4, [&] { backend.PickRows(x, picks, picked); });
   }
 }
@@ -195,30 +210,43 @@ void TimeSampling(const Setup& setup, Report& report) {
                  rig.Time(1, [&](int /*copy*/) { rig.backend().Sample(logits, batch); }),
                  {4.0 * rows * setup.vocabulary});
     }
+    report.Add(Cat("soft cap, rows: ", rows),
+               rig.Time(1, [&](int /*copy*/) { rig.backend().SoftCap(logits, 30); }),
+               {8.0 * rows * setup.vocabulary});
   }
 }
 
 void TimeExactKernels(const Setup& setup, Report& report, std::ostream& cases) {
   TimeAttention(setup, report, cases);
-  TimeMatmuls(setup, report, "Matmuls", /*exact=*/true, /*int8=*/false);
-  TimeMatmuls(setup, report, "Matmuls with int8 weights", /*exact=*/true, /*int8=*/true);
-  for (const bool int8 : {false, true}) {
-    for (const int ranks : {1, 8}) TimeExperts(setup, report, ranks, int8);
-  }
+  TimeMatmuls(setup, report, "Matmuls", /*exact=*/true);
+  TimeMatmuls(setup, report, "Matmuls with int8 weights", /*exact=*/true, kInt8);
+  for (const int ranks : {1, 8}) TimeExperts(setup, report, "Experts", ranks);
+  for (const int ranks : {1, 8}) TimeExperts(setup, report, "Int8 experts", ranks, kInt8);
   TimeRowOps(setup, report);
   TimeSampling(setup, report);
+}
+
+void TimeFormats(const Setup& setup, Report& report) {
+  for (const auto& [name, format] : kFormats) {
+    TimeMatmuls(setup, report, Cat(name, ": the target for one row is 80%"), /*exact=*/true,
+                format);
+    TimeExperts(setup, report, Cat(name, ": experts"), /*ranks=*/1, format);
+  }
 }
 
 int Main(const std::vector<std::string>& arguments) {
   constexpr int kSkipped = 77;
   Setup setup;
   bool only_describe = false;
+  bool only_formats = false;
   std::ofstream cases;
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i] == "--miniature") {
       setup = kMiniature;
     } else if (arguments[i] == "--describe") {
       only_describe = true;
+    } else if (arguments[i] == "--formats") {
+      only_formats = true;
     } else if (arguments[i] == "--cases" && i + 1 < arguments.size()) {
       cases.open(arguments[++i]);
       if (!cases) Must(InvalidArgument("cannot write ", arguments[i]));
@@ -238,15 +266,18 @@ int Main(const std::vector<std::string>& arguments) {
     return 0;
   }
   Report report(setup);
+  const auto time_exact = [&](std::ostream& listed) {
+    only_formats ? TimeFormats(setup, report) : TimeExactKernels(setup, report, listed);
+  };
   if (device->is_hopper()) {
     std::cout << "Times are those of Hopper's kernels, then those of the portable ones.\n";
     std::ofstream no_cases;
     setup.kernels = CudaKernels::kPortable;
-    report.RecordPortable([&] { TimeExactKernels(setup, report, no_cases); });
+    report.RecordPortable([&] { time_exact(no_cases); });
     setup.kernels = CudaKernels::kHopper;
   }
-  TimeExactKernels(setup, report, cases);
-  TimeMatmuls(setup, report, "Matmuls with --no-exact", /*exact=*/false, /*int8=*/false);
+  time_exact(cases);
+  if (!only_formats) TimeMatmuls(setup, report, "Matmuls with --no-exact", /*exact=*/false);
   return 0;
 }
 

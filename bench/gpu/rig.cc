@@ -119,11 +119,17 @@ Tensor Rig::NewTensor(DType type, int rows, int columns) {
 }
 
 Matrix Rig::NewMatrix(const MatrixShape& shape) {
-  // Each row starts one number further into the noise.
-  const Tensor rows{Noise(DType::kBF16), DType::kBF16, shape.outputs, shape.inputs, 1};
+  // Each row starts one number further into the noise, whose bytes also serve as codes.
+  WeightTensor rows = Tensor{Noise(DType::kBF16), DType::kBF16, shape.outputs, shape.inputs, 1};
+  const std::vector<float> scales(shape.inputs, 0.01F);
+  const std::vector<uint8_t> zero_points(shape.inputs, 7);
+  const bool int8 = shape.format.element == Element::kInt8;
+  if (!int8) rows.format = shape.format;
+  rows.scales = scales.data();
+  rows.zero_points = zero_points.data();
   const std::vector parts(shape.gating ? 2 : 1, rows);
-  return Must(backend_->LoadMatrix(
-      {std::vector(shape.experts, parts), /*bias=*/{}, shape.gating, shape.int8}));
+  return Must(
+      backend_->LoadMatrix({std::vector(shape.experts, parts), /*bias=*/{}, shape.gating, int8}));
 }
 
 double Rig::Time(int copies, absl::FunctionRef<void(int copy)> op) {

@@ -48,6 +48,7 @@ add_executable(emulated_kernel_bench)
 target_link_libraries(emulated_kernel_bench PRIVATE
   kernel_bench_parts emulated_read_probe longleaf_cuda_emulated)
 add_test(NAME TheKernelBenchmarkRunsOnTheEmulator COMMAND emulated_kernel_bench --miniature)
+add_test(NAME TheFormatsBenchmarkRunsOnTheEmulator COMMAND emulated_kernel_bench --miniature --formats)
 
 # For `./dev gpu-bundle --emulated`.
 add_executable(emulated_ops_test EXCLUDE_FROM_ALL ../kernels/gpu_main.cc)

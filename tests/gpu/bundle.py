@@ -74,6 +74,23 @@ SHAPES = {
         MINIATURE_LLAMA | {"num_key_value_heads": 2, "max_position_embeddings": 512},
     ),
 }
+QUANTIZATIONS = {
+    "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "awq": {
+        "quant_method": "awq",
+        "bits": 4,
+        "group_size": 128,
+        "zero_point": True,
+        "version": "gemm",
+    },
+}
+SHAPES |= {
+    f"llama-{name}{depth}": [
+        shape | {"quantization_config": config} for shape in SHAPES["llama" + depth]
+    ]
+    for name, config in QUANTIZATIONS.items()
+    for depth in ("", "-2-layers")
+}
 
 BOUNDS = RETRIEVAL | {"selector": "bounds", "far_positions": "fixed"}
 # The family, the flags, a limit on the median error in log-probability and, where blocks are

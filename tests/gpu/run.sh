@@ -12,7 +12,7 @@ are named run alone, in full and with no time limit. Logs go to DIR [./longleaf-
 The programs are unpacked under $TMPDIR, which must allow them to run.
 
   ops        Every op against float64
-  models     Tiny models of every family against transformers
+  models     Tiny models of every family and weight format against transformers
   matrix     Batches, step sizes, tiers and drafts change no bit
   features   Served with retrieval, an index, experts, int8, mixed modes and constraints
   hopper     Hopper's kernels are chosen, and served answers have the portable kernels' bits
@@ -27,9 +27,10 @@ The programs are unpacked under $TMPDIR, which must allow them to run.
   ranks      Several ranks against one, as threads
   processes  Two ranks against one, as processes
 
-Two stages run only when they are named. Each times retrieval and skimming with that shape.
+Three stages run only when they are named. Each uses that shape.
 
-  reading    Reads 120k tokens, and decodes after them
+  formats    Times matmuls and served steps with FP8 and 4-bit weights
+  reading    Reads 120k tokens with retrieval and with skimming, and decodes after them
   million    The same for a million tokens. It needs 76 GiB of host memory
 
 --acceptance runs two other stages, in at most an hour. They need 8 GPUs of 40 GB or more, and
@@ -99,7 +100,7 @@ judge() {
     124 | 137) verdict="OUT OF TIME; run it alone: run.sh $1" failed=1 ;;
     *) verdict="FAILED; see $log" failed=1 ;;
   esac
-  if [[ $1 =~ ^(timeline|kernels|pytorch|shared|million|long|failover)$ ]]; then
+  if [[ $1 =~ ^(timeline|kernels|formats|pytorch|shared|million|long|failover)$ ]]; then
     cat "$log"
   elif (($2 != 0)); then
     tail -n 20 "$log"

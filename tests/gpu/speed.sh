@@ -91,6 +91,25 @@ stage_variants() {
     time_variant inexact --no-exact
 }
 
+# ---- Quantised weights ----
+
+# time_format NAME: of the shapes llama-NAME and llama-NAME-2-layers.
+time_format() {
+  { ((capability != 90)) ||
+    compare_kernels "wide-$1" --model "$here/llama-$1-2-layers" --random-weights; } &&
+    serve "llama-$1" --model "$here/llama-$1" "${llama_flags[@]:2}" && check_no_fallback &&
+    load_twice 1 "$question" "$batch_answer" &&
+    keep_figure exact "step-$1" 'per output token' x &&
+    load_twice "$batch" "$question" "$batch_answer" &&
+    keep_figure exact "batch-$1" 'output tokens per second' x &&
+    load_twice 1 "$one_step" 1 &&
+    keep_figure exact "prompt-$1" 'first token' "1000 * $one_step / x" && stop_children
+}
+
+stage_formats() {
+  program gpu_kernel_bench "${size_flags[@]}" --formats && time_format fp8 && time_format awq
+}
+
 # ---- Retrieval and skimming ----
 
 # time_modes NAME TOKENS FLAGS...: each mode has a new server, so that its pools start empty.
@@ -188,6 +207,12 @@ reading-million-retrieval|1|150 or less|Retrieval: reading $million, seconds
 decoding-million-retrieval|1|90 or more|Decoding after them, tokens/s
 reading-million-skim|1|55 or less|Skimming $million, seconds
 decoding-million-skim|1|90 or more|Decoding after them, tokens/s
+step-fp8|2|3.3 or less|FP8: a step of one stream, ms
+batch-fp8|0||FP8: $batch streams, tokens/s
+prompt-fp8|0||FP8: a prompt of $one_step, tokens/s
+step-awq|2|2.8 or less|AWQ: a step of one stream, ms
+batch-awq|0||AWQ: $batch streams, tokens/s
+prompt-awq|0||AWQ: a prompt of $one_step, tokens/s
 idle-one|1|under 2|GPU idle while decoding one stream, %
 idle-large|1|under 2|GPU idle while decoding $large_batch streams, %
 idle-prompt|1||GPU idle while reading, %
