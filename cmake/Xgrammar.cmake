@@ -37,7 +37,7 @@ endif()
 set(cpp ${XGRAMMAR_SOURCE}/cpp)
 file(GLOB sources ${cpp}/*.cc ${cpp}/converter_ext/*.cc ${cpp}/support/*.cc)
 
-# Two files are changed in a copy. These functions work on `text`.
+# Three files are changed in a copy. These functions work on `text`.
 function(mend_xgrammar fault remedy)
   string(REPLACE "${fault}" "${remedy}" changed "${text}")
   if(changed STREQUAL text)
@@ -49,7 +49,8 @@ function(substitute_xgrammar name)
   set(mended ${PROJECT_BINARY_DIR}/xgrammar/${name})
   file(WRITE ${mended}.new "${text}")
   file(COPY_FILE ${mended}.new ${mended} ONLY_IF_DIFFERENT)
-  set_source_files_properties(${mended} PROPERTIES INCLUDE_DIRECTORIES ${cpp})
+  get_filename_component(home ${cpp}/${name} DIRECTORY)
+  set_source_files_properties(${mended} PROPERTIES INCLUDE_DIRECTORIES ${home})
   list(REMOVE_ITEM sources ${cpp}/${name})
   set(sources ${sources} ${mended} PARENT_SCOPE)
 endfunction()
@@ -62,6 +63,16 @@ mend_xgrammar([[({{'"', '"'}, {'\\', '\\'}, {'\r', '\r'}, {'\n', '\n'}}, true);]
 # A pattern would go to a second regex engine, in which "(\.\d{1,9})?" matches digits with no dot.
 mend_xgrammar("can_use_fsm = !force_cfg_expansion;" "can_use_fsm = false;")
 substitute_xgrammar(json_schema_converter.cc)
+
+# Gemma's strings would go to that engine too, and would lose their lengths. With no quote in them,
+# they cannot hold their own delimiter.
+file(READ ${cpp}/converter_ext/gemma.cc text)
+mend_xgrammar("if (GrammarFSMBuilder::Regex(regex, false).IsOk())" "if (false)")
+mend_xgrammar("WarnDroppedLengthConstraints(spec, rule_name);"
+  [[return GemmaString(Repeat(rule_name + "_characters",
+      builder_.AddCharacterClass({{0, 0x1F}, {'"', '"'}, {0xD800, 0xDFFF}}, true),
+      spec.min_length, spec.max_length));]])
+substitute_xgrammar(converter_ext/gemma.cc)
 
 # The parser calls a hook for each state, through which worker/grammar/matcher.cc breaks it off.
 file(READ ${cpp}/earley_parser.cc text)

@@ -3,7 +3,8 @@ longleaf_library(longleaf_call SOURCES call.cc wire.cc
   DEPS longleaf_base longleaf_proto_longleaf absl::cord)
 add_subdirectory(http)
 longleaf_library(longleaf_constraint
-  SOURCES constraint.cc schema/keywords.cc schema/pattern.cc schema/scalars.cc schema/schema.cc
+  SOURCES constraint.cc schema/keywords.cc schema/pattern.cc schema/pattern_spans.cc
+          schema/scalars.cc schema/schema.cc
   DEPS longleaf_call longleaf_tokenizer)
 # These run once for a request, and optimising them doubles their time to compile.
 target_compile_options(longleaf_constraint PRIVATE -Og)

@@ -21,9 +21,15 @@ constexpr std::string_view kTokenizerWithoutText =
         "pre_tokenizer": {"type": "ByteLevel"}})";
 
 // Multimodal checkpoints keep the language model's figures one level down.
-const Json& TextSetting(const Json& config, const char* key) {
-  const Json& own = Member(config, key);
-  return own.is_null() ? Member(Member(config, "text_config"), key) : own;
+const Json& TextConfig(const Json& config) { return Member(config, "text_config"); }
+
+Json VocabularySize(const Json& config) {
+  for (const Json* level : {&TextConfig(config), &config}) {
+    if (const Json& size = Member(*level, "vocab_size"); !size.is_null()) return size;
+  }
+  // Google's configs leave out what equals transformers' default.
+  const Json& family = Member(config, "model_type");
+  return family == "gemma3" || family == "gemma3_text" ? Json(262'208) : Json();
 }
 
 absl::StatusOr<v1::Sampling> DefaultSampling(const Json& config) {
@@ -51,7 +57,7 @@ absl::StatusOr<v1::Model> ReadModel(const std::filesystem::path& folder) {
   ASSIGN_OR_RETURN(const Json generation, ReadOptionalJson(generation_file));
 
   v1::Model model;
-  const Json& vocabulary = TextSetting(config, "vocab_size");
+  const Json vocabulary = VocabularySize(config);
   if (!vocabulary.is_number_integer() || vocabulary < 1 || vocabulary > INT32_MAX) {
     return InvalidArgument(config_file.string(), ": vocab_size must be a positive whole number");
   }
@@ -60,9 +66,8 @@ absl::StatusOr<v1::Model> ReadModel(const std::filesystem::path& folder) {
     model.set_family(family.get<std::string>());
   }
   std::set<int32_t> end_ids;
-  for (const Json& ids :
-       {Member(generation, "eos_token_id"), TextSetting(config, "eos_token_id")}) {
-    for (const Json& id : ids) {  // A number iterates as itself.
+  for (const Json* settings : {&generation, &config, &TextConfig(config)}) {
+    for (const Json& id : Member(*settings, "eos_token_id")) {  // A number iterates as itself.
       if (id.is_number_unsigned() && id < vocabulary) end_ids.insert(id.get<int32_t>());
     }
   }
@@ -197,13 +202,16 @@ Prompter::Prompter(Tokenizer tokenizer, bool reads_text, ChatTemplate chat_templ
       template_(std::move(chat_template)),
       model_(std::move(model)),
       options_(std::move(options)) {
+  const auto end_at = [this](std::string_view token) {
+    const std::optional<int32_t> id = token.empty() ? std::nullopt : tokenizer_.Find(token);
+    if (id && *id < model_.vocabulary() && std::ranges::count(model_.end_token_ids(), *id) == 0) {
+      model_.add_end_token_ids(*id);
+    }
+  };
   // A chat model's config is often its base model's, which has no token for the end of a turn.
-  const std::string eos = template_.eos_token();
-  const std::optional<int32_t> end = eos.empty() ? std::nullopt : tokenizer_.Find(eos);
-  if (end && *end < model_.vocabulary() && std::ranges::count(model_.end_token_ids(), *end) == 0) {
-    model_.add_end_token_ids(*end);
-  }
+  end_at(template_.eos_token());
   if (const ToolFormat* format = template_.tool_format()) {
+    end_at(format->end_token);
     model_.set_calls_tools(true);
     model_.set_tool_format(std::string(format->name));
   }

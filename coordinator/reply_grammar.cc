@@ -7,6 +7,8 @@
 
 #include "coordinator/call.h"
 #include "coordinator/constraint.h"
+#include "coordinator/schema/pattern_spans.h"
+#include "coordinator/text/harmony.h"
 #include "coordinator/text/scanning.h"
 #include "coordinator/tool_arguments.h"
 
@@ -51,6 +53,41 @@ Json AnyTextWithout(const std::vector<std::string>& texts) {
   return {{"type", "any_text"}, {"excludes", texts}};
 }
 
+// ---- Harmony ----
+
+Json HarmonyHeader(std::string_view channel) {
+  return Text(Cat(harmony::kChannel, channel, harmony::kMessage));
+}
+
+// The template has the recipient first, and the model mostly writes the channel first.
+Json HarmonyCallHeader(std::string_view tool) {
+  const std::string recipient = Cat(" to=functions.", tool);
+  const std::string channel = Cat(harmony::kChannel, "commentary");
+  const std::string type = Cat(harmony::kConstrain, "json");
+  return Sequence(Group("or", {Text(recipient + channel), Text(channel + recipient)}),
+                  Optional(Group("or", {Text(" json"), Text(" " + type), Text(type)})),
+                  Text(harmony::kMessage));
+}
+
+// A call ends the turn, so there is at most one. Each of `call` and `answer` may be null.
+Json HarmonyReply(const ReplyFormat& format, Json call, Json answer) {
+  const Json text = AnyTextWithout({harmony::kEnds.begin(), harmony::kEnds.end()});
+  const Json next = Text(Cat(harmony::kEnd, harmony::kStart, "assistant"));
+  const bool free = format.held == Held::kCalls;
+  if (format.reasoning == Reasoning::kNone) {
+    if (!call.is_null()) call = Sequence(next, std::move(call));
+    if (free) return Sequence(text, Optional(std::move(call)));
+    return Group("or", {std::move(call), std::move(answer)});
+  }
+  const auto aside = [&](std::string_view channel) {
+    return Optional(Sequence(HarmonyHeader(channel), text, next));
+  };
+  if (free) answer = text;
+  if (!answer.is_null()) answer = Sequence(HarmonyHeader("final"), std::move(answer));
+  return Sequence(aside("analysis"), free ? aside("commentary") : Json(),
+                  Group("or", {std::move(call), std::move(answer)}));
+}
+
 // ---- The reply ----
 
 bool CanSpell(const ToolFormat& format, std::string_view name) {
@@ -59,8 +96,8 @@ bool CanSpell(const ToolFormat& format, std::string_view name) {
   const auto holds = [name](std::string_view text) {
     return !text.empty() && name.find(text) != name.npos;
   };
-  return name == Trim(name) && !holds("\n") && !holds(Trim(format.name_close)) &&
-         !holds(format.id_open);
+  if (format.harmony) return std::ranges::none_of(name, absl::ascii_isspace) && !holds("<|");
+  return name == Trim(name) && !holds("\n") && !holds(format.NameEnd()) && !holds(format.id_open);
 }
 
 absl::StatusOr<Json> OneCall(const ToolFormat& format, std::vector<Tool>& tools) {
@@ -81,8 +118,10 @@ absl::StatusOr<Json> OneCall(const ToolFormat& format, std::vector<Tool>& tools)
       const std::string whose = Cat("the parameters of \"", tool.name, "\"");
       return WithField(Annotate(arguments.status(), whose), kToolsField);
     }
-    choices.push_back(Sequence(Text(format.Spell(tool.name)), id, Text(format.name_close),
-                               *std::move(arguments)));
+    Json head = format.harmony
+                    ? HarmonyCallHeader(tool.name)
+                    : Sequence(Text(format.Spell(tool.name)), id, Text(format.name_close));
+    choices.push_back(Sequence(std::move(head), *std::move(arguments)));
   }
   return Sequence(Text(format.name_open), Group("or", std::move(choices)), Text(format.call_close));
 }
@@ -137,6 +176,14 @@ Json FreeReasoning(const ReplyFormat& format, bool optional) {
   return optional ? Optional(whole) : whole;
 }
 
+// What follows the reasoning. Each of `call` and `answer` may be null.
+Json CallsOrAnswer(const ReplyFormat& format, Json call, bool several, Json answer) {
+  if (call.is_null()) return answer;
+  Json calls = Calls(*format.calls, std::move(call), several);
+  if (format.held == Held::kCalls) return Sequence(FreeText(format), Optional(std::move(calls)));
+  return Group("or", {std::move(calls), std::move(answer)});
+}
+
 }  // namespace
 
 absl::StatusOr<std::string> ReplyGrammar(const v1::GenerateRequest& request, ReplyFormat& format) {
@@ -161,7 +208,7 @@ absl::StatusOr<std::string> ReplyGrammar(const v1::GenerateRequest& request, Rep
   if (!holds_calls && answer.is_null()) return "";
 
   // The grammar and the parser must agree on where such an answer starts.
-  const bool ambiguous = !required && format.reasoning == Reasoning::kMayOpen &&
+  const bool ambiguous = !required && !format.harmony && format.reasoning == Reasoning::kMayOpen &&
                          MayLookLikeReasoning(answer, format.tags);
   if (ambiguous && chat.reasoning_effort() == "none") format.reasoning = Reasoning::kNone;
 
@@ -170,18 +217,18 @@ absl::StatusOr<std::string> ReplyGrammar(const v1::GenerateRequest& request, Rep
     std::erase_if(format.tools,
                   [&](const Tool& tool) { return tool.name != chat.required_tool(); });
   }
+  if (required) answer = nullptr;
+  Json call;
   if (format.calls != nullptr) {
-    ASSIGN_OR_RETURN(Json call, OneCall(*format.calls, format.tools));
-    // As in OpenAI's API, a named function is called just once.
-    Json calls = Calls(*format.calls, std::move(call), !named && AllowsSeveralCalls(chat));
-    if (format.held == Held::kCalls) {
-      answer = Sequence(FreeText(format), Optional(std::move(calls)));
-    } else {
-      answer = Group("or", {std::move(calls), required ? Json() : std::move(answer)});
-    }
+    ASSIGN_OR_RETURN(call, OneCall(*format.calls, format.tools));
   }
-  absl::StatusOr<std::string> tag =
-      StructuralTag(Sequence(FreeReasoning(format, !ambiguous), std::move(answer)));
+  // As in OpenAI's API, a named function is called just once.
+  const bool several = !named && AllowsSeveralCalls(chat);
+  absl::StatusOr<std::string> tag = StructuralTag(
+      format.harmony
+          ? HarmonyReply(format, std::move(call), std::move(answer))
+          : Sequence(FreeReasoning(format, !ambiguous),
+                     CallsOrAnswer(format, std::move(call), several, std::move(answer))));
   if (tag.ok()) return tag;
   return WithField(tag.status(), format.calls != nullptr ? kToolsField : "constraint");
 }

@@ -2,13 +2,13 @@
 #include "coordinator/tool_arguments.h"
 
 #include <algorithm>
-#include <charconv>
 #include <map>
 #include <set>
 #include <utility>
 #include <vector>
 
 #include "coordinator/constraint.h"
+#include "coordinator/schema/pattern_spans.h"
 #include "coordinator/text/optional_json.h"
 #include "coordinator/text/scanning.h"
 
@@ -20,75 +20,6 @@ constexpr size_t kMaxAlternatives = 256;
 constexpr int64_t kMaxCopiedBytes = 2 << 20;
 
 using Alternatives = std::vector<const Json*>;
-
-// ---- Patterns ----
-
-// One character, a range of them, or one of the pattern's own signs, which have no code.
-struct Span {
-  std::string_view text;
-  uint32_t first = 0;
-  uint32_t last = 0;
-
-  bool Has(uint32_t code) const { return first <= code && code <= last; }
-};
-
-uint32_t TakeCode(std::string_view& pattern) {
-  uint32_t code = absl::ascii_isalnum(pattern.front()) ? pattern.front() : 0;
-  size_t size = 1;
-  if (pattern.starts_with("\\u")) {
-    const bool braced = pattern[2] == '{';
-    size = braced ? pattern.find('}') + 1 : 6;
-    std::from_chars(pattern.data() + (braced ? 3 : 2), pattern.data() + size, code, 16);
-  }
-  pattern.remove_prefix(size);
-  return code;
-}
-
-std::vector<Span> Spans(std::string_view pattern) {
-  std::vector<Span> spans;
-  while (!pattern.empty()) {
-    const char* start = pattern.data();
-    const uint32_t first = TakeCode(pattern);
-    uint32_t last = first;
-    if (pattern.starts_with('-')) {
-      pattern.remove_prefix(1);
-      last = TakeCode(pattern);
-    }
-    spans.push_back({{start, pattern.data()}, first, last});
-  }
-  return spans;
-}
-
-// Takes "<" out of its ranges. It stays where it stands alone.
-std::string WithoutTagStart(std::string_view pattern) {
-  std::string narrowed;
-  for (const Span& span : Spans(pattern)) {
-    if (!span.Has('<') || span.first == span.last) {
-      narrowed += span.text;
-      continue;
-    }
-    const size_t dash = span.text.find('-');
-    if (span.first < '<') narrowed += Cat(span.text.substr(0, dash), "-\\u003b");
-    if (span.last > '<') narrowed += Cat("\\u003d", span.text.substr(dash));
-  }
-  return narrowed;
-}
-
-// About how many copies its counted repeats make. It stops counting above kMaxLooseRepeats.
-int64_t Repeats(std::string_view pattern) {
-  int64_t total = 0;
-  for (size_t at = 1; at < pattern.size() && total <= kMaxLooseRepeats; ++at) {
-    if (pattern[at] != '{' || pattern.substr(0, at).ends_with("\\u")) continue;
-    const size_t comma = pattern.find(',', at);
-    const size_t digits = (pattern[comma + 1] == '}' ? at : comma) + 1;
-    int64_t times = 0;
-    std::from_chars(pattern.data() + digits, pattern.data() + pattern.size(), times);
-    total += pattern[at - 1] == ')' ? (total + 1) * times : times;
-  }
-  return total;
-}
-
-// ---- Schemas ----
 
 // Parts come before the schema that holds them.
 template <class Visit>
@@ -156,8 +87,8 @@ void Loosen(Json& part, const Json& root, int64_t& repeats_left) {
                               "maxProperties", "minProperties"}) {
     const Json& value = Member(part, keyword);
     if (value.is_null()) continue;
-    const int64_t repeats =
-        value.is_string() ? Repeats(value.get<std::string>()) : value.get<int64_t>();
+    const int64_t repeats = value.is_string() ? Repeats(value.get<std::string>(), kMaxLooseRepeats)
+                                              : value.get<int64_t>();
     if (repeats > std::min(kMaxLooseRepeats, repeats_left)) {
       part.erase(keyword);
     } else {
@@ -176,10 +107,10 @@ void Loosen(Json& part, const Json& root, int64_t& repeats_left) {
   if (part.contains("$ref") && AlternativesOf(part, root).empty()) part.erase("$ref");
 }
 
-// Narrows a schema until the parser reads all that its XML grammar allows as a value that fits.
-class XmlNarrower {
+// Narrows a schema until the parser reads all that its grammar allows as a value that fits.
+class Narrower {
  public:
-  XmlNarrower(const Json& root, bool strict) : root_(root), strict_(strict) {}
+  Narrower(const Json& root, bool strict) : root_(root), strict_(strict) {}
 
   // Only the parameters are XML. Their arrays and objects are JSON.
   absl::StatusOr<Json> ForQwen() {
@@ -208,6 +139,13 @@ class XmlNarrower {
     if (Member(schema, "additionalProperties") == true) schema["additionalProperties"] = false;
     ForEachPart(schema, [&](Json& part) { CheckElement(part); });
     ForEachPart(schema, [&](Json& part) { NarrowElement(part); });
+    RETURN_IF_ERROR(error_);
+    return schema;
+  }
+
+  absl::StatusOr<Json> ForGemma() {
+    Json schema = root_;
+    ForEachPart(schema, [&](Json& part) { NarrowForGemma(part); });
     RETURN_IF_ERROR(error_);
     return schema;
   }
@@ -341,6 +279,43 @@ class XmlNarrower {
     for (const auto& property : Member(part, "properties").items()) CheckName(property.key());
   }
 
+  void CheckBareKey(const std::string& key) {
+    const bool readable = !key.empty() && key == Trim(key) && !key.starts_with('}') &&
+                          key.find_first_of(":\"") == key.npos;
+    if (!readable) error_.Update(Cannot("properties", Cat("a key cannot be ", Json(key).dump())));
+  }
+
+  void CheckGemmaLiteral(const Json& value) {
+    if (value.is_string() && value.get<std::string>().find(kGemmaQuote) != std::string::npos) {
+      error_.Update(Cannot("enum", Cat("a value has ", kGemmaQuote)));
+    }
+    if (!value.is_structured()) return;
+    for (const auto& member : value.items()) {
+      if (value.is_object()) CheckBareKey(member.key());
+      CheckGemmaLiteral(member.value());
+    }
+  }
+
+  void NarrowForGemma(Json& part) {
+    if (part.erase("propertyNames") > 0) Refuse("propertyNames", "names are not quoted");
+    if (part.value("format", "").ends_with("json-pointer")) {
+      Refuse("format", Cat("a pointer may have ", kGemmaQuote));
+      part.erase("format");
+    }
+    CheckGemmaLiteral(Member(part, "enum"));
+    if (!part.contains("properties")) return;
+    // The template sorts keys, so the model writes them so. In another order it would pass over
+    // optional ones that it meant to give.
+    std::multimap<std::string, std::pair<std::string, Json>> sorted;
+    for (auto& [key, property] : part["properties"].get_ref<Json::object_t&>()) {
+      CheckBareKey(key);
+      sorted.emplace(absl::AsciiStrToLower(key), std::pair(key, std::move(property)));
+    }
+    Json::object_t properties;
+    for (auto& entry : sorted) properties.emplace_back(std::move(entry.second));
+    part["properties"] = std::move(properties);
+  }
+
   const Json& root_;
   const bool strict_;
   int64_t copied_ = 0;
@@ -369,9 +344,12 @@ absl::StatusOr<Json> Hold(Tool& tool, ArgumentSyntax syntax, LooseAllowance& all
     return InvalidArgument("they must describe an object");
   }
   format["json_schema"] = schema;
-  if (syntax != ArgumentSyntax::kJson) {
+  Narrower narrower(schema, tool.strict);
+  if (syntax == ArgumentSyntax::kGemma) {
+    ASSIGN_OR_RETURN(format["json_schema"], narrower.ForGemma());
+    format["style"] = "gemma";
+  } else if (syntax != ArgumentSyntax::kJson) {
     const bool qwen = syntax == ArgumentSyntax::kQwenXml;
-    XmlNarrower narrower(schema, tool.strict);
     ASSIGN_OR_RETURN(format["json_schema"], qwen ? narrower.ForQwen() : narrower.ForMiniMax());
     format["style"] = qwen ? "qwen_xml" : "minimax_m3_xml";
     // With more, the parser could not tell a string's own space from the space around it.
@@ -390,10 +368,6 @@ absl::StatusOr<Json> ArgumentsFormat(Tool& tool, ArgumentSyntax syntax, LooseAll
   Tool any{.parameters = Json::object()};
   LooseAllowance own;
   return Hold(any, syntax, own);
-}
-
-bool MayHave(std::string_view pattern, char mark) {
-  return std::ranges::any_of(Spans(pattern), [mark](const Span& span) { return span.Has(mark); });
 }
 
 }  // namespace longleaf

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "coordinator/text/reply.h"
@@ -19,8 +18,5 @@ struct LooseAllowance {
 // A structural tag's format. It fails only for a strict tool. Sets `tool.parameters` to what is
 // held, so that the parser gives XML the types that the grammar meant.
 absl::StatusOr<Json> ArgumentsFormat(Tool& tool, ArgumentSyntax syntax, LooseAllowance& allowance);
-
-// Whether a match of the pattern, as TranslateRegex gave it, may have this punctuation mark.
-bool MayHave(std::string_view pattern, char mark);
 
 }  // namespace longleaf

@@ -31,6 +31,7 @@ std::string ReadResult(const Field& content) {
   std::string text;
   for (Field& block : content.Items(kMaxParts)) {
     const Field type = Required(block["type"]);
+    RefuseMedia(type);
     const bool document = type.Text() == "document";
     if (!document && type.Text() != "text") type.Refuse("must be text or document");
     AppendLine(text, document ? ReadDocument(block) : Required(block["text"]).Text());
@@ -56,6 +57,7 @@ void ReadBlock(Field& block, const std::string& role, v1::Chat& chat) {
     AddResult(chat, Required(block["tool_use_id"]).Text(),
               (block["is_error"].Bool() ? "Error: " : "") + ReadResult(block["content"]));
   } else if (type != "redacted_thinking") {
+    RefuseMedia(type_field);
     type_field.Refuse("must be text, document, thinking, tool_use or tool_result");
   }
 }

@@ -39,6 +39,11 @@ v1::Message ReadMessage(Field& item) {
     *message.add_tool_calls() = ReadToolCall(call);
   }
   if (const Field old = item["function_call"]) old.Refuse("is not supported; use tool_calls");
+  for (const char* key : {"audio", "images"}) {
+    if (const Field media = item[key]; !media.json().empty()) {
+      media.Refuse("is not supported: this server reads only text");
+    }
+  }
   return message;
 }
 

@@ -39,6 +39,7 @@ void ReadItem(Field& item, v1::Chat& chat) {
   } else if (type == "function_call_output" || type == "custom_tool_call_output") {
     AddResult(chat, Required(item["call_id"]).Text(), ReadContent(Required(item["output"])));
   } else {
+    RefuseMedia(type_field);
     type_field.Refuse(
         "must be a message, reasoning, or a function's or custom tool's call or output");
   }

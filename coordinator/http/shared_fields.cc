@@ -127,6 +127,13 @@ v1::Constraint& ConstraintOf(const Field& field, std::string_view name, Completi
   return *completion.requests.front().mutable_constraint();
 }
 
+void RefuseMedia(const Field& type) {
+  for (const std::string_view medium : {"image", "audio", "video"}) {
+    if (type.Text().find(medium) == std::string::npos) continue;
+    type.Refuse(Cat(medium, " input is not supported: this server reads only text"));
+  }
+}
+
 std::string ReadContent(const Field& content) {
   if (!content.json().is_array()) return content.Text();
   std::string text;
@@ -134,7 +141,8 @@ std::string ReadContent(const Field& content) {
   for (Field& part : content.Items(kMaxParts)) {
     // The Responses API has input_text, output_text, reasoning_text and summary_text.
     if (const Field type = part["type"]; type.Text() != "text" && !type.Text().ends_with("_text")) {
-      type.Refuse("must be a kind of text: this server reads no images, audio or files");
+      RefuseMedia(type);
+      type.Refuse("must be a kind of text: this server reads no images, audio, video or files");
     }
     text.append(std::exchange(separator, "\n")).append(Required(part["text"]).Text());
   }

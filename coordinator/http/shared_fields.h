@@ -25,6 +25,9 @@ void ReadStops(const Field& stop, v1::GenerateRequest& request);
 // `name` is the field's path, as a literal.
 v1::Constraint& ConstraintOf(const Field& field, std::string_view name, Completion& completion);
 
+// Refuses a part of a message by name if its `type` is one of images, audio or video.
+void RefuseMedia(const Field& type);
+
 // The text of a string or of a list of text parts, which are joined by line ends.
 std::string ReadContent(const Field& content);
 

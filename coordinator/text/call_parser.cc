@@ -38,6 +38,14 @@ void CallParser::StartBlock(std::string_view marker) {
   call_ = {};
 }
 
+void CallParser::StartArguments(std::string name, Reply& reply) {
+  StartBlock("");
+  state_ = State::kArguments;
+  json_ = {};
+  Name(std::move(name));
+  reply.AddPiece(call_);
+}
+
 bool CallParser::Put(char byte, Reply& reply) {
   text_ += byte;
   if (state_ == State::kBetweenCalls) return PutBetweenCalls(byte);
@@ -96,7 +104,8 @@ bool CallParser::PutBetweenCalls(char byte) {
 
 Scan CallParser::PutCall(char byte, std::string& arguments) {
   if (state_ == State::kObject) return PutObject(byte, arguments);
-  if (state_ == State::kName) return PutName(byte);
+  if (state_ == State::kName) return PutName(byte, arguments);
+  if (format_.calls->arguments == ArgumentSyntax::kGemma) return PutGemmaArguments(byte, arguments);
   return xml_ ? xml_->Put(byte, arguments) : PutJsonArguments(byte, arguments);
 }
 
@@ -122,10 +131,10 @@ Scan CallParser::PutObject(char byte, std::string& arguments) {
   return Scan::kDone;
 }
 
-Scan CallParser::PutName(char byte) {
+Scan CallParser::PutName(char byte, std::string& arguments) {
   const ToolFormat& format = *format_.calls;
   part_ += byte;
-  const std::string_view end = Trim(format.name_close);
+  const std::string_view end = format.NameEnd();
   if (!part_.ends_with(end)) {
     return byte == '\n' || part_.size() > 2 * kMaxCallNameBytes ? Scan::kBroken : Scan::kMore;
   }
@@ -135,6 +144,10 @@ Scan CallParser::PutName(char byte) {
   if (Trim(name).empty()) return Scan::kBroken;
   Name(std::string(Trim(name)));
   state_ = State::kArguments;
+  if (format.arguments == ArgumentSyntax::kGemma) {
+    gemma_ = {};
+    return gemma_.Put(byte, arguments);
+  }
   if (format.arguments != ArgumentSyntax::kJson) {
     static const Json kUnknown;
     const auto tool = std::ranges::find(format_.tools, call_.name, &Tool::name);
@@ -150,6 +163,11 @@ Scan CallParser::PutJsonArguments(char byte, std::string& arguments) {
   part_ += byte;
   CopyJson(byte, arguments);
   return scan == Scan::kDone && !IsValid(part_) ? Scan::kBroken : scan;
+}
+
+Scan CallParser::PutGemmaArguments(char byte, std::string& arguments) {
+  const Scan scan = gemma_.Put(byte, arguments);
+  return scan == Scan::kDone && !IsValid(call_.arguments + arguments) ? Scan::kBroken : scan;
 }
 
 void CallParser::Name(std::string name) { call_ = {.name = std::move(name), .index = begun_++}; }

@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "coordinator/text/gemma_arguments.h"
 #include "coordinator/text/reply.h"
 #include "coordinator/text/scanning.h"
 #include "coordinator/text/xml_arguments.h"
@@ -25,6 +26,8 @@ class CallParser {
 
   // `marker` is empty if the model left it out.
   void StartBlock(std::string_view marker);
+  // Starts a block within its one call, whose name the caller has read. The arguments are JSON.
+  void StartArguments(std::string name, Reply& reply);
   // Adds calls and their pieces to `reply`. Returns whether the block goes on.
   bool Put(char byte, Reply& reply);
   // Once Put has returned false, or the reply has ended.
@@ -37,8 +40,9 @@ class CallParser {
   // Each is done at the end of the call, and appends to its arguments.
   Scan PutCall(char byte, std::string& arguments);
   Scan PutObject(char byte, std::string& arguments);
-  Scan PutName(char byte);
+  Scan PutName(char byte, std::string& arguments);
   Scan PutJsonArguments(char byte, std::string& arguments);
+  Scan PutGemmaArguments(char byte, std::string& arguments);
 
   void Name(std::string name);
   void CopyJson(char byte, std::string& arguments) const;
@@ -59,6 +63,7 @@ class CallParser {
   bool seen_object_ = false;  // Among the members of a call that is an object.
   bool in_arguments_ = false;
   std::optional<XmlArguments> xml_;
+  GemmaArguments gemma_;
 };
 
 }  // namespace longleaf

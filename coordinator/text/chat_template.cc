@@ -8,6 +8,7 @@
 #include "base/file.h"
 #include "base/status.h"
 #include "coordinator/text/dropped_turns.h"
+#include "coordinator/text/harmony.h"
 #include "coordinator/text/jinja/strings.h"
 #include "coordinator/text/jinja/template.h"
 #include "coordinator/text/optional_json.h"
@@ -94,6 +95,8 @@ void AddSpecialTokens(const Json& config, Json& tokens) {
 
 std::optional<ReasoningTags> DetectReasoningTags(std::string_view source) {
   if (Has(source, kMiniMaxTags.close)) return kMiniMaxTags;
+  if (Has(source, kGemmaTags.open)) return kGemmaTags;
+  if (Has(source, "<think></think>") && Has(source, "<response></response>")) return kGraniteTags;
   if (Has(source, "think>")) return kThinkTags;
   if (Has(source, kMistralTags.close)) return kMistralTags;
   return std::nullopt;
@@ -104,7 +107,8 @@ bool EndsInReasoning(std::string_view prompt, const ReasoningTags& tags) {
   constexpr std::string_view kTurnMarkers[] = {"<|", "<｜", "[e~[", "[/INST]", "[/TOOL_RESULTS]"};
   const size_t open = prompt.rfind(tags.open);
   if (open == prompt.npos) return false;
-  const auto follows = [&](std::string_view text) { return Has(prompt.substr(open), text); };
+  const std::string_view rest = prompt.substr(open + tags.open.size());
+  const auto follows = [&](std::string_view text) { return Has(rest, text); };
   return !follows(tags.close) && std::ranges::none_of(kTurnMarkers, follows);
 }
 
@@ -173,6 +177,14 @@ void AddEffort(Chat& chat, bool takes_none, const std::optional<ReasoningTags>& 
   if (tags && tags->open == kMiniMaxTags.open) {
     chat.kwargs.emplace("thinking_mode", reasons ? "enabled" : "disabled");
   }
+  if (tags && tags->answer_open == kGraniteTags.answer_open)
+    chat.kwargs.emplace("thinking", reasons);
+}
+
+// gpt-oss knows low, medium and high, and its template would print any other word too.
+std::string HarmonyEffort(const std::string& effort) {
+  if (effort == "none" || effort == "minimal") return "low";
+  return effort == "xhigh" || effort == "max" ? "high" : effort;
 }
 
 void EscapeAll(Json& json, const std::function<void(std::string&)>& escape) {
@@ -247,6 +259,8 @@ struct ChatTemplate::Parts {
   bool reads_calls = false;
   bool takes_no_effort = true;  // Whether reasoning_effort may be "none".
   std::optional<ReasoningTags> reasoning_tags;
+
+  bool harmony() const { return tool_format != nullptr && tool_format->harmony; }
 };
 
 absl::StatusOr<ChatTemplate> ChatTemplate::Load(const fs::path& folder,
@@ -286,6 +300,7 @@ absl::StatusOr<std::string> ChatTemplate::Render(Chat chat) const {
   }
   RETURN_IF_ERROR(Validate(chat));
   for (Json& message : chat.messages) Normalize(message);
+  if (parts_->harmony()) chat.reasoning_effort = HarmonyEffort(chat.reasoning_effort);
   if (!chat.reasoning_effort.empty()) {
     AddEffort(chat, parts_->takes_no_effort, parts_->reasoning_tags);
   }
@@ -298,6 +313,8 @@ absl::StatusOr<std::string> ChatTemplate::Render(Chat chat) const {
       if (format->short_ids) ShortenCallIds(message);
       if (!parts_->reads_calls) RETURN_IF_ERROR(WriteCallsInContent(*format, message));
     }
+    if (format->text_comes_last) PutTextBeforeCalls(chat.messages);
+    if (format->harmony) FitToHarmony(chat.messages, chat.tools);
   }
   std::string final_text;
   if (chat.continue_final_message) {
@@ -337,7 +354,12 @@ bool ChatTemplate::IgnoresTools(const Json& tools, const Json& kwargs) const {
 
 ReplyFormat ChatTemplate::FormatOfReply(std::string_view prompt, std::vector<Tool> tools) const {
   ReplyFormat format{.calls = tools.empty() ? nullptr : parts_->tool_format,
-                     .tools = std::move(tools)};
+                     .tools = std::move(tools),
+                     .harmony = parts_->harmony()};
+  if (format.harmony) {
+    format.reasoning = EndsInHarmonyText(prompt) ? Reasoning::kNone : Reasoning::kMayOpen;
+    return format;
+  }
   const std::optional<ReasoningTags>& tags = parts_->reasoning_tags;
   // Templates turn reasoning off by closing it in the prompt.
   if (!tags || jinja::Strip(prompt, jinja::Ends::kRight).ends_with(tags->close)) return format;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/status.h"
+#include "coordinator/text/harmony.h"
 #include "coordinator/text/scanning.h"
 
 namespace longleaf {
@@ -18,6 +19,7 @@ std::vector<std::string> ReplyFormat::BareOpenings() const {
 }
 
 bool ReplyFormat::IsMarker(std::string_view text) const {
+  if (harmony) return IsHarmonyToken(text);
   if (reasoning != Reasoning::kNone && (text == tags.open || text == tags.close)) return true;
   return calls != nullptr && text.size() > 1 &&
          (text == calls->marker || text == Trim(calls->close));
@@ -25,7 +27,9 @@ bool ReplyFormat::IsMarker(std::string_view text) const {
 
 bool ReplyFormat::Needs(std::string_view token) const {
   if (IsMarker(token)) return true;
+  if (reasoning != Reasoning::kNone && tags.open.starts_with(token)) return true;
   if (calls == nullptr) return false;
+  if (calls->arguments == ArgumentSyntax::kGemma && token == kGemmaQuote) return true;
   return std::ranges::any_of(
       std::array{calls->marker, calls->name_open, calls->id_open, calls->name_close,
                  calls->call_close, calls->close},

@@ -21,11 +21,17 @@ struct ReasoningTags {
   std::string_view open;
   std::string_view close;
   bool closes_alone = false;  // A reply with no reasoning starts with `close`.
+  // What the model may put around an answer that follows reasoning.
+  std::string_view answer_open;
+  std::string_view answer_close;
 };
 
 inline constexpr ReasoningTags kThinkTags{"<think>", "</think>"};
 inline constexpr ReasoningTags kMiniMaxTags{"<mm:think>", "</mm:think>", true};
 inline constexpr ReasoningTags kMistralTags{"[THINK]", "[/THINK]"};
+inline constexpr ReasoningTags kGemmaTags{"<|channel>thought", "<channel|>", true};
+inline constexpr ReasoningTags kGraniteTags{"<think>", "</think>", false, "<response>",
+                                            "</response>"};
 
 // A grammar allows this many line breaks between the reasoning and the answer.
 inline constexpr int kMaxBreaksAfterReasoning = 2;
@@ -50,6 +56,9 @@ struct ReplyFormat {
   ReasoningTags tags = kThinkTags;
   std::vector<Tool> tools;
   Held held = Held::kNothing;
+  // The reply is Harmony's messages, and has no `tags`. It starts with a header, unless `reasoning`
+  // is kNone: then the prompt ends inside the final message.
+  bool harmony = false;
 
   // The texts with which a block of calls starts if the model leaves out the marker.
   std::vector<std::string> BareOpenings() const;

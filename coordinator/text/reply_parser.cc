@@ -10,10 +10,12 @@ ReplyParser::ReplyParser(const ReplyFormat& format)
     : format_(format),
       bare_openings_(format.BareOpenings()),
       calls_(format),
-      state_(format.reasoning == Reasoning::kOpen ? State::kReasoning : State::kStart) {}
+      state_(format.reasoning == Reasoning::kOpen ? State::kReasoning : State::kStart) {
+  if (format.harmony) harmony_.emplace(format);
+}
 
 Reply ReplyParser::Feed(std::string_view text) {
-  if (format_.calls == nullptr && format_.reasoning == Reasoning::kNone) {
+  if (!harmony_ && format_.calls == nullptr && format_.reasoning == Reasoning::kNone) {
     return {.content = std::string(text)};
   }
   for (const char byte : text) Put(byte);
@@ -21,6 +23,7 @@ Reply ReplyParser::Feed(std::string_view text) {
 }
 
 Reply ReplyParser::Finish() {
+  if (harmony_) harmony_->Finish(reply_);
   if (state_ == State::kCalls) EndCalls();
   for (const char byte : std::exchange(marker_, {})) Emit(byte);
   if (state_ == State::kStart || state_ == State::kContent) reply_.content += space_;
@@ -33,7 +36,12 @@ std::string_view ReplyParser::held_space() const {
   return in_content ? std::string_view(space_) : "";
 }
 
+bool ReplyParser::in_reasoning() const {
+  return harmony_ ? harmony_->in_reasoning() : state_ == State::kReasoning;
+}
+
 void ReplyParser::Put(char byte) {
+  if (harmony_) return harmony_->Put(byte, reply_);
   if (state_ == State::kCalls) {
     if (!calls_.Put(byte, reply_)) EndCalls();
     return;
@@ -66,6 +74,13 @@ bool ReplyParser::MatchMarker() {
   if (state_ == State::kStart && format_.reasoning == Reasoning::kMayOpen) {
     if (leads_to(tags.open, State::kReasoning)) return true;
     if (tags.closes_alone && leads_to(tags.close, State::kAfterReasoning)) return true;
+  }
+  if (in_answer_tags_) {
+    if (leads_to(tags.answer_close, State::kAfterReasoning)) return true;
+  } else if (state_ == State::kAfterReasoning && format_.held != Held::kAll &&
+             leads_to(tags.answer_open, State::kAfterReasoning)) {
+    in_answer_tags_ = marker_.empty();
+    return true;
   }
   const bool in_content = state_ == State::kContent;
   if (format_.calls == nullptr || (in_content && format_.held == Held::kAll)) return false;

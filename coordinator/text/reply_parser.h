@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "coordinator/text/call_parser.h"
+#include "coordinator/text/harmony.h"
 #include "coordinator/text/reply.h"
 
 namespace longleaf {
@@ -24,7 +26,7 @@ class ReplyParser {
 
   // The space at the end of the content so far, which is held back since a call may follow.
   std::string_view held_space() const;
-  bool in_reasoning() const { return state_ == State::kReasoning; }
+  bool in_reasoning() const;
 
   // Releases what was held back. Call it once, last.
   Reply Finish();
@@ -41,11 +43,13 @@ class ReplyParser {
   const ReplyFormat& format_;
   const std::vector<std::string> bare_openings_;
   CallParser calls_;
+  std::optional<HarmonyParser> harmony_;  // If set, it takes every byte.
   State state_;
   Reply reply_;         // Not yet returned.
   std::string space_;   // Held until what follows shows whether it is padding.
   std::string marker_;  // The start of what may be a marker.
   bool has_reasoning_ = false;
+  bool in_answer_tags_ = false;
   int breaks_ = 0;  // After the reasoning.
 };
 

@@ -15,6 +15,11 @@ inline std::string_view Trim(std::string_view text) {
   return StdView(absl::StripAsciiWhitespace(AbslView(text)));
 }
 
+// Some templates print these with Python's str().
+inline std::string_view FromPython(std::string_view text) {
+  return text == "True" ? "true" : text == "False" ? "false" : text == "None" ? "null" : text;
+}
+
 // Follows a JSON object or array just enough to tell its end from the same text inside a string.
 class JsonScanner {
  public:

@@ -95,8 +95,9 @@ struct PreTokenizeStep {
     };
     for (size_t at = 0; at < text.size();) {
       ASSIGN_OR_RETURN(const Pattern::Match match, step.pattern.Find(text, at));
-      if (step.keep_gaps) RETURN_IF_ERROR(forward(at, match.begin));
-      if (step.keep_matches) RETURN_IF_ERROR(forward(match.begin, match.end));
+      const size_t cut = step.match_ends_gap ? match.end : match.begin;
+      if (step.keep_gaps) RETURN_IF_ERROR(forward(at, cut));
+      if (step.keep_matches) RETURN_IF_ERROR(forward(cut, match.end));
       at = match.end;
     }
     return absl::OkStatus();

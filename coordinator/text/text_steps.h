@@ -39,6 +39,7 @@ struct PreTokenizer {
     Pattern pattern;
     bool keep_matches = true;
     bool keep_gaps = true;
+    bool match_ends_gap = false;  // The two make one word.
   };
   // Starts a piece with a space unless it has one.
   struct PrefixSpace {};

@@ -122,14 +122,15 @@ absl::Status AddByteLevel(bool prefix_space, bool split, PreTokenizer& out) {
 
 absl::Status ReadSplit(const Json& step, PreTokenizer& out) {
   const std::string_view behavior = Text(step, "behavior");
-  if (behavior != "Isolated" && behavior != "Removed") {
+  const bool merges = behavior == "MergedWithPrevious" && !Flag(step, "invert");
+  if (behavior != "Isolated" && behavior != "Removed" && !merges) {
     return Unsupported("Split behavior", behavior);
   }
   const Json& source = step.at("pattern");
   ASSIGN_OR_RETURN(Pattern pattern, source.contains("Regex")
                                         ? Pattern::Compile(Text(source.at("Regex")))
                                         : Pattern::Literal(Text(source.at("String"))));
-  PreTokenizer::Split split{std::move(pattern)};
+  PreTokenizer::Split split{.pattern = std::move(pattern), .match_ends_gap = merges};
   if (behavior == "Removed") (Flag(step, "invert") ? split.keep_gaps : split.keep_matches) = false;
   out.steps.emplace_back(std::move(split));
   return absl::OkStatus();

@@ -4,12 +4,28 @@
 
 #include "absl/strings/str_format.h"
 #include "base/status.h"
+#include "coordinator/text/scanning.h"
 
 namespace longleaf {
 namespace {
 
-// Detection takes the first that fits. The names are vLLM's, where it has the format.
+// Detection takes the first that fits. Most names are vLLM's.
 constexpr ToolFormat kFormats[] = {
+    {.name = "harmony",
+     .signs = {"<|channel|>commentary", "<|message|>", "<|call|>"},
+     .marker = "to=functions.",
+     .name_close = "<|channel|>commentary json<|message|>",
+     .next_call = NextCall::kNever,
+     .harmony = true,
+     .end_token = "<|call|>"},
+    {.name = "gemma4",
+     .signs = {"<|tool_call>call:", kGemmaQuote},
+     .marker = "<|tool_call>",
+     .name_open = "call:",
+     .arguments = ArgumentSyntax::kGemma,
+     .close = "<tool_call|>",
+     .text_comes_last = true,
+     .end_token = "<|tool_response>"},
     {.name = "minimax_m3",
      .signs = {"]<]minimax[>[", "<invoke name="},
      .marker = "]<]minimax[>[<tool_call>",
@@ -97,6 +113,8 @@ const ToolFormat* FirstThat(Test passes) {
 
 }  // namespace
 
+std::string_view ToolFormat::NameEnd() const { return name_close.empty() ? "{" : Trim(name_close); }
+
 std::string ToolFormat::Spell(std::string_view tool) const {
   if (!call_is_json()) return std::string(tool);
   std::string escaped;
@@ -134,6 +152,12 @@ void AppendJsonEscaped(std::string& out, std::string_view text) {
       out += byte;
     }
   }
+}
+
+std::string QuoteJson(std::string_view text) {
+  std::string quoted = "\"";
+  AppendJsonEscaped(quoted, text);
+  return quoted + '"';
 }
 
 }  // namespace longleaf

@@ -15,7 +15,10 @@ enum class ArgumentSyntax : uint8_t {
   kJson,
   kQwenXml,     // <parameter=KEY>, then raw text for a string and JSON for anything else.
   kMiniMaxXml,  // <KEY>, with objects and arrays as nested elements.
+  kGemma,       // JSON with bare keys, and with raw strings between kGemmaQuote.
 };
+
+inline constexpr std::string_view kGemmaQuote = "<|\"|>";
 
 // Where a reply's second call goes. The format's `separator` comes before it.
 enum class NextCall : uint8_t { kNewBlock, kSameBlock, kNever };
@@ -32,17 +35,24 @@ struct ToolFormat {
   bool marker_is_optional = false;
   std::string_view open;
   std::string_view name_open;
-  std::string_view id_open;  // This and an id may follow the name.
-  std::string_view name_close;
+  std::string_view id_open;     // This and an id may follow the name.
+  std::string_view name_close;  // If empty, the name ends at the arguments' brace.
   ArgumentSyntax arguments = ArgumentSyntax::kJson;
   std::string_view call_close;
   std::string_view close;
   NextCall next_call = NextCall::kNewBlock;
   std::string_view separator;
   bool short_ids = false;  // The template takes only ids of kShortIdSize letters and digits.
+  // The template puts a message's text after the results of its calls, and ends the turn there.
+  bool text_comes_last = false;
+  // Replies are Harmony's messages. The texts above then give only the template's form of a call.
+  bool harmony = false;
+  std::string_view end_token;  // The model awaits its results with this. Some configs lack it.
 
   // Whether the whole call is a JSON object, whose members may then come in any order.
   bool call_is_json() const { return name_open.starts_with('{'); }
+  // What shows that a name has ended, unless the call is JSON.
+  std::string_view NameEnd() const;
   // A tool's name as a call has it.
   std::string Spell(std::string_view tool) const;
   // A call up to its arguments.
@@ -60,5 +70,6 @@ const ToolFormat* DetectToolFormat(std::string_view template_source);
 
 // Appends what would stand between a JSON string's quotes. The text may be cut inside a character.
 void AppendJsonEscaped(std::string& out, std::string_view text);
+std::string QuoteJson(std::string_view text);
 
 }  // namespace longleaf

@@ -15,4 +15,12 @@ void ShortenCallIds(Json& message);
 // as the model wrote them. Does nothing unless their arguments are written as JSON.
 absl::Status WriteCallsInContent(const ToolFormat& format, Json& message);
 
+// For a format whose `text_comes_last`: makes the text beside calls a message of its own.
+void PutTextBeforeCalls(Json& messages);
+
+// gpt-oss's template shows one system message and one call of a turn, and gives each result the
+// name of the last call. It refuses text beside both reasoning and a call, and a tool with no
+// description. This rewrites a chat so that all of it is shown.
+void FitToHarmony(Json& messages, Json& tools);
+
 }  // namespace longleaf

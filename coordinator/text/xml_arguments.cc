@@ -6,12 +6,6 @@
 namespace longleaf {
 namespace {
 
-std::string Quote(std::string_view text) {
-  std::string quoted = "\"";
-  AppendJsonEscaped(quoted, text);
-  return quoted + '"';
-}
-
 // Removes and returns what comes before `end`, or everything.
 std::string_view TakeUntil(std::string_view& text, std::string_view end) {
   const std::string_view taken = text.substr(0, text.find(end));
@@ -35,11 +29,6 @@ bool AllowsTypeOf(std::string_view text, const SchemaView& schema) {
   if (text.empty() || (!absl::ascii_isdigit(text.front()) && text.front() != '-')) return false;
   const bool whole = text.find_first_of(".eE") == text.npos || !schema.Allows("string");
   return schema.Allows("number") || (whole && schema.Allows("integer"));
-}
-
-// Qwen's templates print these with Python's str().
-std::string_view FromPython(std::string_view text) {
-  return text == "True" ? "true" : text == "False" ? "false" : text == "None" ? "null" : text;
 }
 
 bool RestrictsStrings(const SchemaView& schema) {
@@ -95,7 +84,7 @@ void XmlArguments::StartValue(const std::string& key, std::string& json) {
   if (!nested_ && !schema_->Allows("string")) json_.emplace();
   const bool first = keys_.empty();
   repeated_ = !keys_.insert(key).second;
-  if (!repeated_) json += Cat(first ? "{" : ",", Quote(key), streams_ ? ":\"" : ":");
+  if (!repeated_) json += Cat(first ? "{" : ",", QuoteJson(key), streams_ ? ":\"" : ":");
 }
 
 Scan XmlArguments::PutValue(char byte, std::string& json) {
@@ -142,7 +131,7 @@ std::string XmlArguments::ReadElements(std::string_view& text, const SchemaView&
   for (size_t index = 0; at_child(); ++index) {
     text.remove_prefix(start_tag_.size());
     const std::string key(TakeTag(text));
-    json += Cat(index > 0 ? "," : "", array ? "" : Quote(key) + ":");
+    json += Cat(index > 0 ? "," : "", array ? "" : QuoteJson(key) + ":");
     json += ReadElements(text, array ? schema.Item(index) : schema.Property(key));
     text.remove_prefix(std::min(text.size(), end_tag_.size()));
     TakeTag(text);
@@ -156,17 +145,17 @@ std::string XmlArguments::ReadScalar(std::string_view text, const SchemaView& sc
   const std::string* nearly = nullptr;
   for (const Json* literal : schema.literals()) {
     const auto* listed = literal->get_ptr<const std::string*>();
-    if (listed != nullptr && *listed == string) return Quote(string);
+    if (listed != nullptr && *listed == string) return QuoteJson(string);
     if (listed != nullptr && Trim(*listed) == Trim(text)) nearly = listed;
   }
-  if (nearly != nullptr) return Quote(*nearly);
+  if (nearly != nullptr) return QuoteJson(*nearly);
   const std::string_view json = FromPython(Trim(text));
-  if (!AllowsTypeOf(json, schema)) return Quote(string);
+  if (!AllowsTypeOf(json, schema)) return QuoteJson(string);
   if (const absl::StatusOr<Json> value = ParseJson(json); value.ok()) {
     return value->is_number() ? std::string(json) : value->dump();
   }
   // JSON's grammar has numbers that no double holds.
-  return held_ && !schema.Allows("string") ? std::string(json) : Quote(string);
+  return held_ && !schema.Allows("string") ? std::string(json) : QuoteJson(string);
 }
 
 // Qwen puts a line break on each side of a value. Around a restricted string, the grammar takes any

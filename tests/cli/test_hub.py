@@ -175,7 +175,8 @@ def test_fetches_only_what_is_asked(hub):
 
 def test_fetches_the_shards_that_the_index_names(hub):
     hub.shard("a.safetensors", "b.safetensors", "a.safetensors")
-    hub.files["consolidated.safetensors"] = b"unwanted"
+    for name in ("consolidated.safetensors", "original/model.safetensors", "metal/model.bin"):
+        hub.files[name] = b"unwanted"
     expected = {"model.safetensors.index.json", "a.safetensors", "b.safetensors"}
     assert names(hub.resolve()) == TEXT_FILES | expected
 

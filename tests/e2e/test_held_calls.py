@@ -10,7 +10,14 @@ from support.checkpoints import random_model, save
 from support.processes import run
 from support.stubs import LENGTH, STOP, TOOL_CALLS, join, pb
 from support.tokenizer import EOS, SIZE
-from support.tool_formats import PUBLISHED, TEMPLATES, function, random_object, template_file
+from support.tool_formats import (
+    PUBLISHED,
+    SPECIAL_TOKENS,
+    TEMPLATES,
+    function,
+    random_object,
+    template_file,
+)
 
 ASK = [{"role": "user", "content": "Go."}]
 # Tokens of their own, so that the model comes to the end of free text. Some are special.
@@ -24,16 +31,29 @@ SAMPLING = {"temperature": 4, "logit_bias": BIAS}
 ANSWER = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def save_model(folder, **tokens):
     shape = {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 8192}
     model = random_model(num_hidden_layers=1, hidden_size=32, intermediate_size=32, **shape)
-    return save(model, tmp_path_factory.mktemp("model"), pieces=PIECES, special=SPECIAL)
+    return save(model, folder, **tokens)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"), pieces=PIECES, special=SPECIAL)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory, folder):
+    """By template. The families with many tokens have theirs in place of the others."""
+    return dict.fromkeys(TEMPLATES, folder) | {
+        name: save_model(tmp_path_factory.mktemp(name), special=special)
+        for name, special in SPECIAL_TOKENS.items()
+    }
 
 
 @pytest.fixture(scope="module", params=TEMPLATES)
-def server(request, launch_shared, folder):
-    server = launch_shared.serve(folder, chat_template=template_file(request.param))
+def server(request, launch_shared, folders):
+    server = launch_shared.serve(folders[request.param], chat_template=template_file(request.param))
     server.tool_format = server.stub.GetModel(pb.GetModelRequest()).tool_format
     assert server.tool_format == TEMPLATES[request.param][1]
     yield server
@@ -174,6 +194,44 @@ def test_what_xml_cannot_hold_is_refused_only_if_strict(launch, folder, template
             ask(server, schemas, 0, strict=True, fields=one_token, required_tool="f")
 
 
+def test_gemma_strings_keep_their_patterns_and_lengths(launch, folders):
+    server = launch.serve(folders["gemma4"], chat_template=template_file("gemma4"))
+    properties = {
+        "time": {"type": "string", "pattern": r"^\d(\.\d{1,3})?$"},
+        "short": {"type": "string", "minLength": 2, "maxLength": 4},
+        "Any": {},
+        "map": {"type": "object", "additionalProperties": {"type": "boolean"}},
+        "listed": {"enum": [{"a b": ["}", None]}, "<|"]},
+    }
+    schemas = {"f": object_of(properties)}
+    choices = ask(server, schemas, 0, strict=True, fields={"n": 24}, required_tool="f")
+    assert len(choices) >= 12
+    # They come in the order in which the template shows them.
+    keys = {tuple(json.loads(choice.tool_calls[0].arguments_json)) for choice in choices}
+    assert keys == {("Any", "listed", "map", "short", "time")}
+
+    for keyword, parameter in [
+        ("properties", object_of({"a:b": STRING})),
+        ("propertyNames", {"type": "object", "propertyNames": {"pattern": "^.+$"}}),
+        ("format", {"type": "string", "format": "json-pointer"}),
+        ("enum", {"enum": [['<|"|>']]}),
+    ]:
+        schemas, one_token = {"f": object_of({"a": parameter})}, {"max_tokens": 1}
+        ask(server, schemas, 0, fields=one_token, required_tool="f")
+        with pytest.raises(grpc.RpcError, match=f"{keyword}.*cannot be enforced"):
+            ask(server, schemas, 0, strict=True, fields=one_token, required_tool="f")
+
+
+def test_harmony_is_held_after_the_start_of_an_answer(launch, folders):
+    server = launch.serve(folders["gpt-oss"], chat_template=template_file("gpt-oss"))
+    begun = {"messages": [*ASK, {"role": "assistant", "content": "So"}]}
+    begun["continue_final_message"] = True
+    fields = {"constraint": {"choice": {"values": [" yes"]}}, "n": 16}
+    fields["logit_bias"] = BIAS | {ord(" "): 20}
+    choices = ask(server, {"f": ANSWER}, 0, fields=fields, **begun)
+    assert {(choice.text, len(choice.tool_calls)) for choice in choices} == {(" yes", 0), ("", 1)}
+
+
 def test_a_worker_takes_any_tool_that_is_not_strict(server):
     properties = {
         "empty": {"type": "number", "minimum": 2, "maximum": 1},
@@ -231,16 +289,20 @@ def test_only_a_strict_tool_is_refused_for_its_schema(server):
         server.generate(chat=chat | {"tools_json": tools[1]}, max_tokens=1)
 
 
-@pytest.mark.parametrize("template", ["qwen3", "qwen3.5", "minimax-m3", "mistral-medium"])
-def test_reasoning_is_free_before_a_constrained_answer(launch, folder, template):
-    server = launch.serve(folder, chat_template=template_file(template))
+@pytest.mark.parametrize(
+    "template", ["qwen3", "qwen3.5", "minimax-m3", "mistral-medium", "gemma4", "gpt-oss"]
+)
+def test_reasoning_is_free_before_a_constrained_answer(launch, folders, template):
+    server = launch.serve(folders[template], chat_template=template_file(template))
     values = [" yes", "no</think>", "a<tool_call>"]
+    if template == "gpt-oss":
+        values[1] = "<|end|>no"
     fields = {"constraint": {"choice": {"values": values}}, **SAMPLING, "n": 16, "seed": 1}
     answer = server.generate(chat={"messages": ASK}, max_tokens=500, **fields)
     assert {choice.text for choice in answer.choices} <= set(values)
     assert any(choice.reasoning for choice in answer.choices)
     assert 0 < answer.usage.reasoning_tokens < answer.usage.completion_tokens
-    if template != "mistral-medium":  # Its template only asks the model not to.
+    if template in ("qwen3", "qwen3.5", "minimax-m3"):  # The others only ask the model not to.
         direct = server.generate(chat={"messages": ASK, "reasoning_effort": "none"}, **fields)
         assert direct.usage.reasoning_tokens == 0
 

@@ -31,12 +31,12 @@ Reply ParseInPieces(const ReplyFormat& format, std::string_view text, size_t pie
 void FuzzReply(std::string_view text) {
   const auto reasoning = static_cast<Reasoning>(text.size() % 3);
   for (const ToolFormat& calls : ToolFormats()) {
-    const ReplyFormat format{&calls, reasoning};
+    const ReplyFormat format{.calls = &calls, .reasoning = reasoning, .harmony = calls.harmony};
     const Reply whole = ParseInPieces(format, text, text.size());
     LONGLEAF_CHECK(whole == ParseInPieces(format, text, 1 + text.size() % 7));
     for (const ToolCall& call : whole.tool_calls) LONGLEAF_CHECK(call.arguments.starts_with('{'));
     // With nothing to split off, nothing may be lost.
-    LONGLEAF_CHECK(reasoning != Reasoning::kNone || !whole.tool_calls.empty() ||
+    LONGLEAF_CHECK(format.harmony || reasoning != Reasoning::kNone || !whole.tool_calls.empty() ||
                    whole.content == text);
   }
 }

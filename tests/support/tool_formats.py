@@ -12,7 +12,13 @@ from support.paths import ROOT
 PUBLISHED = Path(importlib.metadata.distribution("trl").locate_file("trl/chat_templates"))
 OWN = Path(__file__).parent / "templates"
 
-# Each has its file or repository, and the format that is to be detected.
+REPOSITORIES = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "granite": "ibm-granite/granite-3.3-2b-instruct",
+    "smollm3": "HuggingFaceTB/SmolLM3-3B",
+}
+
+# Each has its file, or None for its repository's, and the format that is to be detected.
 TEMPLATES = {
     "qwen3": (PUBLISHED / "qwen3.jinja", "hermes"),
     "qwen3-coder": (PUBLISHED / "qwen3_coder.jinja", "qwen3_coder"),
@@ -21,23 +27,43 @@ TEMPLATES = {
     "mistral-medium": (PUBLISHED / "mistral_medium_3_5.jinja", "mistral"),
     "mistral-nemo": (OWN / "mistral_like.jinja", "mistral_json"),
     "minimax-m3": (OWN / "minimax_like.jinja", "minimax_m3"),
-    "granite": ("ibm-granite/granite-3.3-2b-instruct", "granite"),
-    "smollm3": ("HuggingFaceTB/SmolLM3-3B", "hermes"),
+    "gemma4": (PUBLISHED / "gemma4_v5.jinja", "gemma4"),
+    "gpt-oss": (PUBLISHED / "gptoss.jinja", "harmony"),
+    "granite": (None, "granite"),
+    "smollm3": (None, "hermes"),
     "smollm2": (ROOT / "examples/smollm2-tools.jinja", "smollm2"),
 }
+# The special tokens of the families that have many.
+SPECIAL_TOKENS = {
+    "gemma4": [
+        *("<|turn>", "<turn|>", "<|think|>", "<|channel>", "<channel|>", '<|"|>'),
+        *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
+    ],
+    "gpt-oss": [
+        f"<|{name}|>"
+        for name in ("start", "channel", "constrain", "message", "end", "call", "return")
+    ],
+}
+
+
+def text_files(name):
+    """A folder with a repository's config, tokenizer and template."""
+    files = ["config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template.jinja"]
+    try:
+        return Path(snapshot_download(REPOSITORIES[name], allow_patterns=files))
+    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        if name == "smollm2":  # The other tests cannot do without it either.
+            raise
+        pytest.skip(f"DID NOT RUN: {REPOSITORIES[name]} cannot be downloaded: {error}")
 
 
 def template_file(name):
     """What to give as --chat-template."""
-    source = TEMPLATES[name][0]
-    if isinstance(source, Path):
-        return source
-    files = ["chat_template.jinja", "tokenizer_config.json"]
-    try:
-        folder = Path(snapshot_download(source, allow_patterns=files))
-    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
-        pytest.skip(f"DID NOT RUN: the template of {source} cannot be downloaded: {error}")
-    return next(folder / file for file in files if (folder / file).exists())
+    if own := TEMPLATES[name][0]:
+        return own
+    folder = text_files(name)
+    files = (folder / "chat_template.jinja", folder / "tokenizer_config.json")
+    return next(file for file in files if file.exists())
 
 
 WORDS = [

@@ -1,6 +1,7 @@
-// xgrammar cannot be interrupted, and some grammars take it hours, all memory or the whole stack.
-// So each new grammar is first compiled in a process that can be lost. The worker then compiles it
-// again, which takes a tenth of the time that reading the other's result would.
+// Some grammars take xgrammar hours, all memory or the whole stack to compile, and the hook by
+// which a Matcher breaks off a mask bounds none of that. So each new grammar is first compiled in a
+// process that can be lost. The worker then compiles it again, which takes a tenth of the time that
+// reading the other's result would.
 #pragma once
 
 #include <sys/types.h>

@@ -126,6 +126,70 @@ TEST(ReplyParser, TakesEachFamilysVariations) {
   }
 }
 
+TEST(ReplyParser, DropsTheTagsAroundGranitesAnswer) {
+  const ReplyFormat format{.reasoning = Reasoning::kMayOpen, .tags = kGraniteTags};
+  EXPECT_EQ(Parse(format, "<think>a</think>\n<response> b </response>\n"), (Reply{"b", "a"}));
+  EXPECT_EQ(Parse(format, "<think>a</think><b></response>"), (Reply{"<b></response>", "a"}));
+  EXPECT_EQ(Parse(format, "<response>b</response>"), Reply{"<response>b</response>"});
+}
+
+TEST(ReplyParser, TurnsGemmasArgumentsIntoJson) {
+  const ReplyFormat format = Format("gemma4");
+  const auto call = [](std::string_view text) {
+    return Cat("<|tool_call>call:f", text, "<tool_call|>");
+  };
+  const std::pair<const char*, const char*> cases[] = {
+      {"{}", "{}"},
+      {R"({a b:<|"|>\"<|}:<tool_call|><<|"|>})", R"({"a b":"\\\"<|}:<tool_call|><"})"},
+      {"{ a : [ -1.5e3 , {b:None}, [] ],\nc:true }", R"({"a":[-1.5e3,{"b":null},[]],"c":true})"},
+      {R"({<|"|>a<|"|>:"\"}","b":<|"|><|"|>})", R"({"a":"\"}","b":""})"}};
+  for (const auto& [text, json] : cases) {
+    EXPECT_EQ(Parse(format, call(text) + call(text)), (Reply{"", "", {{"f", json}, {"f", json}}}));
+  }
+  for (const char* text : {"{a:oops}", "{a:[1}}", "{a:<|x}", "{a:1 2}", "{a:é}", "{a}"}) {
+    EXPECT_EQ(Parse(format, call(text)), Reply{call(text)});
+  }
+  ReplyParser parser(format);
+  EXPECT_EQ(parser.Feed("<|tool_call>call:f{a:<|\"|>b\n<|"),
+            (Reply{.call_pieces = {{"f", R"({"a":"b\n)"}}}));
+}
+
+ReplyFormat Harmony(Held held = Held::kNothing) {
+  ReplyFormat format = Format("harmony", "null", held);
+  format.reasoning = Reasoning::kMayOpen;
+  format.harmony = true;
+  return format;
+}
+
+const std::string kAnalysis = "<|channel|>analysis<|message|>";
+const std::string kFinal = "<|channel|>final<|message|>";
+const std::string kNext = "<|end|><|start|>assistant";
+
+TEST(ReplyParser, SortsHarmonysMessagesByChannel) {
+  const std::string preamble = "<|channel|>commentary<|message|>";
+  EXPECT_EQ(Parse(Harmony(), Cat(kAnalysis, "a", kNext, preamble, "b", kNext, kAnalysis, "c", kNext,
+                                 kFinal, " d <|x")),
+            (Reply{"b\n d <|x", "a\nc"}));
+  EXPECT_EQ(Parse(Harmony(), kAnalysis + "a" + kNext + "<|channel|>fin"), (Reply{"", "a"}));
+  EXPECT_EQ(Parse(Harmony(), " to=browser.open" + kAnalysis + "{}"), (Reply{"", "{}"}));
+  EXPECT_EQ(Parse(Harmony(), " today"), Reply{" today"});
+  EXPECT_EQ(Parse(Harmony(Held::kAll), kFinal + "a<|end|>"), Reply{"a<|end|>"});
+}
+
+TEST(ReplyParser, FindsHarmonysRecipientInEitherPlace) {
+  for (const std::string header :
+       {" to=functions.f<|channel|>commentary json",
+        "<|channel|>commentary to=functions.f <|constrain|>json",
+        "<|channel|>commentary to=functions.f<|constrain|>json", "<|channel|>analysis to=f"}) {
+    const std::string start = Cat(kAnalysis, "a", kNext, header, "<|message|>");
+    EXPECT_EQ(Parse(Harmony(), start + "{\"a\": \"<|end|>\"}\n<|call|>"),
+              (Reply{"", "a", {{"f", R"({"a":"<|end|>"})"}}}));
+    EXPECT_EQ(Parse(Harmony(), start + "{oops<|call|>"), (Reply{"{oops", "a"}));
+    const ReplyFormat format = Harmony();
+    EXPECT_EQ(ReplyParser(format).Feed(start + "{\"a"), (Reply{"", "a", {}, {{"f", "{\"a"}}}));
+  }
+}
+
 std::string QwenValue(const std::string& schema, const std::string& text,
                       Held held = Held::kNothing) {
   const Reply reply = Parse(
@@ -181,9 +245,12 @@ TEST(ReplyParser, AnyCuttingGivesTheSameReply) {
   std::mt19937 random(1);
   for (const ToolFormat& calls : ToolFormats()) {
     const std::string ns = "]<]minimax[>[";
-    const std::string head = Cat(calls.marker, calls.open, calls.CallHead("f"));
+    const std::string head =
+        Cat(calls.harmony ? kNext + " " : "", calls.marker, calls.open, calls.CallHead("f"));
     const std::string tail = Cat(calls.call_close, calls.close);
-    const std::string arguments = calls.arguments == ArgumentSyntax::kJson ? "{}" : "";
+    const bool xml = calls.arguments == ArgumentSyntax::kQwenXml ||
+                     calls.arguments == ArgumentSyntax::kMiniMaxXml;
+    const std::string arguments = xml ? "" : "{}";
     const std::vector<std::string> words = {"<think>",
                                             "</think>",
                                             "<",
@@ -204,6 +271,9 @@ TEST(ReplyParser, AnyCuttingGivesTheSameReply) {
                                             tail,
                                             tail,
                                             head + arguments + tail,
+                                            kAnalysis,
+                                            "{a:",
+                                            std::string(kGemmaQuote),
                                             "<parameter=a>",
                                             "</parameter>",
                                             ns + "<a>",
@@ -214,6 +284,7 @@ TEST(ReplyParser, AnyCuttingGivesTheSameReply) {
       ReplyFormat format =
           Format(calls.name, round % 2 ? "null" : R"({"properties": {"a": {"type": "string"}}})");
       format.reasoning = static_cast<Reasoning>(random() % 3);
+      format.harmony = calls.harmony;
       std::string text;
       for (size_t count = random() % 12; count > 0; --count) text += words[random() % words.size()];
       ReplyParser parser(format);
@@ -224,7 +295,7 @@ TEST(ReplyParser, AnyCuttingGivesTheSameReply) {
       }
       reply.Append(parser.Finish());
       ASSERT_EQ(reply, ParseWithPieces(format, text)) << text;
-      if (format.reasoning == Reasoning::kNone && reply.tool_calls.empty()) {
+      if (!format.harmony && format.reasoning == Reasoning::kNone && reply.tool_calls.empty()) {
         ASSERT_EQ(reply.content, text);
       }
       for (const ToolCall& call : reply.tool_calls) {

@@ -10,16 +10,23 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 from jinja_cases import EXPRESSIONS, STATEMENTS, VARIABLES, random_expression, random_layout
 from support import tool_formats
-from support.tool_formats import OWN, PUBLISHED, function, random_object, template_file
+from support.tool_formats import (
+    OWN,
+    PUBLISHED,
+    REPOSITORIES,
+    function,
+    random_object,
+    template_file,
+    text_files,
+)
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 HERE = Path(__file__).resolve().parent
 BUILD = Path(os.environ.get("LONGLEAF_BUILD", HERE.parents[2] / "build"))
-FAMILIES = ("smollm2", "llama3", "mistral", "qwen")
+FAMILIES = ("smollm2", "llama3", "mistral", "qwen", "gemma3", "gemma4", "gptoss")
 TEMPLATES = sorted(OWN.glob("*.jinja")) + [
     path for family in FAMILIES for path in sorted(PUBLISHED.glob(f"{family}*.jinja"))
 ]
@@ -66,6 +73,7 @@ OPTIONS = [
     {"tools": [], "add_generation_prompt": False},
     {"add_generation_prompt": False, "continue_final_message": True},
     {"tools": TOOLS, "kwargs": {"enable_thinking": False, "tools_in_user_message": False}},
+    {"tools": TOOLS, "kwargs": {"enable_thinking": True, "thinking": True}},
     {"kwargs": {"builtin_tools": ["code_interpreter", "search"], "bos_token": "<start>"}},
 ]
 
@@ -131,6 +139,7 @@ def compare_source(probe, judge, source):
 
 def test_each_family_has_its_published_template():
     wanted = {"smollm2", "llama3", "llama3_1", "llama3_2", "mistral", "qwen2_5", "qwen3"}
+    wanted |= {"qwen3_vl", "gemma3", "gemma4", "gemma4_v10", "gptoss"}
     assert wanted <= {path.stem for path in TEMPLATES}
 
 
@@ -139,9 +148,9 @@ def test_published_template(probe, judge, tmp_path, path):
     compare_chats(probe, save_template(tmp_path, path), judge, chat_template=path.read_text())
 
 
-def test_smollm2_as_downloaded(probe):
-    patterns = ["tokenizer*.json", "special_tokens_map.json"]
-    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns)
+@pytest.mark.parametrize("name", REPOSITORIES)
+def test_a_template_as_downloaded(probe, name):
+    folder = text_files(name)
     compare_chats(probe, folder, PreTrainedTokenizerFast.from_pretrained(folder))
 
 
@@ -270,7 +279,9 @@ def test_calls_as_the_template_writes_them_make_the_round_trip(probe, judge, tmp
     for _ in range(60):
         drawn = {f"tool_{i}": random_object(rng) for i in range(3)}
         tools = [function(tool, schema) for tool, (schema, _) in drawn.items()]
-        names = rng.choices(list(drawn), k=1 if name == "llama3.1" else rng.randint(1, 3))
+        names = rng.choices(
+            list(drawn), k=1 if name in ("llama3.1", "gpt-oss") else rng.randint(1, 3)
+        )
         calls = [call(tool) for tool in names]
         for made in calls:
             made["function"]["arguments"] = drawn[made["function"]["name"]][1]
@@ -283,12 +294,15 @@ def test_calls_as_the_template_writes_them_make_the_round_trip(probe, judge, tmp
             )
         prompt = ask(messages=[USER], tools=tools)["text"]
         assert whole.startswith(prompt)
-        reply = re.sub(r"(<\|\w+\|>|</s>|\[e~\[)\s*\Z", "", whole.removeprefix(prompt))
+        reply = re.sub(
+            r"(<\|\w+\|>|</s>|\[e~\[|<\|tool_response>)\s*\Z", "", whole.removeprefix(prompt)
+        )
 
         parsed = ask(messages=[USER], tools=tools, reply=cut_anywhere(rng, reply))
         assert (parsed["tool_format"], parsed["content"]) == (expected_format, ""), reply
         found = [(made["name"], json.loads(made["arguments"])) for made in parsed["calls"]]
-        assert repr(found) == repr([(tool, drawn[tool][1]) for tool in names]), reply
+        printed = functools.partial(json.dumps, sort_keys=name == "gemma4")  # As its template does.
+        assert printed(found) == printed([(tool, drawn[tool][1]) for tool in names]), reply
         assert parsed["pieces"] == parsed["calls"]
         # The arguments are now JSON text, as a client sends them back.
         for made, again in zip(calls, parsed["calls"], strict=True):
@@ -317,6 +331,58 @@ def test_any_id_suits_mistrals_template(probe, tmp_path, given):
     assert (first == given) == (given == "a1b2c3d4e")
 
 
+def test_harmony_shows_every_part_of_a_chat(probe, judge, tmp_path):
+    file = template_file("gpt-oss")
+    first, second = WEATHER | {"id": "1"}, call("add") | {"id": "2"}
+    results = [say("tool", f"Result {id}", tool_call_id=id) for id in "21"]
+    asked = say("assistant", "Both.", reasoning="Hm.", tool_calls=[first, second])
+    messages = [SYSTEM, say("system", "Be kind."), USER, asked, *results, say("system", "Hurry.")]
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    ours = probe(folder=tmp_path, file=file, messages=messages, tools=tools, must_show_all=True)
+    fitted = [
+        say("system", " Be brief.\n\n\nBe kind."),
+        USER,
+        say("assistant", "", thinking="Hm.\n\nBoth.", tool_calls=[first]),
+        results[1],
+        say("assistant", "", tool_calls=[second]),
+        results[0],
+        say("user", "Hurry."),
+    ]
+    tools[0]["function"]["description"] = ""
+    assert ours["text"] == their_text(judge, fitted, tools=tools, chat_template=file.read_text())
+
+
+@pytest.mark.parametrize(
+    ("effort", "shown"), [("", "medium"), ("none", "low"), ("high", "high"), ("xhigh", "high")]
+)
+def test_harmony_is_told_an_effort_that_it_knows(probe, tmp_path, effort, shown):
+    file = template_file("gpt-oss")
+    text = probe(folder=tmp_path, file=file, messages=[USER], reasoning_effort=effort)["text"]
+    assert f"Reasoning: {shown}\n" in text
+
+
+def test_gemma_goes_on_reasoning_after_a_result(probe, tmp_path):
+    asked = say("assistant", "On it.", reasoning="Hm.", tool_calls=[WEATHER])
+    parsed = probe(
+        folder=save_template(tmp_path, PUBLISHED / "gemma4_v10.jinja"),
+        messages=[USER, asked, RESULT],
+        reasoning_effort="low",
+        must_show_all=True,
+        reply="a<channel|>b",
+    )
+    assert "<|channel>thought\nHm.\n<channel|>On it.<|tool_call>call:weather{" in parsed["text"]
+    assert parsed["text"].endswith("<tool_response|><|channel>thought\n")
+    assert (parsed["content"], parsed["reasoning"]) == ("b", "a")
+
+
+def test_an_effort_makes_granite_think(probe, tmp_path):
+    ask = functools.partial(probe, folder=tmp_path, file=template_file("granite"), messages=[USER])
+    parsed = ask(reasoning_effort="low", reply="<think>a</think><response>b</response>")
+    assert parsed["text"] == ask(kwargs={"thinking": True})["text"] != ask()["text"]
+    assert (parsed["content"], parsed["reasoning"]) == ("b", "a")
+    assert ask(reasoning_effort="none") == ask()
+
+
 def test_no_effort_is_no_error_where_reasoning_cannot_be_turned_off(probe, tmp_path):
     ask = functools.partial(
         probe, folder=save_template(tmp_path, PUBLISHED / "mistral_large_4.jinja")
@@ -333,6 +399,9 @@ def test_no_effort_is_no_error_where_reasoning_cannot_be_turned_off(probe, tmp_p
         ("qwen3", {}, "b", ""),
         ("qwen3", {"enable_thinking": False}, "b", ""),
         ("qwen3_thinking_2507", {}, "a</think>b", "a"),
+        ("gemma4_v10", {"enable_thinking": True}, "<|channel>thought\na\n<channel|>b", "a"),
+        ("gemma4_v10", {}, "b", ""),
+        ("gptoss", {}, "<|channel|>analysis<|message|>a<|end|><|channel|>final<|message|>b", "a"),
     ],
 )
 def test_only_the_template_opens_reasoning(probe, tmp_path, name, kwargs, reply, reasoning):

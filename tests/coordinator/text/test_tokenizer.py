@@ -1,4 +1,4 @@
-"""The tokenizer against transformers, on SmolLM2 and on trained tokenizers of the other shapes."""
+"""The tokenizer against transformers, on published files and on trained ones of other shapes."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import unicodedata
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
+from support.tool_formats import REPOSITORIES, text_files
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as pre
 from tokenizers.trainers import BpeTrainer
@@ -22,6 +22,11 @@ PROBE = BUILD / "tests/coordinator/text/tokenizer_probe"
 LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+QWEN3_5_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}|"
+    r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 SAMPLES = [
     "",
@@ -139,12 +144,27 @@ def metaspace(scheme, split=False):
     return sentencepiece(pre.Metaspace(prepend_scheme=scheme, split=split))
 
 
+def by_case(suffix, number):
+    """The words of o200k and of Mistral's tekken."""
+    lead = r"[^\r\n\p{L}\p{N}]?"
+    words = [f"{lead}{UPPER}*{LOWER}+{suffix}", f"{lead}{UPPER}+{LOWER}*{suffix}", number]
+    words.append(r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+")
+    return byte_level(pre.Split(Regex("|".join(words)), "isolated"))
+
+
+def gemma():
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    splitter = pre.Split(" ", "merged_with_previous")
+    return normalizers.Replace(" ", "▁"), splitter, decoders.Sequence(steps)
+
+
 def llama_class(**config):
     return {**FALLBACK, "config": {"tokenizer_class": "LlamaTokenizer", **config}}
 
 
 WORDS = pre.Split(Regex(LLAMA3_WORDS), "isolated")
 FALLBACK = {"byte_fallback": True, "unk_token": "<unk>", "fuse_unk": True}
+GEMMA_CONFIG = {"tokenizer_class": "GemmaTokenizer", "add_bos_token": True, "pad_token": "<pad>"}
 SHAPES = {
     "digits": (byte_level(pre.Digits(individual_digits=True), regex=True), {}),
     "numbers": (byte_level(pre.Digits(), prefix=True, regex=True), {}),
@@ -157,6 +177,11 @@ SHAPES = {
         byte_level(WORDS, normalizer=normalizers.NFC()),
         {"model_type": "qwen3", "config": {"tokenizer_class": "Qwen2Tokenizer"}},
     ),
+    "qwen3.5": (byte_level(pre.Split(Regex(QWEN3_5_WORDS), "isolated")), {}),
+    "o200k": (by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"), {"ignore_merges": True}),
+    "tekken": (by_case("", r"\p{N}"), {"ignore_merges": True}),
+    "merged": (byte_level(pre.Split(" ", "merged_with_previous")), {}),
+    "gemma": (gemma(), {**FALLBACK, "config": GEMMA_CONFIG}),
     "prepend": (sentencepiece(), FALLBACK),
     "llama2": (sentencepiece(), llama_class(add_bos_token=False, add_eos_token=True)),
     "llama2-legacy": (sentencepiece(), llama_class(legacy=True)),
@@ -176,10 +201,8 @@ def folders(tmp_path_factory):
     made = {}
 
     def get(shape):
-        if shape not in made and shape == "smollm2":
-            files = ["config.json", "tokenizer.json", "tokenizer_config.json"]
-            repository = "HuggingFaceTB/SmolLM2-135M-Instruct"
-            made[shape] = Path(snapshot_download(repository, allow_patterns=files))
+        if shape not in made and shape in REPOSITORIES:
+            made[shape] = text_files(shape)
         elif shape not in made:
             made[shape] = tmp_path_factory.mktemp(shape)
             steps, options = SHAPES[shape]
@@ -214,7 +237,7 @@ def assert_matches_transformers(folder):
             assert ours == judge.decode(ids, skip_special_tokens=flag), ids
 
 
-@pytest.mark.parametrize("shape", ["smollm2", *SHAPES])
+@pytest.mark.parametrize("shape", [*REPOSITORIES, *SHAPES])
 def test_matches_transformers(folders, shape):
     assert_matches_transformers(folders(shape))
 
@@ -260,7 +283,7 @@ def test_random_ids_decode_like_transformers(folders):
     assert decode(folders("smollm2"), rows, False) == judge.decode_batch(rows, False)
 
 
-@pytest.mark.parametrize("shape", ["smollm2", "qwen3", "llama2"])
+@pytest.mark.parametrize("shape", ["smollm2", "qwen3", "llama2", "o200k", "gemma"])
 def test_long_runs(folders, shape):
     judge = load_judge(folders(shape))
     for unit in ("a", " ", "\n", "1", " \n", "\u0301\u0323"):
