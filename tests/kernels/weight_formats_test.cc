@@ -109,6 +109,27 @@ TEST_P(WeightFormatsTest, ScalesMayHaveAnySizeAndAllTheirTypesBits) {
   }
 }
 
+// Scales this large give CUDA's lines a scale of their own, which each part must carry.
+TEST_P(WeightFormatsTest, PartsAddUpToTheWholeMatmul) {
+  constexpr int kRows = 11;
+  constexpr int kInputs = 960;
+  constexpr int kOutputs = 48;
+  const Tensor x =
+      bench().NewTensor(type(), kRows, kInputs, RandomUnevenNumbers(random_, kRows * kInputs));
+  const auto new_sums = [&] { return bench().NewTensor(DType::kF32, kRows, kOutputs); };
+  for (const WeightFormat& format : CodedFormats()) {
+    CodedWeights weights(random_, format, kOutputs, kInputs);
+    weights.set_factor(3e6F);
+    const Matrix matrix = Load({weights.View()});
+    const Tensor whole = new_sums();
+    const Tensor added = new_sums();
+    backend().Multiply(x, matrix, whole);
+    const PartialSums parts = backend().MultiplyInParts(x, matrix, new_sums());
+    backend().AddAndNorm(added, {.output = parts, .starts_stream = true}, nullptr, 0, Tensor());
+    EXPECT_EQ(bench().Read(added), bench().Read(whole)) << NameOf(format);
+  }
+}
+
 TEST_P(WeightFormatsTest, SlicesCutCodesAndScalesTogether) {
   constexpr int kRows = 21;
   constexpr int kInputs = 304;

@@ -22,8 +22,7 @@ struct Variant {
   Element element;
   int rows;
   int chunks;
-  bool short_spans;  // It takes spans of any length, and comes after any that is faster for long
-                     // ones.
+  bool short_spans;  // It takes long ones too, so it is listed last.
   void (*kernel)(ring::Params);
 };
 
