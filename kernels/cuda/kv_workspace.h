@@ -8,6 +8,11 @@
 
 namespace longleaf::cuda_kv {
 
+// A warp's registers hold the queries and outputs of so many channels. Larger heads have kernels of
+// their own, which are the same on every card.
+inline constexpr int kWarpChannels = 128;
+LONGLEAF_SHARED constexpr bool IsLarge(int head_size) { return head_size > kWarpChannels; }
+
 // Room for the unrotated sinks of one layer.
 inline int SinkTokens(const KvConfig& config) {
   if (config.shape.rule.skim_window == 0) return 0;
@@ -18,7 +23,9 @@ inline int SinkTokens(const KvConfig& config) {
 inline int DecodedTokens(const KvConfig& config) {
   constexpr int kLeastWindow = 32 << 10;
   const AttentionRule& rule = config.shape.rule;
-  if (!config.shape.int8 || rule.indexed() || config.max_rows <= kMaxTreeNodes) return 0;
+  if (!config.shape.int8 || IsLarge(config.shape.head_size) || rule.indexed() ||
+      config.max_rows <= kMaxTreeNodes)
+    return 0;
   const int window = std::min(std::max(rule.skim_window, kLeastWindow), config.max_context);
   return SinkTokens(config) + RoundUp(window + config.max_rows, rule.block) + rule.block;
 }

@@ -256,8 +256,8 @@ absl::Status CheckShape(const KvConfig& config) {
   if (shape.type != DType::kBF16) {
     return InvalidArgument("the CUDA back end keeps keys and values in bf16; use that type");
   }
-  if (shape.head_size != 64 && shape.head_size != 128) {
-    return InvalidArgument("attention on CUDA needs heads of 64 or 128 channels, not ",
+  if (!KvShape::TakesHeadsOf(shape.head_size)) {
+    return InvalidArgument("attention on CUDA needs heads of 64, 128, 256 or 512 channels, not ",
                            shape.head_size);
   }
   if (shape.rule.block <= 0 || shape.rule.block % 16 != 0) {

@@ -1,6 +1,7 @@
 #include "tests/kernels/attention_edge_rig.h"
 
 #include <array>
+#include <cmath>
 
 #include "base/status.h"
 
@@ -18,7 +19,8 @@ AttentionCase MakeCase(std::mt19937& random, std::string name, const AttentionMo
 AttentionCase WithStairs(AttentionCase test, const std::vector<float>& levels) {
   const AttentionModel& model = test.model;
   const int last = model.head_size - 1;
-  const float unit = model.head_size == 64 ? 5.5F : 8;  // About sqrt(head_size) * ln 2.
+  const float root = std::sqrt(static_cast<float>(model.head_size));
+  const float unit = std::round(2 * root * std::log(2.0F)) / 2;
   for (size_t t = 0; t < test.tokens.size(); ++t) {
     for (int slice = 0; slice < model.Slices(); ++slice) {
       test.tokens[t][model.Key(slice) + last] = levels[t / 128 % levels.size()];
@@ -65,6 +67,9 @@ std::vector<AttentionCase> EdgeCases(std::mt19937& random) {
   skimming_int8.int8 = true;
   AttentionModel long_blocks = model({144, 144, kBounds, kTrue, 0, 2}, 128, 3);
   long_blocks.int8 = true;
+  AttentionModel sink_logits = model({.block = 64, .window = 128}, 64, 3);
+  sink_logits.layer_heads = {2};
+  sink_logits.sink_logits = true;
   return {
       WithStairs(MakeCase(random, "stairs, heads of 128", model({.block = 64}, 128, 2), 478, 70),
                  {0, 5, 10, 3, 150}),
@@ -82,7 +87,11 @@ std::vector<AttentionCase> EdgeCases(std::mt19937& random) {
                160, 240),
       MakeCase(random, "skimming, with sinks of two tiles", skimming, 250, 70),
       MakeCase(random, "skimming int8, as the sinks leave the window", skimming_int8, 110, 70),
-      MakeCase(random, "chosen int8 blocks of two tiles, and an odd group", long_blocks, 560, 66)};
+      MakeCase(random, "chosen int8 blocks of two tiles, and an odd group", long_blocks, 560, 66),
+      MakeCase(random, "sink logits, as a window enters a split", sink_logits, 480, 70),
+      WithStairs(MakeCase(random, "stairs, heads of 256",
+                          model({.block = 48, .window = 160}, 256, 1), 500, 65),
+                 {0, 5, 10, 3, 40})};
 }
 
 AttentionCase RandomCase(std::mt19937& random) {

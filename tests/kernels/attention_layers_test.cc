@@ -204,9 +204,7 @@ TEST_P(AttentionLayersTest, OtherHeadSizesAreRefused) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Ops, AttentionLayersTest, testing::ValuesIn(CpuCases()),
-                         testing::PrintToStringParamName());
-GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(AttentionLayersTest);
+INSTANTIATE_FOR_BACKENDS(AttentionLayersTest);
 
 }  // namespace
 }  // namespace longleaf

@@ -19,6 +19,7 @@ constexpr int kBlock = 64;
 constexpr int kContext = 24 * kBlock;
 constexpr int kRows = 256;
 constexpr int kHostBlocks = kContext / kBlock - 2;  // All but the sinks and the window.
+constexpr int kSliceBytes = 2 * kBlock * 64 * 2;
 
 class AttentionTrafficTest : public testing::Test {
  protected:
@@ -62,7 +63,6 @@ class AttentionTrafficTest : public testing::Test {
 };
 
 TEST_F(AttentionTrafficTest, AStepMovesEachHostSliceAtMostOnce) {
-  constexpr int kSliceBytes = 2 * kBlock * 64 * 2;
   const Cost windows = Read({}, kBlock);
   const Cost waves =
       Read({.reads_blocks = true, .prefetches = false, .scratch_bytes = 160 << 10}, kRows);
@@ -99,6 +99,24 @@ TEST_F(AttentionTrafficTest, AStepThatWantsFewSlicesFetchesNoOthers) {
   EXPECT_EQ(rig.kv().fetches().misses, model_.rule.retrieve * model_.Slices());
 }
 
+TEST_F(AttentionTrafficTest, AChainIsPrefetchedBesideALongerSequence) {
+  constexpr int kChainBlocks = 8;
+  const auto copied_bytes = [&](bool prefetches) {
+    KvRig rig(bench_, DType::kBF16, model_,
+              {.eviction = Eviction::kWhenSealed, .prefetches = prefetches});
+    const int longer = rig.Open();
+    rig.Load(longer, std::span(tokens_).first(3 * kBlock));
+    rig.Repeat(longer, 1, 100);
+    rig.Load(longer, std::span(tokens_).first(2 * kBlock));
+    const int chain = rig.Open();
+    rig.Load(chain, std::span(tokens_).first((kChainBlocks + 2) * kBlock));
+    const int64_t before = ReadCounters(0).bytes_to_device;
+    rig.Step({{longer, std::span(tokens_).last(1)}, {chain, std::span(tokens_).last(65)}});
+    return ReadCounters(0).bytes_to_device - before;
+  };
+  EXPECT_EQ(copied_bytes(true) - copied_bytes(false), kChainBlocks * model_.Slices() * kSliceBytes);
+}
+
 TEST_F(AttentionTrafficTest, SkimmingLaunchesNothingOfRetrieval) {
   const Cost skimmed = Read({}, kRows, {{AttentionMode::kSkim, kBlock}, 1 << 14});
   Print("one step, skimmed", skimmed);
@@ -123,12 +141,12 @@ TEST_F(AttentionTrafficTest, PagesMoveInFewCalls) {
   EXPECT_TRUE(rig.Export(sequence) == pages);
 }
 
-KvConfig LlamaConfig(int group_heads, int heads, int layers, bool int8) {
+KvConfig LlamaConfig(int group_heads, int heads, int layers, bool int8, int head_size = 128) {
   const AttentionRule rule = {64, 384, Selector::kSketch, FarPositions::kScaled, 128, 78, 0,
                               16, 0,   32 << 10};
-  return {.shape = {DType::kBF16, 128, group_heads, heads * layers, rule, layers, int8},
+  return {.shape = {DType::kBF16, head_size, group_heads, heads * layers, rule, layers, int8},
           .capacity = {.device_pages = 2, .host_pages = 2, .page_ids = 2, .states = 256},
-          .rotary = {std::vector<double>(64, 1)},
+          .rotary = {std::vector<double>(head_size / 2, 1)},
           .max_rows = 32 << 10,
           .max_heads = heads,
           .max_context = 1 << 20};
@@ -142,10 +160,12 @@ TEST_F(AttentionTrafficTest, PartialResultsTakeHalfOfFloat32) {
   EXPECT_LT(cuda_kv::RetrievedScratch(store), 0.55 * in_float32);
 }
 
-// Llama 3.1 8B, and 70B on one rank and on eight.
+// Llama 3.1 8B, 70B on one rank and on eight, and large heads.
 TEST_F(AttentionTrafficTest, TheWorkspaceIsWhatAPlanCounts) {
-  for (const KvConfig& config : {LlamaConfig(4, 8, 32, false), LlamaConfig(4, 8, 32, true),
-                                 LlamaConfig(8, 8, 80, true), LlamaConfig(8, 1, 80, false)}) {
+  for (const KvConfig& config :
+       {LlamaConfig(4, 8, 32, false), LlamaConfig(4, 8, 32, true), LlamaConfig(8, 8, 80, true),
+        LlamaConfig(8, 1, 80, false), LlamaConfig(2, 4, 6, true, 256),
+        LlamaConfig(8, 4, 10, false, 512)}) {
     const KvShape& shape = config.shape;
     const int64_t pages = 2 * (shape.DevicePageBytes() + shape.PageSummaryBytes() +
                                cuda_kv::StagingPageBytes(shape, config.max_heads));

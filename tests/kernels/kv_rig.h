@@ -30,7 +30,7 @@ struct RigOptions {
   int max_context = 1 << 14;
   int parts = 1;              // In which a matmul leaves the inputs. Only on CUDA.
   bool reads_blocks = false;  // Slow, since each list waits for the queue.
-  bool prefetches = true;     // Otherwise a batch overstates its context, so that a GPU does not.
+  bool prefetches = true;     // Otherwise a batch overstates its chains, so that a GPU does not.
   bool scatters = true;       // Otherwise places are taken in ascending order.
   int64_t scratch_bytes = KvConfig().scratch_bytes;
 };

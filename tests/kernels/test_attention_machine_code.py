@@ -32,9 +32,10 @@ def shortest_turn(loop):
                 paths.append([*path, at.pop(address)])
 
 
+@pytest.mark.parametrize("sink_logits", ["false", "true"])
 @pytest.mark.parametrize("head", PREFILL)
-def test_prefill_keeps_its_loop(head):
-    kernel = kernel_named("kv/prefill_sm90.cu", f"PrefillKernel<{head}>")
+def test_prefill_keeps_its_loop(head, sink_logits):
+    kernel = kernel_named("kv/prefill_sm90.cu", f"PrefillKernel<{head}, {sink_logits}>")
     assert not kernel.serialised()
     (loop,) = kernel.loops()
     turn = shortest_turn(loop)

@@ -6,8 +6,9 @@
 namespace longleaf::cuda_kv {
 
 // A warp has 8 * kHalves members from `first_member`, and kChunks chunks of their channels from
-// `first_chunk`. A thread has one member in each half, and two channels of each chunk.
-template <int kHead, int kHalves, int kChunks>
+// `first_chunk`. A thread has one member in each half, and two channels of each chunk. Of
+// the queries, the warp has either all channels or the same ones.
+template <int kHead, int kHalves, int kChunks, int kQueryChunks = kHead / kChunk>
 class Accumulators {
  public:
   __device__ __forceinline__ Accumulators(int members, int first_member, int first_chunk)
@@ -72,6 +73,14 @@ class Accumulators {
     }
   }
 
+  template <class Logit>
+  __device__ __forceinline__ void AddSinkLogits(Logit logit_of_member) {
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      weights_[half].AddSinkLogit(logit_of_member(NearestMember(half)));
+    }
+  }
+
   // `output(member)` points at the member's channels. `log_sums` may be null.
   template <class Output>
   __device__ __forceinline__ void StoreResults(float* log_sums, Output output) const {
@@ -92,12 +101,13 @@ class Accumulators {
   // `query(member)` points at a member's query. Rows of the product that have no member are zeros.
   template <class Query>
   __device__ __forceinline__ void LoadQueries(Query query) {
+    const int channel = kQueryChunks * kChunk == kHead ? Column() : Channel();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const bool present = half < kHalves && Member(half) < members_;
-      const Bf16* first = present ? query(Member(half)) + Column() : nullptr;
+      const Bf16* first = present ? query(Member(half)) + channel : nullptr;
 #pragma unroll
-      for (int chunk = 0; chunk < kHead / kChunk; ++chunk) {
+      for (int chunk = 0; chunk < kQueryChunks; ++chunk) {
         queries_[chunk / 2][chunk % 2 * 2 + half] =
             present ? *reinterpret_cast<const uint32_t*>(first + chunk * kChunk) : 0;
       }
@@ -131,7 +141,7 @@ class Accumulators {
     __syncthreads();
   }
 
-  uint32_t queries_[kHead / 16][4];
+  uint32_t queries_[kQueryChunks / 2][4];
   float outputs_[kChunks][4];
   Weight weights_[kHalves];
 

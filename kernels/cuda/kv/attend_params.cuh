@@ -16,6 +16,7 @@ struct AttendParams {
   Batch batch;
   int first_slice;
   int heads;
+  const float* sink_logits;  // May be null.
   Tensor out;
 
   // Resident blocks take tickets until none is left, so the grid need not know the lengths. There

@@ -103,6 +103,9 @@ __device__ __forceinline__ void RunTask(const AttendParams& params, const Task& 
       return params.PartialIndex(task.plan.Slot(row(member), task.parts.begin), query_head(member));
     });
   } else {
+    if (params.sink_logits != nullptr) {
+      flash.AddSinkLogits([&](int member) { return params.sink_logits[query_head(member)]; });
+    }
     flash.StoreResults(params.LogSums(head, task.members.begin), [&](int member) {
       return params.out.Row<Bf16>(row(member)) + query_head(member) * Ring::kHead;
     });
@@ -114,7 +117,8 @@ inline constexpr bool kIsWide = Ring::kWarps == kWideWarps;
 
 template <class Ring>
 struct AttendSmem {
-  typename std::conditional_t<kIsWide<Ring>, Flash<Ring>, DecodeFlash<Ring>>::Shared tiles;
+  typename std::conditional_t<kIsWide<Ring> || IsLarge(Ring::kHead), Flash<Ring>,
+                              DecodeFlash<Ring>>::Shared tiles;
   // The accumulators leave no registers for these.
   Task task;
   int head;
@@ -163,8 +167,10 @@ __global__ void __launch_bounds__(Ring::kWarps* kLanes, kWideWarps / Ring::kWarp
     RunTasksOfKind<kWideTask, Flash>(params, smem);
   } else {
     RunTasksOfKind<kNarrowTask, Flash>(params, smem);
-    RunTasksOfKind<kNodeTask, DecodeFlash>(params, smem);
-    RunTasksOfKind<kDecodeTask, DecodeFlash>(params, smem);
+    if constexpr (!IsLarge(Ring::kHead)) {
+      RunTasksOfKind<kNodeTask, DecodeFlash>(params, smem);
+      RunTasksOfKind<kDecodeTask, DecodeFlash>(params, smem);
+    }
   }
 }
 
@@ -175,20 +181,25 @@ struct Variant {
 };
 
 template <class Format, int kWarps, int kBuffers>
+using RingFor =
+    Ring<Format, IsLarge(Format::kHead) ? kLargeHeadTileKeys : kTileKeys, kWarps, kBuffers>;
+
+template <class Format, int kWarps, int kBuffers>
 Variant MakeVariant() {
-  using TaskRing = Ring<Format, kTileKeys, kWarps, kBuffers>;
+  using TaskRing = RingFor<Format, kWarps, kBuffers>;
   return {AttendKernel<TaskRing>, kWarps, sizeof(AttendSmem<TaskRing>)};
 }
 
 Variant VariantFor(Queue queue, PlaneFormat format, bool wide) {
   return WithFormat(format, [&]<class Format>(std::type_identity<Format>) {
-    if (wide) return MakeVariant<Format, kWideWarps, 2>();
-    if constexpr (!Format::kInt8) {
+    constexpr int kBuffers = Format::kHead == 256 ? 4 : 2;  // Its tiles are half the size.
+    if (wide) return MakeVariant<Format, kWideWarps, kBuffers>();
+    if constexpr (!Format::kInt8 && kBuffers == 2) {
       // A third buffer, where that leaves room for the second block.
       const Variant deep = MakeVariant<Format, kNarrowWarps, 3>();
       if (2 * static_cast<int>(deep.smem) < queue.smem_limit) return deep;
     }
-    return MakeVariant<Format, kNarrowWarps, 2>();
+    return MakeVariant<Format, kNarrowWarps, kBuffers>();
   });
 }
 
@@ -217,7 +228,7 @@ cudaError_t SetUpAttention(Queue queue, PlaneFormat format) {
 
 int64_t ParkingSize(PlaneFormat format, int multiprocessors) {
   return WithFormat(format, [&]<class Format>(std::type_identity<Format>) {
-    using WideFlash = Flash<Ring<Format, kTileKeys, kWideWarps, 2>>;
+    using WideFlash = Flash<RingFor<Format, kWideWarps, 2>>;
     return int64_t{multiprocessors} * kWideWarps * kLanes * WideFlash::kParkedFloats;
   });
 }
@@ -232,6 +243,7 @@ cudaError_t AttendPlanned(Queue queue, const Store& store, const Attention& atte
                                .batch = batch,
                                .first_slice = layer.first_slice,
                                .heads = layer.heads,
+                               .sink_logits = layer.sink_logits,
                                .out = out};
   if (!batch.short_segments && attention.prefill) {
     if (const cudaError_t error = RunPrefill(queue, *attention.prefill, params)) return error;

@@ -7,21 +7,36 @@
 #include <cmath>
 
 #include "kernels/cuda/kv/accumulators.cuh"
+#include "kernels/cuda/kv/plan.h"
 
 namespace longleaf::cuda_kv {
 
+template <class Ring>
+inline constexpr int kOwnChunks = Ring::kChunks / TeamWarps(Ring::kHead);
+
 // A warp has 16 members. A tile's scores must all be known before any becomes a weight, and the
 // registers hold no more of them.
+//
+// With large heads a team of warps has those members, and each warp some of the channels. They add
+// up their scores in a fixed order, so all of them get the same weights.
 template <class Ring>
-class Flash : public Accumulators<Ring::kHead, 2, Ring::kChunks> {
-  using Base = Accumulators<Ring::kHead, 2, Ring::kChunks>;
+class Flash : public Accumulators<Ring::kHead, 2, kOwnChunks<Ring>, kOwnChunks<Ring>> {
+  static constexpr int kKeys = Ring::kKeys;
+  static constexpr int kTeam = TeamWarps(Ring::kHead);
+  static constexpr int kChunks = kOwnChunks<Ring>;
+  using Base = Accumulators<Ring::kHead, 2, kChunks, kChunks>;
+
+  struct TeamShared : Ring::Shared {
+    float4 scores[Ring::kWarps][kKeys / 8][kLanes];
+  };
 
  public:
-  static constexpr int kMembers = Ring::kWarps * kMmaRows;
-  using Shared = typename Ring::Shared;
+  using Shared = std::conditional_t<kTeam == 1, typename Ring::Shared, TeamShared>;
 
   __device__ __forceinline__ Flash(Shared& shared, int members, float score_scale)
-      : Base(members, Warp() * kMmaRows, 0), shared_(shared), score_scale_(score_scale) {}
+      : Base(members, Warp() / kTeam * kMmaRows, FirstChunk()),
+        shared_(shared),
+        score_scale_(score_scale) {}
 
   // Makes a cleared state the partial over `keys.any`, which is not empty. `visible(member)` is the
   // range of them that a member sees.
@@ -36,18 +51,25 @@ class Flash : public Accumulators<Ring::kHead, 2, Ring::kChunks> {
       if (Base::HasMembers()) {
         float scores[kKeys / 8][4] = {};
         MultiplyKeys(tile, scores);
-        Mask(seen, first, scores);
-        RaiseTops(scores);
-        Exponentiate(scores, packed);
+        if constexpr (kTeam == 1) {
+          Weigh(seen, first, scores, packed);
+        } else {
+          ShareScores(scores);
+        }
       }
       tile = ring.Advance(keys);
-      if (Base::HasMembers()) MultiplyValues(packed, tile);
+      if (!Base::HasMembers()) continue;
+      if constexpr (kTeam > 1) {
+        float scores[kKeys / 8][4] = {};
+        AddTeamScores(scores);
+        Weigh(seen, first, scores, packed);
+      }
+      MultiplyValues(packed, tile);
     }
     Base::EndPart();
   }
 
  private:
-  static constexpr int kKeys = Ring::kKeys;
   using Vector = typename Ring::Vector;
   using Scores = float[kKeys / 8][4];
   using Packed = uint32_t[kKeys / 16][4];
@@ -55,17 +77,49 @@ class Flash : public Accumulators<Ring::kHead, 2, Ring::kChunks> {
   using Base::queries_;
   using Base::weights_;
 
+  __device__ __forceinline__ static int FirstChunk() { return Warp() % kTeam * kChunks; }
+
   __device__ __forceinline__ void MultiplyKeys(const Vector* keys, Scores& scores) const {
 #pragma unroll
-    for (int i = 0; i < Ring::kHead / 16; ++i) {
+    for (int i = 0; i < kChunks / 2; ++i) {
 #pragma unroll
       for (int eight = 0; eight < kKeys / 8; eight += 2) {
         uint32_t b[4];
-        LoadMatrices(b, &keys[8 * (eight + Lane() / 16) + Lane() % 8][2 * i + Lane() / 8 % 2]);
+        LoadMatrices(
+            b,
+            &keys[8 * (eight + Lane() / 16) + Lane() % 8][FirstChunk() + 2 * i + Lane() / 8 % 2]);
         MmaBf16(scores[eight], queries_[i], b[0], b[1]);
         MmaBf16(scores[eight + 1], queries_[i], b[2], b[3]);
       }
     }
+  }
+
+  __device__ __forceinline__ void ShareScores(const Scores& scores) const {
+#pragma unroll
+    for (int eight = 0; eight < kKeys / 8; ++eight) {
+      const float(&own)[4] = scores[eight];
+      shared_.scores[Warp()][eight][Lane()] = {own[0], own[1], own[2], own[3]};
+    }
+  }
+
+  __device__ __forceinline__ void AddTeamScores(Scores& scores) const {
+#pragma unroll
+    for (int i = 0; i < kTeam * kKeys / 8; ++i) {
+      const float4 part = shared_.scores[Warp() / kTeam * kTeam + i % kTeam][i / kTeam][Lane()];
+      const float parts[4] = {part.x, part.y, part.z, part.w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        float& score = scores[i / kTeam][j];
+        score = i % kTeam == 0 ? parts[j] : __fadd_rn(score, parts[j]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void Weigh(const Range (&seen)[2], int first, Scores& scores,
+                                        Packed& packed) {
+    Mask(seen, first, scores);
+    RaiseTops(scores);
+    Exponentiate(scores, packed);
   }
 
   __device__ __forceinline__ static void Mask(const Range (&seen)[2], int first, Scores& scores) {
@@ -105,9 +159,10 @@ class Flash : public Accumulators<Ring::kHead, 2, Ring::kChunks> {
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i) {
 #pragma unroll
-      for (int chunk = 0; chunk < Ring::kChunks; chunk += 2) {
+      for (int chunk = 0; chunk < kChunks; chunk += 2) {
         uint32_t b[4];
-        LoadMatricesTransposed(b, &values[16 * i + Lane() % 16][chunk + Lane() / 16]);
+        LoadMatricesTransposed(b,
+                               &values[16 * i + Lane() % 16][FirstChunk() + chunk + Lane() / 16]);
         MmaBf16(outputs_[chunk], packed[i], b[0], b[1]);
         MmaBf16(outputs_[chunk + 1], packed[i], b[2], b[3]);
       }

@@ -1,6 +1,5 @@
 #include "kernels/cuda/kv/flat_copies.h"
-#include "kernels/cuda/kv/plane.cuh"
-#include "kernels/cuda/kv/rotation.cuh"
+#include "kernels/cuda/kv/head.cuh"
 
 namespace longleaf::cuda_kv {
 namespace {
@@ -26,7 +25,7 @@ __device__ __forceinline__ void Copy(const FlatParams& params, const FlatCopy& c
   const PlaneFormat format = store.Format();
   const int chunks = store.head_size / kChunk;
   const int channel = Thread() % chunks * kChunk;
-  const int block_vectors = kRotateThreads / chunks;
+  const int block_vectors = kHeadThreads / chunks;
   const int vectors = copy.keys.size() * params.heads;
   for (int first = static_cast<int>(blockIdx.x) * block_vectors; first < vectors;
        first += static_cast<int>(gridDim.x) * block_vectors) {
@@ -59,7 +58,7 @@ __device__ __forceinline__ void Copy(const FlatParams& params, const FlatCopy& c
   }
 }
 
-__global__ void __launch_bounds__(kRotateThreads, kResidentBlocks) FlatKernel(FlatParams params) {
+__global__ void __launch_bounds__(kHeadThreads, kResidentBlocks) FlatKernel(FlatParams params) {
   const int count = params.plan.counters->copies;
   for (int i = 0; i < count; ++i) Copy(params, FlatCopy(params.plan.copies[i]));
 }
@@ -70,7 +69,7 @@ cudaError_t MakeFlatCopies(Queue queue, const Store& store, const Rotation& rota
                            const Plan& plan, const Batch& batch, const AttentionLayer& layer) {
   if (!batch.skims && (batch.short_segments || plan.decoded.tokens == 0)) return cudaSuccess;
   const dim3 grid = Grid(int64_t{kResidentBlocks} * queue.multiprocessors);
-  return Launch(FlatKernel, {grid, kRotateThreads, sizeof(RotationSmem), queue.stream},
+  return Launch(FlatKernel, {grid, kHeadThreads, sizeof(HeadSmem), queue.stream},
                 FlatParams{store, rotation, plan, batch, layer.first_slice, layer.heads});
 }
 

@@ -160,7 +160,7 @@ class Allocator {
     NeedScratch(plan.slots * slot_size);
     plan.counters = Array<PlanCounters>(1, "attention's plan");
     plan.segments = Array<SegmentPlan>(config_.max_rows, "attention's plan");
-    plan.max_tasks = static_cast<int>(MaxTasks(plan.slots, config_.max_rows, shape_.group_heads));
+    plan.max_tasks = static_cast<int>(MaxTasks(plan.slots, config_.max_rows, memory_.store));
     plan.tasks = Array<Task>(int64_t{kTaskKinds} * plan.max_tasks, "attention's plan");
     memory_.attention.parking =
         Array<float>(ParkingSize(memory_.store.Format(), device_.multiprocessors()),

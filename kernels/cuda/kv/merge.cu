@@ -40,6 +40,7 @@ __global__ void __launch_bounds__(kThreads, Shape::kResidentBlocks)
     total.template Add<Shape::kAhead>(params.partials,
                                       params.PartialIndex(plan.Slot(row, 0), query_head),
                                       plan.parts, params.QueryHeads(), store.head_size, channel);
+    if (params.sink_logits != nullptr) total.weight.AddSinkLogit(params.sink_logits[query_head]);
     using Result = typename Total<kChannels>::Result;
     *reinterpret_cast<Result*>(params.out.Row<Bf16>(row) + column) = total.Normalised();
     if (store.rule.retrieves() && channel == 0) {

@@ -44,6 +44,14 @@ struct alignas(8) Weight {
   // By a whole warp. Ends a part.
   __device__ __forceinline__ Weight OverLanes() const { return {top, SumOverLanes(sum, 4)}; }
 
+  // Once for a member's total, adds a logit in base e that has no value. Where that dwarfs the top,
+  // the top follows it lest the sum overflow; the outputs stay, being under 2^-64 of it either way.
+  __device__ __forceinline__ void AddSinkLogit(float natural) {
+    const float logit = __fmul_rn(natural, 1.44269504F);
+    top = fmaxf(top, __fsub_rn(logit, 64));
+    sum = __fadd_rn(sum, Exp2(__fsub_rn(logit, top)));
+  }
+
   __device__ __forceinline__ float LogSum() const { return __fadd_rn(top, log2f(sum)); }
   // Adding zero removes a negative zero, which could tell a masked key from a skipped one.
   __device__ __forceinline__ uint32_t Normalised(float first, float second) const {

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <functional>
 #include <numeric>
 #include <vector>
@@ -102,14 +103,19 @@ absl::Status PinnedPool::PinPiece(int64_t first) {
 }
 
 void PinnedPool::PinTheRest(const std::stop_token& stop) {
-  for (int64_t first = piece_bytes_; first < bytes_ && !stop.stop_requested();
-       first += piece_bytes_) {
+  if (piece_bytes_ >= bytes_) return;
+  const auto start = std::chrono::steady_clock::now();
+  for (int64_t first = piece_bytes_; first < bytes_; first += piece_bytes_) {
+    if (stop.stop_requested()) return;
     if (const absl::Status status = PinPiece(first); !status.ok()) {
       Log(Severity::kError, "this rank will fail once its host tier outgrows what is pinned",
           {{"gpu", device_.ordinal()}, {"pinned_bytes", first}, {"error", status}});
       return;
     }
   }
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+  Log(Severity::kInfo, "the host tier is pinned",
+      {{"gpu", device_.ordinal()}, {"bytes", bytes_}, {"seconds", taken.count()}});
 }
 
 absl::Status PinnedPool::Await(int page) {

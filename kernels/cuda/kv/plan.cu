@@ -57,11 +57,12 @@ class SegmentPlanner {
 
   __device__ TaskKind KindOf(int unit, bool gathers) const {
     if (wide_) return hopper_ ? kHopperTask : kWideTask;
-    if (unit > kDecodeMembers || rule_.skims()) return kNarrowTask;
+    if (unit > kDecodeMembers || rule_.skims() || IsLarge(store_.head_size)) return kNarrowTask;
     return gathers ? kNodeTask : kDecodeTask;
   }
   __device__ int TaskMembers() const {
-    return hopper_ ? plan_.hopper_members : wide_ ? kWideMembers : kNarrowMembers;
+    if (hopper_) return plan_.hopper_members;
+    return (wide_ ? kWideMembers : kNarrowMembers) / TeamWarps(store_.head_size);
   }
 
   // How many parts a segment has, up to the one that holds a position.

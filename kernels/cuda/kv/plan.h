@@ -13,6 +13,7 @@ namespace longleaf::cuda_kv {
 
 // Within a part, keys are folded in ascending tiles that are aligned to their position.
 inline constexpr int kTileKeys = 128;
+inline constexpr int kLargeHeadTileKeys = 32;
 
 // Splits lie at fixed positions. They hold 512 keys up to position 8,192 and double each time the
 // position quadruples, until it has passed the window: a million keys make about 250.
@@ -76,6 +77,12 @@ enum TaskKind : uint8_t {
 inline constexpr int kWideMembers = 128;
 inline constexpr int kNarrowMembers = 64;
 inline constexpr int kDecodeMembers = 8;
+
+// The warps that share a large head's channels. A task has that many times fewer members, and is
+// either wide or narrow.
+LONGLEAF_SHARED constexpr int TeamWarps(int head_size) {
+  return IsLarge(head_size) ? head_size / kWarpChannels : 1;
+}
 
 // What all rows of a segment share.
 struct SegmentPlan {
@@ -177,8 +184,9 @@ struct Plan {
 };
 
 // The most tasks of one kind that a plan can have.
-inline int64_t MaxTasks(int slots, int rows, int group_heads) {
-  return (int64_t{slots} + rows) * CeilDiv(group_heads, kNarrowMembers);
+inline int64_t MaxTasks(int slots, int rows, const Store& store) {
+  return (int64_t{slots} + rows) *
+         CeilDiv(store.group_heads, kNarrowMembers / TeamWarps(store.head_size));
 }
 
 cudaError_t MakePlan(Queue queue, const Store& store, const Plan& plan, const Batch& batch);

@@ -25,22 +25,6 @@ __device__ __forceinline__ Octet DecodeInt8(uint32_t first, uint32_t second, flo
   return x;
 }
 
-// By a whole warp.
-__device__ __forceinline__ StoredChunk Encode(PlaneFormat format, const Octet& x) {
-  if (!format.int8) return {Narrow(x)};
-  float peak = 0;
-#pragma unroll
-  for (const float value : x.values) peak = fmaxf(peak, fabsf(value));
-  const Bf16 scale = __float2bfloat16(ScaleFor(MaxOverLanes(peak, format.head_size / kChunk)));
-  uint32_t words[2] = {};
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    const auto code = static_cast<uint8_t>(EncodeInt8(x[i], __bfloat162float(scale)));
-    words[i / 4] |= uint32_t{code} << 8 * (i % 4);
-  }
-  return {{words[0], words[1], 0, 0}, scale};
-}
-
 __device__ __forceinline__ Octet Decode(PlaneFormat format, const StoredChunk& chunk) {
   return format.int8 ? DecodeInt8(chunk.words.x, chunk.words.y, __bfloat162float(chunk.scale))
                      : Widen(chunk.words);

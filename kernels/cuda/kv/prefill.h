@@ -23,7 +23,7 @@ struct PrefillMaps {
   int flat_tokens;      // and the size of its planes.
 };
 
-// TMA's coordinates have 32 bits.
+// Not large heads, nor more vectors than TMA's coordinates of 32 bits can count.
 bool PrefillTakes(const Store& store, const Plan& plan);
 
 // Members in a task.

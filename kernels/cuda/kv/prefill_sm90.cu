@@ -23,7 +23,8 @@ struct PrefillParams {
   AttendParams attend;
 };
 
-template <int kHead>
+// Sink logits have a kernel of their own: even a branch for them changes the timed loop's code.
+template <int kHead, bool kSinkLogits>
 __global__ void __launch_bounds__(kThreads<kHead>, 1)
     PrefillKernel(const __grid_constant__ PrefillParams params) {
   auto& smem = Smem<PrefillSmem<kHead>>();
@@ -40,7 +41,7 @@ __global__ void __launch_bounds__(kThreads<kHead>, 1)
     if (warp == kPlannerWarp) StepPlanner<kHead>(params.attend, params.maps, smem).Run();
   } else {
     GrowRegisters<kGroups<kHead> == 2 ? 240 : 160>();
-    Consumer<kHead>(params.attend, smem, warp - kGroupWarps).Run();
+    Consumer<kHead, kSinkLogits>(params.attend, smem, warp - kGroupWarps).Run();
   }
 }
 
@@ -52,13 +53,14 @@ struct Variant {
 };
 
 template <int kHead>
-Variant MakeVariant() {
+Variant MakeVariant(bool sink_logits) {
   static_assert(kTileKeys * kHead * sizeof(Bf16) <= kMapMargin);
-  return {PrefillKernel<kHead>, kTaskMembers<kHead>, kThreads<kHead>, sizeof(PrefillSmem<kHead>)};
+  return {sink_logits ? PrefillKernel<kHead, true> : PrefillKernel<kHead, false>,
+          kTaskMembers<kHead>, kThreads<kHead>, sizeof(PrefillSmem<kHead>)};
 }
 
-Variant VariantFor(int head_size) {
-  return head_size == 64 ? MakeVariant<64>() : MakeVariant<128>();
+Variant VariantFor(int head_size, bool sink_logits = false) {
+  return head_size == 64 ? MakeVariant<64>(sink_logits) : MakeVariant<128>(sink_logits);
 }
 
 int64_t PoolVectors(const Store& store) {
@@ -89,17 +91,20 @@ absl::StatusOr<CUtensorMap> MakeMap(const void* first, int head_size, int64_t ve
 }  // namespace
 
 bool PrefillTakes(const Store& store, const Plan& plan) {
-  return MapVectors(store, plan) > 0 && MapVectors(store, plan) < INT_MAX - kTileKeys;
+  return !IsLarge(store.head_size) && MapVectors(store, plan) > 0 &&
+         MapVectors(store, plan) < INT_MAX - kTileKeys;
 }
 
 int PrefillMembers(int head_size) { return VariantFor(head_size).members; }
 
 absl::StatusOr<PrefillMaps> SetUpPrefill(const Store& store, const Plan& plan, int64_t queries) {
-  const Variant variant = VariantFor(store.head_size);
-  RETURN_IF_ERROR(
-      CudaStatus(cudaFuncSetAttribute(variant.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                      static_cast<int>(variant.smem)),
-                 "loading Hopper's attention"));
+  for (const bool sink_logits : {false, true}) {
+    const Variant variant = VariantFor(store.head_size, sink_logits);
+    RETURN_IF_ERROR(
+        CudaStatus(cudaFuncSetAttribute(variant.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                        static_cast<int>(variant.smem)),
+                   "loading Hopper's attention"));
+  }
   PrefillMaps maps = {.box_keys = std::gcd(store.rule.block, kTileKeys),
                       .flat_start = static_cast<int>(PoolVectors(store)),
                       .flat_tokens = FlatOf(store, plan).tokens};
@@ -111,7 +116,7 @@ absl::StatusOr<PrefillMaps> SetUpPrefill(const Store& store, const Plan& plan, i
 }
 
 cudaError_t RunPrefill(Queue queue, const PrefillMaps& maps, const AttendParams& params) {
-  const Variant variant = VariantFor(params.store.head_size);
+  const Variant variant = VariantFor(params.store.head_size, params.sink_logits != nullptr);
   return Launch(variant.kernel,
                 {Grid(queue.multiprocessors), variant.threads, variant.smem, queue.stream, true},
                 PrefillParams{maps, params});

@@ -54,7 +54,14 @@ struct MmaProducts {
   }
 };
 
+template <int kHead>
+VisitVariant LargeHeadVariant(const Store& store) {
+  return MakeVisitVariant<kHead, PickShape::LargeHeadTileKeys(kHead), MmaProducts>(store);
+}
+
 VisitVariant VariantFor(Queue queue, const Store& store) {
+  if (store.head_size == 256) return LargeHeadVariant<256>(store);
+  if (store.head_size == 512) return LargeHeadVariant<512>(store);
   return queue.hopper ? HopperVisitVariant(store) : VisitVariantFor<MmaProducts>(store);
 }
 

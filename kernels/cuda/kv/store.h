@@ -5,7 +5,9 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <type_traits>
 
+#include "kernels/cuda/kv_workspace.h"
 #include "kernels/paged_kv.h"
 
 namespace longleaf::cuda_kv {
@@ -27,6 +29,15 @@ cudaError_t FitBesideMatmul(Queue queue, void (*kernel)(Params)) {
   if (!queue.hopper) return cudaSuccess;
   return cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                               cudaSharedmemCarveoutMaxShared);
+}
+
+// Calls `use` with a head's size as a constant.
+template <class Use>
+auto WithHeadSize(int head_size, Use use) {
+  if (head_size == 64) return use(std::integral_constant<int, 64>());
+  if (head_size == 128) return use(std::integral_constant<int, 128>());
+  if (head_size == 256) return use(std::integral_constant<int, 256>());
+  return use(std::integral_constant<int, 512>());
 }
 
 inline constexpr int kRunTokens = 16;

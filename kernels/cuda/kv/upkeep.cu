@@ -37,16 +37,16 @@ __device__ void ForEachSegment(const Batch& batch, KeptRows kept, Use use) {
   }
 }
 
-// A row may move to the slot that an earlier one left, so one thread moves a chunk of them all.
-// Block i takes slice i, and the index keys in summary i.
+// A row may move to the slot that an earlier one left, so one thread moves the same chunks of them
+// all. Block i takes slice i, and the index keys in summary i.
 __global__ void __launch_bounds__(kMoveThreads, 8)
     MoveKernel(Store store, Batch batch, KeptRows all_kept) {
   const int slice = static_cast<int>(blockIdx.x);
   const int part = Thread() / kPlaneThreads;
-  const int channel = Thread() % kPlaneThreads * kChunk;
+  const int first = Thread() % kPlaneThreads * kChunk;
   const bool index = part == 3;
-  if (index ? slice >= store.page_summaries || channel >= store.rule.index_size
-            : (part == 2 && !store.rule.moves_far_keys()) || channel >= store.head_size) {
+  if (index ? slice >= store.page_summaries || first >= store.rule.index_size
+            : part == 2 && !store.rule.moves_far_keys()) {
     return;
   }
   std::byte* plane = part == 0   ? store.Values(slice)
@@ -61,9 +61,12 @@ __global__ void __launch_bounds__(kMoveThreads, 8)
       const Row row = batch.rows[kept.rows[i]];
       if (row.slot == row.position) continue;
       if (index) {
-        ChunkAt(store.IndexKey(table, row.position, slice) + channel) =
-            ChunkAt(store.IndexKey(table, row.slot, slice) + channel);
-      } else {
+        ChunkAt(store.IndexKey(table, row.position, slice) + first) =
+            ChunkAt(store.IndexKey(table, row.slot, slice) + first);
+        continue;
+      }
+#pragma unroll 1
+      for (int channel = first; channel < store.head_size; channel += kPlaneThreads * kChunk) {
         vector(row.position).Write(channel, vector(row.slot).Read(channel));
       }
     }
@@ -152,7 +155,7 @@ class KeyWeigher {
 };
 
 template <int kHead>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, IsLarge(kHead) ? 2 : 4)
     ImportanceKernel(Store store, Batch batch, KeptRows all_kept) {
   ForEachSegment(batch, all_kept, [&](const Segment& segment, KeptRows kept) {
     const int first = store.rule.WindowEdge(batch.rows[kept.rows[0]].position) +
@@ -186,29 +189,31 @@ __device__ float2 RangeOf(const Store& store, PageKeys keys, int channel) {
 }
 
 __device__ void SummarizeBounds(const Store& store, PageKeys keys, Bf16* summary) {
-  if (Thread() >= store.head_size) return;
-  const float2 range = RangeOf(store, keys, Thread());
-  summary[Thread()] = __float2bfloat16(range.x);
-  summary[store.head_size + Thread()] = __float2bfloat16(range.y);
+  for (int channel = Thread(); channel < store.head_size; channel += kThreads) {
+    const float2 range = RangeOf(store, keys, channel);
+    summary[channel] = __float2bfloat16(range.x);
+    summary[store.head_size + channel] = __float2bfloat16(range.y);
+  }
 }
 
 struct SketchSmem {
-  float2 ranges[SketchLayout{128}.channels()];
+  float2 ranges[SketchLayout{512}.channels()];
 };
 
 // select/sketch.cuh has the order of the codes.
 __device__ void Sketch(const Store& store, PageKeys keys, Bf16* summary) {
   const SketchLayout layout{store.head_size};
   float2* ranges = Smem<SketchSmem>().ranges;
-  if (Thread() < layout.channels())
-    ranges[Thread()] = RangeOf(store, keys, layout.Channel(Thread()));
+  for (int c = Thread(); c < layout.channels(); c += kThreads) {
+    ranges[c] = RangeOf(store, keys, layout.Channel(c));
+  }
   __syncthreads();
   float widest = 0;
   for (int c = 0; c < layout.channels(); ++c) widest = fmaxf(widest, ranges[c].y - ranges[c].x);
   const float step = __bfloat162float(__float2bfloat16(widest / SketchLayout::kHighestCode));
-  if (Thread() < layout.header_numbers()) {
-    const float rest = Thread() == layout.step_index() ? step : 0;
-    summary[Thread()] = __float2bfloat16(Thread() < layout.channels() ? ranges[Thread()].x : rest);
+  for (int i = Thread(); i < layout.header_numbers(); i += kThreads) {
+    const float rest = i == layout.step_index() ? step : 0;
+    summary[i] = __float2bfloat16(i < layout.channels() ? ranges[i].x : rest);
   }
   auto* codes = reinterpret_cast<uint8_t*>(summary + layout.header_numbers());
   for (int byte = Thread(); byte < store.rule.block / 2 * layout.channels(); byte += kThreads) {
@@ -234,12 +239,12 @@ __device__ void SumRepresentatives(const Store& store, PageKeys keys, const floa
     chosen[token] = ahead < store.rule.representatives;
   }
   __syncthreads();
-  if (Thread() < store.head_size) {
+  for (int channel = Thread(); channel < store.head_size; channel += kThreads) {
     float sum = 0;
     for (int token = 0; token < store.rule.block; ++token) {
-      if (chosen[token]) sum += keys[token][Thread()];
+      if (chosen[token]) sum += keys[token][channel];
     }
-    summary[Thread()] = __float2bfloat16(sum);
+    summary[channel] = __float2bfloat16(sum);
   }
   __syncthreads();
 }
@@ -277,8 +282,10 @@ cudaError_t MoveKeptRows(Queue queue, const Store& store, const Batch& batch, Ke
 cudaError_t AddImportance(Queue queue, const Store& store, const Batch& batch, KeptRows kept) {
   const int segments = min(min(kept.count, store.capacity.states), kSegmentsAtOnce);
   const dim3 grid = Grid(CeilDiv(store.importance_span, kBlockKeys), store.slices, segments);
-  return Launch(store.head_size == 64 ? ImportanceKernel<64> : ImportanceKernel<128>,
-                {grid, kThreads, 0, queue.stream}, store, batch, kept);
+  const auto kernel = WithHeadSize(
+      store.head_size,
+      []<int kHead>(std::integral_constant<int, kHead>) { return &ImportanceKernel<kHead>; });
+  return Launch(kernel, {grid, kThreads, 0, queue.stream}, store, batch, kept);
 }
 
 cudaError_t SummarizePages(Queue queue, const Store& store, const Batch& batch,

@@ -99,12 +99,16 @@ class SliceTile {
         }
         continue;
       }
-      // A step is a whole number of the swizzle's periods.
-      uint4* own = &Chunk(plane, thread_ / kChunks, thread_ % kChunks);
+      // A stride is a whole number of the swizzle's periods.
+      constexpr int kStride = kStep < kPanelChunks ? kPanelChunks : kStep;
 #pragma unroll
-      for (int key = 0; key < kKeys; key += kStep) {
-        use(own[key * kPanelChunks], ((runs * kRunTokens + key) * kChunks + thread_) * kChunkBytes,
-            key < keys_);
+      for (int phase = 0; phase < kStride; phase += kStep) {
+        uint4* own = &Chunk(plane, phase + thread_ / kChunks, thread_ % kChunks);
+#pragma unroll
+        for (int key = 0; key < kKeys; key += kStride) {
+          use(own[key * kPanelChunks],
+              ((runs * kRunTokens + phase + key) * kChunks + thread_) * kChunkBytes, key < keys_);
+        }
       }
     }
   }
@@ -196,7 +200,8 @@ __device__ __forceinline__ void VisitTile(const WaveParams& params, const Visit&
     const size_t partial = pair.pick * shape.tiles + index;
     if (real && Lane() % 4 == 0) scratch.weights[partial * shape.pairs + pair.index] = totals;
     uint4* to = scratch.partials + (partial * shape.chunks + 4 * pair.index + Lane() % 4);
-#pragma unroll
+    // A large head's queries leave no registers for the addresses of every panel.
+#pragma unroll(IsLarge(kHead) ? 1 : Tile::kPanels)
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       float outputs[kPanelChunks][4];
       Products::Outputs(outputs, weights, planes[1][panel]);
@@ -214,32 +219,41 @@ __device__ __forceinline__ void VisitTile(const WaveParams& params, const Visit&
   __syncthreads();
 }
 
+// Whether a tile is small, and holds a whole block.
+template <int kHead, int kKeys>
+inline constexpr bool kOneTile = !IsLarge(kHead) && kKeys == 64;
+
 template <int kHead, int kKeys, class Products>
-__global__ void __launch_bounds__(kVisitThreads, kKeys == 64 ? Products::kResidentBlocks : 2)
+__global__ void __launch_bounds__(kVisitThreads,
+                                  kOneTile<kHead, kKeys> ? Products::kResidentBlocks : 2)
     VisitKernel(WaveParams params) {
   const int count = static_cast<int>(*params.retrieval.counts >> 32);
   for (int i = static_cast<int>(blockIdx.x); i < count; i += static_cast<int>(gridDim.x)) {
     const Visit visit = params.scratch.visits[i];
 #pragma unroll 1
-    for (int tile = 0; tile < (kKeys == 64 ? 1 : params.shape.tiles); ++tile) {
+    for (int tile = 0; tile < (kOneTile<kHead, kKeys> ? 1 : params.shape.tiles); ++tile) {
       VisitTile<kHead, kKeys, Products>(params, visit, tile);
     }
   }
 }
 
+template <int kHead, int kKeys, class Products>
+VisitVariant MakeVisitVariant(const Store& store) {
+  using Tile = SliceTile<kHead, kKeys>;
+  return {VisitKernel<kHead, kKeys, Products>,
+          sizeof(typename Tile::Planes) + (store.int8 ? sizeof(typename Tile::Codes) : 0)};
+}
+
+// Not for large heads.
 template <class Products>
 VisitVariant VisitVariantFor(const Store& store) {
-  const auto variant = [&]<int kHead, int kKeys>() {
-    using Tile = SliceTile<kHead, kKeys>;
-    return VisitVariant{
-        VisitKernel<kHead, kKeys, Products>,
-        sizeof(typename Tile::Planes) + (store.int8 ? sizeof(typename Tile::Codes) : 0)};
-  };
   const bool small = PickShape(store).tile_keys == 64;
   if (store.head_size == 64) {
-    return small ? variant.template operator()<64, 64>() : variant.template operator()<64, 128>();
+    return small ? MakeVisitVariant<64, 64, Products>(store)
+                 : MakeVisitVariant<64, 128, Products>(store);
   }
-  return small ? variant.template operator()<128, 64>() : variant.template operator()<128, 128>();
+  return small ? MakeVisitVariant<128, 64, Products>(store)
+               : MakeVisitVariant<128, 128, Products>(store);
 }
 
 }  // namespace longleaf::cuda_kv

@@ -66,10 +66,15 @@ struct PickShape {
   int tile_keys = 0;  // Each tile of a block has its own partial result.
   int tiles = 0;
 
+  // As many bytes as 128 keys of a head of 128.
+  static constexpr int LargeHeadTileKeys(int head_size) { return 128 * kWarpChannels / head_size; }
+
   explicit PickShape(const Store& store)
       : pairs(CeilDiv(store.group_heads, 2)),
         chunks(pairs * store.head_size / 4),
-        tile_keys(store.rule.block <= 64 ? 64 : 128),
+        tile_keys(IsLarge(store.head_size) ? LargeHeadTileKeys(store.head_size)
+                  : store.rule.block <= 64 ? 64
+                                           : 128),
         tiles(CeilDiv(store.rule.block, tile_keys)) {}
 
   // Where a word of a chunk lies.

@@ -1,22 +1,23 @@
 #include "base/check.h"
-#include "kernels/cuda/kv/plane.cuh"
-#include "kernels/cuda/kv/rotation.cuh"
+#include "kernels/cuda/kv/head.cuh"
 #include "kernels/cuda/kv/write.h"
 
 namespace longleaf::cuda_kv {
 namespace {
 
-constexpr int kThreads = kRotateThreads;
+constexpr int kThreads = kHeadThreads;
 constexpr int kBlockColumns = kThreads * kChunk;
 constexpr int kMaxParts = 4;
+constexpr int kTurnThreads = 64;
+constexpr int kMaxPairs = 256;
 
-// By a whole warp.
-__device__ __forceinline__ Octet Normalise(Octet x, const float* gain, int size, float epsilon) {
-  float squares = 0;
+__device__ __forceinline__ Octet Scaled(Octet x, float scale) {
 #pragma unroll
-  for (const float value : x.values) squares = __fmaf_rn(value, value, squares);
-  const float scale =
-      rsqrtf(SumOverLanes(squares, size / kChunk) / static_cast<float>(size) + epsilon);
+  for (float& value : x.values) value = __fmul_rn(value, scale);
+  return x;
+}
+
+__device__ __forceinline__ Octet Scaled(Octet x, float scale, const float* gain) {
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) x[i] = x[i] * scale * gain[i];
   return x;
@@ -31,16 +32,15 @@ __global__ void TurnsKernel(AttentionRule rule, Rotation rotation, Batch batch) 
   const int row = static_cast<int>(blockIdx.x);
   const int turning = static_cast<int>(blockIdx.y);
   const Row own = batch.rows[row];
-  if (Thread() >= rotation.pairs || own.segment < 0) return;
-  TurnsOf(rule, rotation, row, turning)[Thread()] =
-      Angle(rule.For(batch.segments[own.segment].read), rotation, turning, own.position);
+  if (own.segment < 0) return;
+  FindAngles(rule.For(batch.segments[own.segment].read), rotation, turning, own.position,
+             TurnsOf(rule, rotation, row, turning));
 }
 
 __global__ void SinkTurnsKernel(AttentionRule rule, Rotation rotation) {
   const int position = static_cast<int>(blockIdx.x);
-  if (Thread() >= rotation.pairs) return;
-  rotation.sink_turns[position * rotation.pairs + Thread()] =
-      Angle(rule, rotation, kSinkKeyTurn, position);
+  FindAngles(rule, rotation, kSinkKeyTurn, position,
+             rotation.sink_turns + position * rotation.pairs);
 }
 
 struct WriteParams {
@@ -96,10 +96,10 @@ __device__ __forceinline__ Target TargetOf(const WriteParams& params, const Row&
           params.store.Find(table, row.slot)};
 }
 
-// A thread takes one chunk of the row's queries, keys or values. All go through the same warp-wide
-// steps, since a warp may hold heads of each kind.
+// A thread takes one chunk of the row's queries, keys or values. All go through the same
+// steps, since a block may hold heads of each kind.
 __device__ __forceinline__ void WriteHeads(const WriteParams& params, const Target& target,
-                                           int column) {
+                                           float query_scale, int column) {
   const Store& store = params.store;
   const Layer& layer = params.layer;
   const PlaneFormat format = store.Format();
@@ -111,12 +111,17 @@ __device__ __forceinline__ void WriteHeads(const WriteParams& params, const Targ
   const bool inside = value_head < layer.heads;
   const bool is_query = key_head < 0;
 
-  const Octet loaded = inside ? params.Load(column) : Octet{};
-  Octet x = loaded;
-  if (layer.query_gain != nullptr) {
-    x = Normalise(x, (is_query ? layer.query_gain : layer.key_gain) + channel, store.head_size,
-                  layer.epsilon);
+  Octet x = inside ? params.Load(column) : Octet{};
+  if (layer.query_gain != nullptr || layer.norms_values) {
+    const float scale = InverseRms(x, store.head_size, layer.epsilon);
+    if (value_head >= 0) {
+      if (layer.norms_values) x = Scaled(x, scale);
+    } else if (layer.query_gain != nullptr) {
+      x = Scaled(x, scale, (is_query ? layer.query_gain : layer.key_gain) + channel);
+    }
   }
+  if (is_query) x = Scaled(x, query_scale);
+  const Octet unrotated = x;
   const auto encoded = [&](const Octet& y) {
     const StoredChunk stored = Encode(format, y);
     return is_query ? StoredChunk{Narrow(y)} : stored;
@@ -127,7 +132,7 @@ __device__ __forceinline__ void WriteHeads(const WriteParams& params, const Targ
     if (moves && !is_query) x = Decode(format, far);
   }
   x = params.Rotated(x, channel, moves && !is_query ? kWindowKeyTurn : kNearTurn);
-  if (value_head >= 0) x = loaded;
+  if (value_head >= 0) x = unrotated;
   const StoredChunk near = encoded(x);
 
   if (is_query) {
@@ -164,8 +169,8 @@ __device__ __forceinline__ void WriteIndex(const WriteParams& params, const Targ
 
   Octet x = inside ? params.Load(params.Columns() + column) : Octet{};
   if (layer.index_query_gain != nullptr) {
-    x = Normalise(x, (is_query ? layer.index_query_gain : layer.index_key_gain) + channel, size,
-                  layer.epsilon);
+    x = Scaled(x, InverseRms(x, size, layer.epsilon),
+               (is_query ? layer.index_query_gain : layer.index_key_gain) + channel);
   }
   const uint4 rotated = Narrow(params.Rotated(x, channel, kNearTurn));
   if (is_query) {
@@ -179,6 +184,7 @@ __device__ __forceinline__ void WriteIndex(const WriteParams& params, const Targ
 __global__ void __launch_bounds__(kThreads, 6) WriteKernel(WriteParams params) {
   const Row row = params.batch.rows[blockIdx.x];
   const Target target = row.segment < 0 ? Target() : TargetOf(params, row);
+  const float query_scale = params.layer.query_scale.At(row.position);
   WaitForPriorKernel();
   // Only now, for two reasons. Attention reads its plan before its own wait. And its blocks would
   // double up on the first multiprocessors that the matmul leaves.
@@ -187,21 +193,23 @@ __global__ void __launch_bounds__(kThreads, 6) WriteKernel(WriteParams params) {
   const int column = static_cast<int>(blockIdx.y) * kBlockColumns + Thread() * kChunk;
   const int index_column = column - RoundUp(params.Columns(), kBlockColumns);
   if (index_column < 0) {
-    WriteHeads(params, target, column);
+    WriteHeads(params, target, query_scale, column);
   } else {
     WriteIndex(params, target, index_column);
   }
 }
+
+struct RebuildSmem : HeadSmem {
+  float2 turns[kMaxPairs];
+};
 
 // A block takes one token of one page, in every slice.
 __global__ void __launch_bounds__(kThreads)
     RebuildKernel(Store store, Rotation rotation, const ArrivedPage* pages) {
   const auto [place, first_position] = pages[blockIdx.x];
   const int token = static_cast<int>(blockIdx.y);
-  float2* turns = Smem<RotationSmem>().turns;
-  if (Thread() < rotation.pairs) {
-    turns[Thread()] = Angle(store.rule, rotation, kWindowKeyTurn, first_position + token);
-  }
+  float2* turns = Smem<RebuildSmem>().turns;
+  FindAngles(store.rule, rotation, kWindowKeyTurn, first_position + token, turns);
   __syncthreads();
   const int chunks = store.head_size / kChunk;
   const int chunk = Thread() % chunks;
@@ -226,11 +234,12 @@ cudaError_t SetUpWrite(Queue queue) { return FitBesideMatmul(queue, WriteKernel)
 cudaError_t ComputeTurns(Queue queue, const Store& store, const Rotation& rotation,
                          const Batch& batch) {
   const dim3 grid = Grid(batch.row_count, Turn::Count(store.rule));
-  return Launch(TurnsKernel, {grid, kMaxPairs, 0, queue.stream}, store.rule, rotation, batch);
+  return Launch(TurnsKernel, {grid, kTurnThreads, 0, queue.stream}, store.rule, rotation, batch);
 }
 
 cudaError_t ComputeSinkTurns(Queue queue, const Store& store, const Rotation& rotation) {
-  return Launch(SinkTurnsKernel, {kMaxSkimSinks, kMaxPairs, 0, queue.stream}, store.rule, rotation);
+  return Launch(SinkTurnsKernel, {kMaxSkimSinks, kTurnThreads, 0, queue.stream}, store.rule,
+                rotation);
 }
 
 cudaError_t WriteRows(Queue queue, const Store& store, const Rotation& rotation, const Batch& batch,
@@ -239,15 +248,15 @@ cudaError_t WriteRows(Queue queue, const Store& store, const Rotation& rotation,
   const WriteParams params = {store, rotation, batch, layer, qkv};
   const dim3 grid = Grid(batch.row_count, CeilDiv(params.Columns(), kBlockColumns) +
                                               CeilDiv(params.IndexColumns(), kBlockColumns));
-  return Launch(WriteKernel, {grid, kThreads, sizeof(RotationSmem), queue.stream, queue.hopper},
+  return Launch(WriteKernel, {grid, kThreads, sizeof(HeadSmem), queue.stream, queue.hopper},
                 params);
 }
 
 cudaError_t RebuildNearKeys(Queue queue, const Store& store, const Rotation& rotation,
                             const ArrivedPage* pages, int count) {
   return Launch(RebuildKernel,
-                {Grid(count, store.rule.block), kThreads, sizeof(RotationSmem), queue.stream},
-                store, rotation, pages);
+                {Grid(count, store.rule.block), kThreads, sizeof(RebuildSmem), queue.stream}, store,
+                rotation, pages);
 }
 
 }  // namespace longleaf::cuda_kv

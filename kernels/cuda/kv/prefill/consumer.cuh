@@ -12,7 +12,7 @@
 namespace longleaf::cuda_kv {
 
 // A warp's 16 members. A thread has two of them, eight apart: one in each half.
-template <int kHead>
+template <int kHead, bool kSinkLogits>
 class Consumer {
  public:
   __device__ __forceinline__ Consumer(const AttendParams& params, PrefillSmem<kHead>& smem,
@@ -236,6 +236,7 @@ class Consumer {
       const int slot = step.first_slot + row * step.parts;
       return StorePartials(static_cast<int>(params_.PartialIndex(slot, query_head)), members, lane);
     }
+    if constexpr (kSinkLogits) AddSinkLogits(params_.sink_logits[query_head], lane);
     if (params_.store.rule.retrieves()) {
       StoreLogSums(params_.LogSums(step.head, first), members, lane);
     }
@@ -256,6 +257,13 @@ class Consumer {
         const float* pair = outputs_[chunk] + 2 * half;
         *reinterpret_cast<float2*>(first + chunk * kChunk) = {pair[0], pair[1]};
       }
+    }
+  }
+
+  __device__ __forceinline__ void AddSinkLogits(float logit, unsigned lane) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      totals_[half].AddSinkLogit(__shfl_sync(kAllLanes, logit, 8 * half + lane / 4));
     }
   }
 

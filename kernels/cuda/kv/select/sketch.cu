@@ -1,7 +1,5 @@
 // Rounds queries to probes, and scores sketches with mma.sync: for few rows on Hopper, and for all
-// rows elsewhere.
-#include <algorithm>
-
+// rows elsewhere or with large heads.
 #include "kernels/cuda/kv/select/sketch.cuh"
 #include "kernels/int8.h"
 
@@ -10,18 +8,20 @@ namespace {
 
 constexpr int kWarps = kSpanBlocks / 8;
 constexpr int kThreads = kWarps * kLanes;
-constexpr int kResidentBlocks = 4;
 constexpr int kTaskProbes = 2048;
-constexpr int kMaxTiles = 2;    // Of 16 probes, at once.
-constexpr int kPieceKeys = 64;  // Larger blocks pass through shared memory in pieces.
+constexpr int kMaxTiles = 2;  // Of 16 probes, at once.
+
+template <int kHead>
+constexpr int kResidentBlocks = IsLarge(kHead) ? 3 : 4;
+// Larger blocks pass through shared memory in pieces.
+template <int kHead>
+constexpr int kPieceKeys = IsLarge(kHead) ? 64 * kWarpChannels / kHead : 64;
 
 // By a quad.
 template <int kHead>
 __device__ __forceinline__ ProbePart<kHead> MakeProbe(const Bf16* query, int sealed) {
   using Shape = SketchShape<kHead>;
-  // As on the CPU, where half of a key's products add up within 16 bits.
-  constexpr int kHighest =
-      std::min(INT8_MAX, INT16_MAX / (SketchLayout::kHighestCode * Shape::kChannels / 2));
+  constexpr int kHighest = SketchLayout{kHead}.highest_query_code();
   const auto pair = [&](int c) {
     if (c >= Shape::kChannels) return 0U;
     return *reinterpret_cast<const uint32_t*>(query + SketchLayout{kHead}.Channel(c));
@@ -80,7 +80,7 @@ template <int kHead>
 struct MmaSmem {
   using Shape = SketchShape<kHead>;
   static constexpr int kChunks =
-      Shape::kHeaderChunks + kPieceKeys / 2 * Shape::kChannels / kChunkBytes;
+      Shape::kHeaderChunks + kPieceKeys<kHead> / 2 * Shape::kChannels / kChunkBytes;
 
   uint4 sketches[kSpanBlocks][kChunks | 1];  // With an odd count of chunks, no access conflicts.
   float scores[kMaxTiles * kMmaRows][kSpanBlocks + 1];
@@ -206,9 +206,9 @@ class MmaScorer {
       halves[0][i / 4][i % 4] = halves[1][i / 4][i % 4] = INT_MIN;
     const int block_keys = params_.store.rule.block;
 #pragma unroll 1
-    for (int first_key = 0; first_key < block_keys; first_key += kPieceKeys) {
-      const int keys = min(kPieceKeys, block_keys - first_key);
-      if (first_probe == 0 || block_keys > kPieceKeys) LoadPiece(first_key, keys);
+    for (int first_key = 0; first_key < block_keys; first_key += kPieceKeys<kHead>) {
+      const int keys = min(kPieceKeys<kHead>, block_keys - first_key);
+      if (first_probe == 0 || block_keys > kPieceKeys<kHead>) LoadPiece(first_key, keys);
 #pragma unroll 1
       for (int key = 0; key < keys; key += 8) MultiplyKeys(probes, key, halves);
     }
@@ -244,7 +244,8 @@ class MmaScorer {
 };
 
 template <int kHead>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks) MmaScoreKernel(SelectParams params) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<kHead>)
+    MmaScoreKernel(SelectParams params) {
   HeadTask& task = Smem<MmaSmem<kHead>>().tasks[Warp()];
   ForEachTask(params, kMmaScorer, static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x), task,
               [&] {
@@ -257,16 +258,18 @@ struct Variant {
   void (*make_probes)(SelectParams, bool);
   void (*score)(SelectParams);
   int smem;
+  int resident_blocks;
   int probe_bytes;
 };
 
-template <int kHead>
-Variant VariantOf() {
-  return {ProbesKernel<kHead>, MmaScoreKernel<kHead>, sizeof(MmaSmem<kHead>),
-          4 * sizeof(ProbePart<kHead>)};
+Variant VariantFor(int head_size) {
+  return WithHeadSize(head_size, []<int kHead>(std::integral_constant<int, kHead>) {
+    return Variant{ProbesKernel<kHead>, MmaScoreKernel<kHead>, sizeof(MmaSmem<kHead>),
+                   kResidentBlocks<kHead>, 4 * sizeof(ProbePart<kHead>)};
+  });
 }
 
-Variant VariantFor(int head_size) { return head_size == 64 ? VariantOf<64>() : VariantOf<128>(); }
+bool HasWgmmaScorer(Queue queue, int head_size) { return queue.hopper && !IsLarge(head_size); }
 
 }  // namespace
 
@@ -278,12 +281,13 @@ cudaError_t SetUpSketchScoring(Queue queue, int head_size) {
           variant.score, cudaFuncAttributeMaxDynamicSharedMemorySize, variant.smem)) {
     return error;
   }
-  return queue.hopper ? SetUpWgmmaScoring(head_size) : cudaSuccess;
+  return HasWgmmaScorer(queue, head_size) ? SetUpWgmmaScoring(head_size) : cudaSuccess;
 }
 
 cudaError_t ScoreSketches(Queue queue, const SelectParams& params) {
   const Variant variant = VariantFor(params.store.head_size);
-  const bool wgmma = queue.hopper && params.store.rule.block == kWgmmaBlockKeys &&
+  const bool wgmma = HasWgmmaScorer(queue, params.store.head_size) &&
+                     params.store.rule.block == kWgmmaBlockKeys &&
                      params.Probes() > kMaxTiles * kMmaRows;
   const dim3 rows = Grid(CeilDiv(params.wave.rows.size(), kWarps), params.wave.heads.size());
   if (const cudaError_t error =
@@ -293,7 +297,7 @@ cudaError_t ScoreSketches(Queue queue, const SelectParams& params) {
   if (const cudaError_t error = wgmma ? ScoreSketchesByWgmma(queue, params) : cudaSuccess) {
     return error;
   }
-  const int resident = min(kResidentBlocks, queue.smem_limit / variant.smem);
+  const int resident = min(variant.resident_blocks, queue.smem_limit / variant.smem);
   const dim3 grid = Grid(Workers(params, resident * queue.multiprocessors));
   return Launch(variant.score, {grid, kThreads, static_cast<size_t>(variant.smem), queue.stream},
                 params);
