@@ -6,18 +6,41 @@
 namespace longleaf {
 namespace {
 
-class Fp8Codes {
- public:
+struct Fp8Format {
   static constexpr int kPerWord = 4;
   static constexpr int kLongestRun = 64;
   static constexpr bool kMayHaveZeroPoints = false;
+  static constexpr float kMagnified = 1;
+};
+
+template <class F>
+struct Fp8Codes : Fp8Format {
+  using Factor = F;
+
+  explicit Fp8Codes(Element /*element*/) {}
+
+  // In a float's bits a code is its value over 2^120, also if it is subnormal.
+  HWY_INLINE Words Widen(Words word, int input) const {
+    const int byte = input % 2 * 2 + input / 2;
+    const Ints moved =
+        hn::ShiftRight<4>(hn::BitCast(kInts, hn::ShiftLeftSame(word, 24 - 8 * byte)));
+    return hn::BitCast(kWords,
+                       AsFloats(Masked<0x87F00000>(hn::BitCast(kWords, moved))) * Splat(0x1p120F));
+  }
+};
+
+#ifdef __AVX512BF16__
+template <>
+class Fp8Codes<BF16> : public Fp8Format {
+ public:
+  using Factor = BF16;
 
   HWY_INLINE explicit Fp8Codes(Element /*element*/) : addends_(kAddends) {}
 
-  HWY_INLINE Words Pair(Words word, int pair) const {
-    const Words magnitudes = Masked<0x007F007F>(pair == 0 ? word : hn::ShiftRight<8>(word));
+  HWY_INLINE Words Widen(Words word, int input) const {
+    const Words magnitudes = Masked<0x007F007F>(input == 0 ? word : hn::ShiftRight<8>(word));
     const auto kinds = hn::Min(hn::BitCast(kShorts, magnitudes), hn::Set(kShorts, kFirstNormal));
-    const Words signs = Masked<0x80008000>(pair == 0 ? hn::ShiftLeft<8>(word) : word);
+    const Words signs = Masked<0x80008000>(input == 0 ? hn::ShiftLeft<8>(word) : word);
     return (hn::ShiftLeft<4>(magnitudes) + addends_(hn::BitCast(kWords, kinds))) | signs;
   }
 
@@ -34,6 +57,7 @@ class Fp8Codes {
 
   HalfTable addends_;
 };
+#endif
 
 }  // namespace
 }  // namespace longleaf

@@ -32,9 +32,9 @@ constexpr AttentionKernels kAttention = {
 template <class T>
 constexpr VectorKernels kKernels = {
     .products = {kProduct<T, FloatWeights<T>>, kProduct<T, Int8Weights>,
-                 kProduct<T, WidenedWeights<T, Fp8Codes>>,
-                 kProduct<T, WidenedWeights<T, NibbleCodes>>,
-                 kProduct<T, WidenedWeights<T, NibbleCodes>>},
+                 kProduct<T, WidenedWeights<Fp8Codes<FactorOf<T>>>>,
+                 kProduct<T, WidenedWeights<NibbleCodes<FactorOf<T>>>>,
+                 kProduct<T, WidenedWeights<NibbleCodes<FactorOf<T>>>>},
     .attention = kAttention<T, T>,
     .int8_attention = kAttention<T, int8_t>,
     .norm_into = NormInto<T>,

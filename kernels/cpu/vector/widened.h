@@ -1,5 +1,5 @@
-// Weights whose codes become bf16, exactly, on their way to the product. x loses nothing. Each run
-// of inputs is summed from zero, and joins the total with its group's scale.
+// Weights whose codes become numbers, exactly, on their way to the product. x loses nothing. Each
+// run of inputs is summed from zero, and joins the total with its group's scale.
 #pragma once
 
 #include <array>
@@ -14,10 +14,10 @@ using Sixteen = std::array<uint16_t, 16>;
 
 constexpr uint16_t BitsOf(float exact) { return __builtin_bit_cast(uint32_t, exact) >> 16; }
 
+#ifdef __AVX512BF16__
 // Replaces each half of a word with the entry that its low nibble names.
 class HalfTable {
  public:
-#ifdef __AVX512BF16__
   // The instruction takes five bits, so the entries stand twice.
   HWY_INLINE explicit HalfTable(const Sixteen& entries)
       : entries_(_mm512_broadcast_i64x4(
@@ -28,26 +28,8 @@ class HalfTable {
 
  private:
   __m512i entries_;
-#else
-  HWY_INLINE explicit HalfTable(const Sixteen& entries) {
-    alignas(16) uint8_t bytes[2][16];
-    for (int i = 0; i < 32; ++i)
-      bytes[i % 2][i / 2] = reinterpret_cast<const uint8_t*>(&entries)[i];
-    low_ = hn::LoadDup128(kWords, reinterpret_cast<const Word*>(bytes[0]));
-    high_ = hn::LoadDup128(kWords, reinterpret_cast<const Word*>(bytes[1]));
-  }
-  HWY_INLINE Words operator()(Words words) const {
-    // An index with its top bit set gives a zero.
-    const Words indices = Masked<0x000F000F>(words) | hn::Set(kWords, 0x80008000);
-    return hn::TableLookupBytesOr0(low_, indices) |
-           hn::ShiftLeft<8>(hn::TableLookupBytesOr0(high_, indices));
-  }
-
- private:
-  Words low_;
-  Words high_;
-#endif
 };
+#endif
 
 // Reads the scales of one group after another, for some columns of a panel.
 class GroupCursor {
@@ -91,22 +73,23 @@ class GroupCursor {
   int left_;  // Inputs of the group.
 };
 
-// `Codes` turns a word into its pairs of weights. A run is at most its kLongestRun, so that a few
-// rows have sums that do not wait for one another.
-template <class T, class Codes>
+// `Codes` widens a word of weights, a lane of factors at a time. A word has its even inputs' codes
+// in its low half. A run is at most kLongestRun, so that a few rows have sums that do not wait for
+// one another.
+template <class Codes>
 struct WidenedWeights {
-  using Factor = FactorOf<T>;
+  using Factor = typename Codes::Factor;
   static constexpr int kPerWord = Codes::kPerWord;
   static constexpr int kRoundInputs = kStreams * kPerWord;
   static constexpr int kShortestRun = 16;
   static constexpr int kRows = kLanes == 16 ? kAccumulators / 2 : kAccumulators / 3;
-  static constexpr bool kMustStage = Codes::kMayHaveZeroPoints || FloatWeights<T>::kMustStage;
+  static constexpr bool kMustStage = true;
 
   // A staged row has zeros up to a whole round, and then the sum of each shortest run.
   static int Padded(int inputs) {
     return (inputs + kRoundInputs - 1) / kRoundInputs * kRoundInputs;
   }
-  static int SumsOffset(int inputs) { return FloatWeights<T>::StagedBytes(Padded(inputs)); }
+  static int SumsOffset(int inputs) { return FloatWeights<Factor>::StagedBytes(Padded(inputs)); }
   static int StagedBytes(int inputs) {
     return SumsOffset(inputs) + Padded(inputs) / kShortestRun * static_cast<int>(sizeof(float));
   }
@@ -122,6 +105,9 @@ struct WidenedWeights {
       Floats sum = Load(factors + first);
       for (int i = kLanes; i < kShortestRun; i += kLanes) sum += Load(factors + first + i);
       *sums++ = Total(sum);
+    }
+    if constexpr (Codes::kMagnified != 1) {
+      for (int i = 0; i < inputs; ++i) factors[i] *= 1 / Codes::kMagnified;
     }
   }
 
@@ -161,13 +147,12 @@ struct WidenedWeights {
         LONGLEAF_UNROLL
         for (int v = 0; v < kVectors; ++v) words[v] = lanes_of(v);
         LONGLEAF_UNROLL
-        for (int pair = 0; pair < kPerWord / 2; ++pair) {
-          block.template Add<BF16>(
+        for (int i = 0; i < kPerWord; i += kPerLane<Factor>) {
+          block.template Add<Factor>(
               [&](int row) {
-                return reinterpret_cast<const Factor*>(x + row * stride) + word * kPerWord +
-                       2 * pair;
+                return reinterpret_cast<const Factor*>(x + row * stride) + word * kPerWord + i;
               },
-              [&](int v) { return codes.Pair(words[v], pair); });
+              [&](int v) { return codes.Widen(words[v], i); });
         }
         const int done = (word + 1) * kPerWord;
         if (done % kShortestRun != 0) return;
