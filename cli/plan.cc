@@ -139,9 +139,9 @@ int64_t UsualOverhead(const Setup& setup) {
          (setup.MostRows() - setup.step_tokens) * Model::RowBytes(setup.spec, setup.type);
 }
 
-absl::StatusOr<Sizing> Measure(const PlanOptions& options, const Setup& setup) {
+absl::StatusOr<Sizing> Measure(const PlanOptions& options, const Setup& setup, int64_t weights) {
   Sizing sizing{.ranks = setup.ranks,
-                .weights = WeightBytes(setup),
+                .weights = weights,
                 .overhead = options.overhead.value_or(UsualOverhead(setup)),
                 .max_context = setup.ContextFor(setup.modes.front()),
                 .modes = setup.modes};
@@ -241,10 +241,11 @@ absl::Status Plan(PlanOptions options) {
   ASSIGN_OR_RETURN(worker.model,
                    ResolveModel(ExpandHome(options.node.model), ModelFiles::kConfigOnly));
   ASSIGN_OR_RETURN(Setup setup, SettleOptions(worker, options.on_gpu()));
+  ASSIGN_OR_RETURN(const int64_t weights, WeightBytes(setup, worker));
   if (options.on_gpu()) {
-    setup.FitLongSteps(*options.card_memory - WeightBytes(setup) - worker.device_kv.value_or(0));
+    setup.FitLongSteps(*options.card_memory - weights - worker.device_kv.value_or(0));
   }
-  ASSIGN_OR_RETURN(const Sizing sizing, Measure(options, setup));
+  ASSIGN_OR_RETURN(const Sizing sizing, Measure(options, setup, weights));
   (options.json ? PrintAsJson : PrintAsTables)(sizing, setup.Describe());
   return absl::OkStatus();
 }

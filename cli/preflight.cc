@@ -16,7 +16,7 @@ absl::Status CheckEngine(const WorkerOptions& worker) {
   ASSIGN_OR_RETURN(const std::unique_ptr<Backend> backend, OpenBackend(worker));
   ASSIGN_OR_RETURN(const Setup setup, SettleOptions(worker, !backend->info().is_host));
   ASSIGN_OR_RETURN(const int64_t free, backend->FreeBytes());
-  const int64_t weights = WeightBytes(setup);
+  ASSIGN_OR_RETURN(const int64_t weights, WeightBytes(setup, worker));
   if (weights > free) {
     return absl::ResourceExhaustedError(
         Cat("the weights need ", FormatSize(weights), " on each rank, and ", backend->info().name,

@@ -271,14 +271,14 @@ def test_a_proxy_is_not_for_loopback_and_is_named_when_it_fails(hub, dead_endpoi
     assert hub.weights(http_proxy=dead_endpoint) == WEIGHTS
 
 
-NVFP4 = b'{"quantization": {"quant_algo": "NVFP4"}}'
+W4A8 = b'{"quantization": {"quant_algo": "W4A8_AWQ"}}'
 
 
 @pytest.mark.parametrize(
     ("files", "flags", "cause"),
     [
         ({"config.json": b'{"model_type": "mamba"}'}, {}, "mamba"),
-        ({"hf_quant_config.json": NVFP4}, {}, "NVFP4"),
+        ({"hf_quant_config.json": W4A8}, {}, "W4A8_AWQ"),
         ({"chat_template.jinja": b"{% include 'x' %}"}, {}, "include"),
         ({"tokenizer.json": b"{}"}, {}, "tokenizer.json"),
         ({}, {"max_context": 5000}, "--max-context"),

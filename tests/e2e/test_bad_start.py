@@ -70,7 +70,7 @@ DAMAGE = {
     "architecture": (configure(model_type="mamba"), "mamba"),
     "rope type": (configure(rope_parameters={"rope_type": "longrope"}), "longrope"),
     "old rope type": (configure(rope_scaling={"type": "dynamic", "factor": 2}), "dynamic"),
-    "quantised": (configure(quantization_config={"quant_method": "awq"}), "awq"),
+    "quantised": (configure(quantization_config={"quant_method": "gptq"}), "gptq"),
 }
 
 

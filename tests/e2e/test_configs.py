@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.checkpoints import SHAPE
+from support.checkpoints import GEMMA4, SHAPE
 from support.processes import run
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -42,12 +42,57 @@ def plan(tmp_path):
         ({"final_logit_softcapping": 30}, "final_logit_softcapping"),
         ({"residual_multiplier": 0.22}, "residual_multiplier"),
         ({"no_rope_layers": [1, 0]}, "no_rope_layers"),
+        ({"model_type": "granite", "mlp_bias": True}, "mlp_bias"),
+        ({"model_type": "granite", "logit_scale": 0.5}, "logit_scale"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        ({"model_type": "gemma3_text", "hidden_activation": "relu"}, "hidden_activation"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"model_type": "gemma3_text", "rope_parameters": YARN}, "nested by layer type"),
+        ({"model_type": "gemma4_text"}, "hidden_size_per_layer_input"),
+        (GEMMA4 | {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        (GEMMA4 | {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        (GEMMA4 | {"per_layer_config": {"1": {"intermediate_size": 32}}}, "intermediate_size"),
+        (GEMMA4 | {"per_layer_config": {"2": {"head_dim": 128}}}, "no layer"),
+        (GEMMA4 | {"global_head_dim": 384}, "384"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mamba"}}, "mamba"),
         ({"compression_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),
     ],
     ids=str,
 )
 def test_refused_by_name(plan, changes, cause):
     result = plan(**changes)
+    assert result.returncode == 1 and cause in result.stderr
+
+
+def compressed(format="pack-quantized", **weights):
+    usual = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}
+    groups = {"group_0": {"weights": usual | weights}}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "cause"),
+    [
+        ({"quant_method": "gptq"}, "gptq"),
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
+        ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 24]}, "24 inputs"),
+        ({"quant_method": "awq", "bits": 3}, "bits 3"),
+        ({"quant_method": "awq", "version": "gemv"}, "gemv"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        (compressed(num_bits=8), "num_bits 8"),
+        (compressed(actorder="group"), "weight_g_idx"),
+        (compressed(strategy="token"), "token"),
+        (compressed("marlin-24"), "marlin-24"),
+        (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+    ],
+    ids=str,
+)
+def test_a_scheme_is_refused_by_name(plan, scheme, cause):
+    result = plan(quantization_config=scheme)
     assert result.returncode == 1 and cause in result.stderr
 
 

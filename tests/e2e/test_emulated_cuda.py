@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from support.checkpoints import CHOOSING_FAMILIES, SMOOTH_FAMILIES
+from support.checkpoints import FAMILIES, SMOOTH_FAMILIES, UNUSUAL_FAMILIES, random_model
 from support.paths import EMULATED_BINARY
 from support.processes import run
+from support.quantized import SCHEMES, WIDE, family_for, save_quantized
 from support.reference import (
     BF16_MEAN,
     BF16_WORST,
@@ -32,6 +33,7 @@ pytestmark = pytest.mark.skipif(
     reason="DID NOT RUN: the emulator needs x86-64, the CUDA toolkit and LONGLEAF_CUDA=ON",
 )
 
+USUAL = [name for name in SMOOTH_FAMILIES if name not in UNUSUAL_FAMILIES]
 SMALL = {
     "block": BLOCK,
     "device_kv": "4MiB",
@@ -49,7 +51,7 @@ def serve(launch, folder, schedule=0, **flags):
 @pytest.mark.parametrize("exact", [False, True], ids=["cublaslt", "exact"])
 @pytest.mark.parametrize("graphs", [True, False], ids=["graphs", "eager"])
 @pytest.mark.parametrize("ranks", [1, 2, 4])
-@pytest.mark.parametrize("family", SMOOTH_FAMILIES)
+@pytest.mark.parametrize("family", USUAL)
 def test_family(launch, tiny, family, ranks, graphs, exact):
     folder = tiny(family, head_dim=128 if family == "qwen3" else 64)
     server = serve(launch, folder, schedule=ranks // 2, tp=ranks, graphs=graphs, exact=exact)
@@ -59,11 +61,20 @@ def test_family(launch, tiny, family, ranks, graphs, exact):
 
 
 @pytest.mark.parametrize("flags", [{"tp": 2, "exact": False}, {"tp": 4, "graphs": False}], ids=str)
-@pytest.mark.parametrize("family", CHOOSING_FAMILIES)
-def test_experts_and_the_index(launch, tiny, family, flags):
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in USUAL])
+def test_other_families(launch, tiny, family, flags):
     server = serve(launch, tiny(family), schedule=flags["tp"] // 2, **flags)
     answer = scored_answer(server, length=150 if family == "minimax-m3" else 60, max_tokens=6)
     check_bf16(Reference(tiny(family)).errors(answer), family)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_quantised_weights(launch, tmp_path, scheme):
+    family = family_for(scheme)
+    twin = save_quantized(random_model(family, **WIDE), tmp_path / "model", scheme)
+    # Sums over three ranks cut the groups of inputs.
+    server = serve(launch, tmp_path / "model", tp=3, exact=False)
+    check_bf16(Reference(twin).errors(scored_answer(server, length=40, max_tokens=4)), family)
 
 
 @pytest.mark.parametrize(("family", "length"), [("qwen2", 40), ("minimax-m3", 150)])

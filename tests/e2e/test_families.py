@@ -7,7 +7,14 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.checkpoints import FAMILIES, edit_json, random_model, save
+from support.checkpoints import (
+    FAMILIES,
+    UNUSUAL_FAMILIES,
+    edit_json,
+    random_ids,
+    random_model,
+    save,
+)
 from support.processes import run
 from support.reference import BF16_WORST, F32_TOLERANCE, Reference, check_bf16, scored_answer
 from support.workload import bits
@@ -39,6 +46,11 @@ def test_family(launch, tiny, family, head_size):
     check(launch, tiny(family, head_dim=head_size, **index))
 
 
+@pytest.mark.parametrize("family", UNUSUAL_FAMILIES)
+def test_family_on_three_ranks(launch, tiny, family):
+    check(launch, tiny(family), tp=3)
+
+
 def test_the_judge_notices_a_window_that_is_one_token_off(launch, tiny):
     answer = scored_answer(launch.serve(tiny("mistral", sliding_window=25), dtype="f32"))
     assert Reference(tiny("mistral")).errors(answer).max() > 2 * BF16_WORST
@@ -53,6 +65,9 @@ def test_the_judge_notices_a_window_that_is_one_token_off(launch, tiny):
         {"rms_norm_eps": 0.01},
         {"family": "mistral", "sliding_window": None},
         {"family": "qwen3", "attention_bias": True},
+        {"family": "smollm3", "use_sliding_window": True, "sliding_window": 24},
+        {"family": "gemma3", "final_logit_softcapping": 5.0, "tie_word_embeddings": True},
+        {"family": "gpt-oss", "intermediate_size": 48},
     ],
     ids=str,
 )
@@ -65,6 +80,38 @@ def test_mistral_with_a_type_for_each_layer(launch, tiny, tmp_path):
     edit_json(folder / "config.json", layer_types=["full_attention", "sliding_attention"])
     answer = check(launch, folder)
     assert Reference(tiny("mistral")).errors(answer).max() > 0.1, "the types must matter"
+
+
+def test_gemma_3_as_published(launch, tiny, tmp_path):
+    folder = shutil.copytree(tiny("gemma3"), tmp_path / "model")
+    edit_json(
+        folder / "config.json",
+        ["rope_parameters", "layer_types", "_sliding_window_pattern", "head_dim", "rms_norm_eps"],
+        sliding_window_pattern=2,
+        rope_local_base_freq=5e3,
+        rope_scaling={"rope_type": "linear", "factor": 8.0},
+    )
+    check(launch, folder)
+
+
+def test_gemma_4_as_published(launch, tiny, tmp_path):
+    folder = shutil.copytree(tiny("gemma4"), tmp_path / "model")
+    sizes = {"global_head_dim": 512, "num_global_key_value_heads": 2}
+    edit_json(folder / "config.json", ["per_layer_config"], **sizes)
+    assert bits(check(launch, folder)) == bits(check(launch, tiny("gemma4")))
+
+
+@pytest.mark.parametrize("family", ["smollm3", "gemma3", "gemma4", "gpt-oss", "ministral3"])
+@pytest.mark.parametrize("mode", ["retrieval", "skim"])
+def test_reading_every_block_is_dense_attention(launch, tiny, family, mode):
+    flags = {"block": 16, "window": 32, "retrieve": 12, "skim_window": 160}
+    check(launch, tiny(family), attention=mode, max_context=256, skim_tail=40, **flags)
+
+
+def test_sliding_layers_free_their_pages(launch, tiny):
+    # A sliding layer takes 3 KiB for a token, and the full one 4 KiB: 21 MiB for this prompt.
+    server = launch.serve(tiny("gemma4"), device_kv="15MiB", step_tokens=128)
+    assert server.generate(random_ids(3000), max_tokens=1).usage.prompt_tokens == 3000
 
 
 def test_a_prompt_of_many_steps_and_splits(launch, tiny):

@@ -1,5 +1,6 @@
 """Tiny checkpoints, written by transformers."""
 
+import copy
 import json
 import random
 
@@ -26,6 +27,19 @@ SHAPE = {
 # Of one token's bf16 KV in that shape, over all ranks.
 TOKEN_BYTES = 2 * 2 * SHAPE["num_hidden_layers"] * SHAPE["num_key_value_heads"] * SHAPE["head_dim"]
 
+GEMMA = {
+    "head_dim": 256,
+    "sliding_window": 24,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+GEMMA4 = GEMMA | {
+    "model_type": "gemma4_text",
+    "global_head_dim": 512,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 6.0,
+}
 SMOOTH_FAMILIES = {
     "llama": {"model_type": "llama"},
     "mistral": {"model_type": "mistral", "sliding_window": 24},
@@ -37,6 +51,33 @@ SMOOTH_FAMILIES = {
         "max_window_layers": 1,
     },
     "qwen3": {"model_type": "qwen3"},
+    "ministral3": {
+        "model_type": "ministral3",
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e6,
+            "factor": 128.0,
+            "original_max_position_embeddings": 32,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.1,
+        },
+    },
+    "granite": {
+        "model_type": "granite",
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.1,
+        "residual_multiplier": 0.7,
+        "logits_scaling": 1.25,
+    },
+    "smollm3": {"model_type": "smollm3", "no_rope_layers": [0, 1], "pad_token_id": None},
+    "gemma3": GEMMA
+    | {
+        "model_type": "gemma3_text",
+        "query_pre_attn_scalar": 96,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "gemma4": GEMMA4,
 }
 # These choose experts or blocks, so a rounding that tips a near tie changes a row outright.
 CHOOSING_FAMILIES = {
@@ -46,6 +87,25 @@ CHOOSING_FAMILIES = {
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 48,
         "norm_topk_prob": True,
+    },
+    "gpt-oss": {
+        "model_type": "gpt_oss",
+        "sliding_window": 24,
+        "intermediate_size": 96,  # Square, as in the published models.
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.25,
+        "max_position_embeddings": 131072,
+    },
+    "gemma4-moe": GEMMA4
+    | {
+        "head_dim": 64,
+        "global_head_dim": 128,
+        "attention_k_eq_v": False,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 48,
     },
     "minimax-m3": {
         "model_type": "minimax_m3_vl_text",
@@ -68,28 +128,45 @@ CHOOSING_FAMILIES = {
     },
 }
 FAMILIES = SMOOTH_FAMILIES | CHOOSING_FAMILIES
+# Each needs something of the kernels that Llama's and Qwen's layers do not.
+UNUSUAL_FAMILIES = ["ministral3", "granite", "smollm3", "gemma3", "gemma4", "gemma4-moe", "gpt-oss"]
 
 
-def random_model(family="llama", seed=0, **config):
+def randomise(model, family, seed=0):
     """transformers starts with unit norms, zero biases and nearly uniform attention, all of which
     would hide faults. Here attention scores and logits have a deviation of about 2."""
-    settings = AutoConfig.for_model(**(SHAPE | FAMILIES[family] | config))
-    model = AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
     gains = {"q_proj": 1.4, "k_proj": 1.4, "embed_tokens": 2, "lm_head": 2}
-    unit_gain = 0 if family == "minimax-m3" else 1  # Its norms multiply by 1 + weight.
+    unit_gain = (
+        0 if family in ("minimax-m3", "gemma3") else 1
+    )  # Their norms multiply by 1 + weight.
     for name, weight in model.requires_grad_(False).named_parameters():
         if name.endswith("bias"):
             weight.normal_(0, 0.5, generator=generator)
-        elif "norm" in name:
+        elif name.endswith("sinks"):
+            weight.normal_(3, 1, generator=generator)  # Enough to draw a share of the attention.
+        elif "norm" in name or name.endswith("scale"):
             weight.uniform_(unit_gain - 0.5, unit_gain + 0.5, generator=generator)
         else:
             deviation = gains.get(name.split(".")[-2], 1) / weight.shape[-1] ** 0.5
             weight.normal_(0, deviation, generator=generator)
+        if family.startswith("gemma4") and "q_norm" in name:
+            weight *= 2 / len(weight) ** 0.5  # Its softmax has no scale.
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(0, 0.15, generator=generator)
+        elif name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 0.8, generator=generator)
     return model
+
+
+def settings_of(family, **config):
+    return copy.deepcopy(SHAPE | FAMILIES[family] | config)  # transformers edits what it is given.
+
+
+def random_model(family="llama", seed=0, **config):
+    settings = AutoConfig.for_model(**settings_of(family, **config))
+    return randomise(AutoModelForCausalLM.from_config(settings, dtype=torch.float32), family, seed)
 
 
 def save(model, folder, dtype=torch.bfloat16, shard_size="1GB", **tokenizer_options):

@@ -14,8 +14,8 @@ INT8_MEDIAN = 0.1  # With int8 weights, tiny models measure 0.03 to 0.06.
 
 
 class Reference:
-    def __init__(self, folder, **config):
-        self.model = AutoModelForCausalLM.from_pretrained(
+    def __init__(self, folder, kind=AutoModelForCausalLM, **config):
+        self.model = kind.from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager", **config
         ).requires_grad_(False)
 

@@ -19,7 +19,7 @@ PageTransfer::PageTransfer(RankGroup& group, PageStore& store, Planner& planner)
         const Range heads = KvHeadsOf(setup.spec, layer, rank, setup.ranks);
         pieces_[rank][pool].push_back({page_bytes_ + heads.begin * slice, heads.size() * slice});
       }
-      page_bytes_ += setup.spec.kv_heads * slice;
+      page_bytes_ += setup.AttentionOf(pool).kv_heads * slice;
     }
   }
 }

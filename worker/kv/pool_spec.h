@@ -8,8 +8,8 @@
 
 namespace longleaf {
 
-// The layers that share an attention rule share a pool, in which each page has its own home.
-inline constexpr int kMaxPools = 3;
+// The layers that share a rule and a shape share a pool, in which each page has its own home.
+inline constexpr int kMaxPools = 4;
 
 struct PoolSpec {
   AttentionRule rule;

@@ -1,4 +1,5 @@
 longleaf_library(longleaf_model
-  SOURCES checkpoint.cc config_reader.cc families.cc fingerprint.cc key_balance.cc model.cc rope.cc
-          safetensors.cc spec.cc weights.cc
+  SOURCES checkpoint.cc config_reader.cc families.cc fingerprint.cc key_balance.cc minimax.cc
+          mlp_reader.cc model.cc quantization.cc rope.cc safetensors.cc spec.cc
+          weight_reader.cc weights.cc
   DEPS longleaf_kernels PkgConfig::xxhash)

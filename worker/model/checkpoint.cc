@@ -4,7 +4,6 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #include <cstring>
 #include <ctime>
@@ -18,7 +17,6 @@
 #include "base/json.h"
 #include "base/status.h"
 #include "kernels/numbers.h"
-#include "kernels/sampling.h"
 #include "worker/model/fingerprint.h"
 
 namespace longleaf {
@@ -48,6 +46,23 @@ absl::StatusOr<std::set<std::string>> WeightFiles(const std::filesystem::path& f
   return names;
 }
 
+std::vector<int64_t> Squeezed(std::vector<int64_t> shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+
+int64_t CountIn(const std::vector<int64_t>& shape) {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
+}
+
+}  // namespace
+
+std::optional<DType> FloatType(const StoredTensor& tensor) {
+  if (tensor.type == "BF16") return DType::kBF16;
+  if (tensor.type == "F16") return DType::kF16;
+  return tensor.type == "F32" ? std::optional(DType::kF32) : std::nullopt;
+}
+
 std::string UsualName(const std::string& name) {
   return absl::StrReplaceAll(name, {{"language_model.model.", "model."},
                                     {"model.language_model.", "model."},
@@ -55,12 +70,10 @@ std::string UsualName(const std::string& name) {
                                     {"block_sparse_moe.e_score", "mlp.gate.e_score"},
                                     {"block_sparse_moe.", "mlp."},
                                     {"self_attn.index_", "self_attn.indexer."},
-                                    {"w1.weight", "gate_proj.weight"},
-                                    {"w2.weight", "down_proj.weight"},
-                                    {"w3.weight", "up_proj.weight"}});
+                                    {".w1.", ".gate_proj."},
+                                    {".w2.", ".down_proj."},
+                                    {".w3.", ".up_proj."}});
 }
-
-}  // namespace
 
 absl::StatusOr<Checkpoint> Checkpoint::Open(const std::filesystem::path& folder) {
   Checkpoint checkpoint;
@@ -72,13 +85,6 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const std::filesystem::path& folder)
                                              "; download it again"));
     }
   }
-  WeightsFingerprint::Files files;
-  for (const File& file : checkpoint.files_) {
-    files.mappings.push_back(file.mapping);
-    files.versions += file.version;
-    files.are_settled &= std::time(nullptr) - file.changed > kCoarsestClockSeconds;
-  }
-  checkpoint.fingerprint_ = WeightsFingerprint::Start(checkpoint.tensors_, std::move(files));
   return checkpoint;
 }
 
@@ -103,86 +109,76 @@ absl::Status Checkpoint::AddFile(const std::filesystem::path& path) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Tensor> Checkpoint::Matrix(const std::string& name, int rows, int columns) {
-  return files_.empty() ? MakeUp(name, rows, columns) : Find(name, {rows, columns});
+std::string_view Checkpoint::TypeOf(const std::string& name) const {
+  const auto entry = tensors_.find(name);
+  return entry != tensors_.end() ? entry->second.type : std::string_view();
 }
 
-absl::StatusOr<Tensor> Checkpoint::Stacked(const std::string& name, int index, int count, int rows,
-                                           int columns) {
-  ASSIGN_OR_RETURN(const Tensor all, Find(name, {count, rows, columns}));
-  return all.Rows({index * rows, (index + 1) * rows});
+std::vector<int64_t> Checkpoint::ShapeOf(const std::string& name) const {
+  const auto entry = tensors_.find(name);
+  return entry != tensors_.end() ? entry->second.shape : std::vector<int64_t>();
 }
 
-Tensor Checkpoint::Copy(Tensor tensor, int rows, int columns) {
-  std::vector<float>& numbers = copies_.emplace_back(int64_t{rows} * columns);
-  const Tensor copy{reinterpret_cast<std::byte*>(numbers.data()), DType::kF32, rows, columns,
-                    columns};
-  for (int row = 0; row < tensor.rows; ++row) {
-    Convert(tensor.Row(row), tensor.type, copy.Row(row), copy.type, tensor.columns);
+absl::StatusOr<StoredTensor> Checkpoint::Find(const std::string& name,
+                                              const std::vector<int64_t>& shape,
+                                              const TypeNames& types) const {
+  const auto entry = tensors_.find(name);
+  if (entry == tensors_.end())
+    return Fault(name, " is missing; check that config.json is this model's");
+  const StoredTensor& stored = entry->second;
+  if (std::ranges::count(types, stored.type) == 0) {
+    return Fault(name, Cat(" is ", absl::CHexEscape(stored.type), ", and not one of ",
+                           absl::StrJoin(types, ", ")));
   }
-  return copy;
+  if (Squeezed(stored.shape) != Squeezed(shape)) {
+    return Fault(name,
+                 Cat(" has the shape [", absl::StrJoin(stored.shape, ", "), "], not [",
+                     absl::StrJoin(shape, ", "), "]; check that config.json is this model's"));
+  }
+  const std::optional<DType> type = FloatType(stored);
+  const int size = type ? SizeOf(*type) : stored.type == "I32" ? 4 : 1;
+  if (std::ssize(stored.bytes) != CountIn(shape) * size) {
+    return Fault(name, " does not have the bytes that its shape needs; download it again");
+  }
+  return stored;
 }
 
-absl::StatusOr<std::vector<float>> Checkpoint::Vector(const std::string& name, int size) {
-  std::vector<float> values(size, name.ends_with("bias") ? 0 : 1);
-  if (files_.empty()) return values;
-  ASSIGN_OR_RETURN(const Tensor stored, Find(name, {size}));
-  Convert(stored.data, stored.type, values.data(), DType::kF32, size);
+absl::StatusOr<std::vector<float>> Checkpoint::Floats(const std::string& name,
+                                                      const std::vector<int64_t>& shape) const {
+  if (!has_files()) return std::vector<float>(CountIn(shape), name.ends_with("bias") ? 0 : 1);
+  ASSIGN_OR_RETURN(const StoredTensor stored, Find(name, shape, kFloatTypes));
+  std::vector<float> values(CountIn(shape));
+  Convert(stored.bytes.data(), *FloatType(stored), values.data(), DType::kF32, std::ssize(values));
   return values;
 }
 
-absl::StatusOr<Tensor> Checkpoint::Find(const std::string& name,
-                                        const std::vector<int64_t>& shape) {
-  const auto fault = [&](const auto&... pieces) {
-    return InvalidArgument(folder_.string(), ": the tensor ", name, pieces...);
-  };
-  const auto entry = tensors_.find(name);
-  if (entry == tensors_.end()) return fault(" is missing; check that config.json is this model's");
-  const StoredTensor& stored = entry->second;
-  static const std::map<std::string, DType> types = {
-      {"BF16", DType::kBF16}, {"F16", DType::kF16}, {"F32", DType::kF32}};
-  if (!types.contains(stored.type)) {
-    return fault(" is ", absl::CHexEscape(stored.type), "; use a bf16, f16 or f32 checkpoint");
-  }
-  if (stored.shape != shape) {
-    return fault(" has the shape [", absl::StrJoin(stored.shape, ", "), "], not [",
-                 absl::StrJoin(shape, ", "), "]; check that config.json is this model's");
-  }
-  const int64_t rows =
-      std::accumulate(shape.begin(), shape.end() - 1, int64_t{1}, std::multiplies<>());
-  const Tensor tensor{const_cast<std::byte*>(stored.bytes.data()), types.at(stored.type),
-                      static_cast<int>(rows), static_cast<int>(shape.back()), shape.back()};
-  if (rows > INT32_MAX || std::ssize(stored.bytes) != rows * tensor.stride * SizeOf(tensor.type)) {
-    return fault(" does not have the bytes that its shape needs; download it again");
-  }
-  return tensor;
+absl::Status Checkpoint::Fault(const std::string& name, std::string_view what) const {
+  return InvalidArgument(folder_.string(), ": the tensor ", name, what);
 }
 
-Tensor Checkpoint::MakeUp(const std::string& name, int rows, int columns) {
-  std::vector<uint16_t>& numbers = made_up_.emplace_back(int64_t{rows} * columns);
-  const uint64_t key = XXH3_64bits(name.data(), name.size());
-  // A random sign and mantissa, on an exponent that keeps a product's variance near its input's.
-  const uint64_t exponent = BF16(1 / std::sqrt(static_cast<float>(columns))).bits & 0x7F80;
-  for (size_t i = 0; i < numbers.size(); i += 4) {
-    const uint64_t four = (Mix(key, i) & 0x807F807F807F807F) | exponent * 0x0001000100010001;
-    std::memcpy(&numbers[i], &four, sizeof(four));
-  }
-  return {reinterpret_cast<std::byte*>(numbers.data()), DType::kBF16, rows, columns, columns};
-}
-
-void Checkpoint::Trim() {
-  made_up_.clear();
-  copies_.clear();
+void Checkpoint::Trim() const {
   for (const File& file : files_) madvise(file.mapping.get(), file.size, MADV_DONTNEED);
 }
 
 bool Checkpoint::HasOwnHead() const {
+  if (Has("lm_head.weight_packed") || Has("lm_head.qweight")) return true;
   const auto input = tensors_.find("model.embed_tokens.weight");
   const auto output = tensors_.find("lm_head.weight");
   if (input == tensors_.end() || output == tensors_.end()) return false;
   const std::span<const std::byte> ours = input->second.bytes;
   const std::span<const std::byte> theirs = output->second.bytes;
   return ours.size() != theirs.size() || std::memcmp(ours.data(), theirs.data(), ours.size()) != 0;
+}
+
+void Checkpoint::StartFingerprint() {
+  if (!has_files()) return;
+  WeightsFingerprint::Files files;
+  for (const File& file : files_) {
+    files.mappings.push_back(file.mapping);
+    files.versions += file.version;
+    files.are_settled &= std::time(nullptr) - file.changed > kCoarsestClockSeconds;
+  }
+  fingerprint_ = WeightsFingerprint::Start(tensors_, std::move(files));
 }
 
 uint64_t Checkpoint::Fingerprint() const { return fingerprint_ ? fingerprint_->Wait() : 0; }

@@ -3,11 +3,12 @@
 #include <filesystem>
 #include <map>
 #include <memory>
-#include <span>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
-#include "absl/status/statusor.h"
+#include "base/status.h"
 #include "kernels/tensor.h"
 #include "worker/model/safetensors.h"
 
@@ -15,33 +16,41 @@ namespace longleaf {
 
 class WeightsFingerprint;
 
-// A model's weights on the host, under the names that transformers' text models give them. Files
-// are mapped, so a rank reads only the parts that it uses.
+using TypeNames = std::vector<std::string>;
+inline const TypeNames kFloatTypes = {"BF16", "F16", "F32"};
+std::optional<DType> FloatType(const StoredTensor& tensor);
+
+// What transformers' text models call a tensor.
+std::string UsualName(const std::string& name);
+
+// A model's tensors on the host, under their usual names. Files are mapped, so a rank reads only
+// the parts that it uses. A default one has no files, and stands for random weights.
 class Checkpoint {
  public:
-  // model.safetensors, or the files that model.safetensors.index.json names.
+  // model.safetensors, or the files that model.safetensors.index.json names. Reads their headers.
   static absl::StatusOr<Checkpoint> Open(const std::filesystem::path& folder);
-  // Has every tensor that it is asked for, with the same numbers on every rank.
-  static Checkpoint Random() { return {}; }
 
-  // Whether the files have it.
+  bool has_files() const { return !files_.empty(); }
   bool Has(const std::string& name) const { return tensors_.contains(name); }
-  // Checks the shape against the config's. Valid until the next Trim.
-  absl::StatusOr<Tensor> Matrix(const std::string& name, int rows, int columns);
-  // Matrix `index` of a tensor of `count`, which the files have.
-  absl::StatusOr<Tensor> Stacked(const std::string& name, int index, int count, int rows,
-                                 int columns);
-  // A float32 copy, which may be changed, with zeros up to `rows` and `columns`. Valid as long.
-  Tensor Copy(Tensor tensor, int rows, int columns);
-  absl::StatusOr<std::vector<float>> Vector(const std::string& name, int size);
-  // Gives back the memory behind what has been read, which the back end now has a copy of.
-  void Trim();
+  // Each is empty if there is no such tensor.
+  std::string_view TypeOf(const std::string& name) const;
+  std::vector<int64_t> ShapeOf(const std::string& name) const;
+  // Checks the type, and the shape but for its dimensions of 1.
+  absl::StatusOr<StoredTensor> Find(const std::string& name, const std::vector<int64_t>& shape,
+                                    const TypeNames& types) const;
+  // Without files, biases are zeros and all else is ones.
+  absl::StatusOr<std::vector<float>> Floats(const std::string& name,
+                                            const std::vector<int64_t>& shape) const;
+  absl::Status Fault(const std::string& name, std::string_view what) const;
+  // Lets go of the pages that have been read.
+  void Trim() const;
 
   // Whether the files have an lm_head that is no copy of the embeddings. transformers uses such a
   // head even where the config calls the two tied.
   bool HasOwnHead() const;
 
-  // Of every byte of every tensor. It has been under way since Open, and this waits for it.
+  // Of every byte of every tensor, on a thread of its own.
+  void StartFingerprint();
   uint64_t Fingerprint() const;
 
  private:
@@ -53,15 +62,11 @@ class Checkpoint {
   };
 
   absl::Status AddFile(const std::filesystem::path& path);
-  absl::StatusOr<Tensor> Find(const std::string& name, const std::vector<int64_t>& shape);
-  Tensor MakeUp(const std::string& name, int rows, int columns);
 
   std::filesystem::path folder_;
   std::vector<File> files_;
   std::map<std::string, StoredTensor> tensors_;
   std::shared_ptr<const WeightsFingerprint> fingerprint_;
-  std::vector<std::vector<uint16_t>> made_up_;
-  std::vector<std::vector<float>> copies_;
 };
 
 }  // namespace longleaf

@@ -4,7 +4,14 @@ namespace longleaf {
 
 const Json* ConfigReader::Find(const char* key) const {
   const auto entry = object_.find(key);
-  return entry == object_.end() || entry->is_null() ? nullptr : &*entry;
+  if (entry == object_.end() || entry->is_null()) return nullptr;
+  findings_.read.insert(&*entry);
+  return &*entry;
+}
+
+bool ConfigReader::IsUnread(const char* key) const {
+  const auto entry = object_.find(key);
+  return entry != object_.end() && !entry->is_null() && !findings_.read.contains(&*entry);
 }
 
 int ConfigReader::Count(const char* key, std::optional<int> fallback, int most) const {

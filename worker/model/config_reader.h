@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 
 #include "base/json.h"
@@ -8,14 +9,20 @@
 
 namespace longleaf {
 
-// Typed reads from a JSON object. A null counts as absent. The first fault is kept in `status` and
-// a harmless value returned, so that callers can read everything and check once.
+// Typed reads from a JSON object. A null counts as absent. The first fault is kept in the findings
+// and a harmless value returned, so that callers can read everything and check once.
 class ConfigReader {
  public:
-  ConfigReader(const Json& object, absl::Status& status) : object_(object), status_(status) {}
+  struct Findings {
+    absl::Status status;
+    std::set<const Json*> read;
+  };
+
+  ConfigReader(const Json& object, Findings& findings) : object_(object), findings_(findings) {}
 
   const Json* Find(const char* key) const;
-  bool IsNull(const char* key) const { return object_.contains(key) && Find(key) == nullptr; }
+  // Whether the key is there, and nothing has asked for it.
+  bool IsUnread(const char* key) const;
 
   // With no fallback, the key is required.
   int Count(const char* key, std::optional<int> fallback = {}, int most = 1 << 24) const;
@@ -27,16 +34,16 @@ class ConfigReader {
 
   template <class... Pieces>
   void Fail(const Pieces&... pieces) const {
-    status_.Update(InvalidArgument(pieces...));
+    findings_.status.Update(InvalidArgument(pieces...));
   }
   const Json& json() const { return object_; }
   // Empty if absent.
   ConfigReader Section(const char* key) const;
-  ConfigReader Within(const Json& object) const { return {object, status_}; }
+  ConfigReader Within(const Json& object) const { return {object, findings_}; }
 
  private:
   const Json& object_;
-  absl::Status& status_;
+  Findings& findings_;
 };
 
 }  // namespace longleaf

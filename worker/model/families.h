@@ -1,7 +1,7 @@
-// What sets each family of models apart.
+// What sets each family of models apart: a function, and a table of its tensors' names.
 #pragma once
 
-#include <string>
+#include <vector>
 
 #include "worker/model/config_reader.h"
 #include "worker/model/rope.h"
@@ -10,14 +10,29 @@
 namespace longleaf {
 
 struct Family {
-  const char* name;  // transformers' model_type.
+  std::vector<std::string> names;  // transformers' model_type, also of models that nest it.
   // Completes a spec that has the common sizes.
   void (*describe)(const ConfigReader& config, ModelSpec& spec);
-  RopeDefaults rope;
+  const char* defaults = "{}";  // transformers', where they are not Llama's and may be left out.
+  TensorNames tensors;
+  RopeTraits rope;
 };
 
-// Null if there is no such family.
-const Family* FindFamily(const std::string& name);
-std::string ListFamilies();
+// `text` is the text model's part of the `whole` config.
+absl::StatusOr<const Family*> FindFamily(const ConfigReader& whole, const ConfigReader& text);
+
+// For the families' functions.
+
+// A list with an entry for each layer, or null.
+const Json* PerLayer(const ConfigReader& config, const char* key, const ModelSpec& spec);
+inline bool IsSet(const Json& flag) { return flag != 0 && flag != false; }
+// Keeps the number of query heads.
+void SetKvHeads(const ConfigReader& config, int kv_heads, AttentionSpec& attention);
+// By softmax, with weights that sum to 1.
+Routing ReadRouting(const ConfigReader& config, int usual_active,
+                    const char* active_key = "num_experts_per_tok");
+Gating ClampedSwiglu(const ConfigReader& config);
+
+void DescribeMiniMaxM3(const ConfigReader& config, ModelSpec& spec);
 
 }  // namespace longleaf

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <vector>
 
 namespace longleaf {
 namespace {
@@ -11,7 +10,7 @@ namespace {
 constexpr float kPeakDeviations = 2.5F;
 
 // `sizes` are those of one head's channels.
-std::vector<float> Divisors(const ModelSpec& spec, std::vector<float> sizes) {
+std::vector<float> Divisors(const AttentionSpec& spec, std::vector<float> sizes) {
   const size_t half = spec.rotary.frequencies.size();
   for (size_t c = 0; c < half; ++c)
     sizes[c] = sizes[c + half] = std::max(sizes[c], sizes[c + half]);
@@ -26,38 +25,42 @@ std::vector<float> Divisors(const ModelSpec& spec, std::vector<float> sizes) {
   return sizes;
 }
 
-float SizeOfChannel(const HeadWeights& keys, int row, std::span<const float> input_gain) {
+float SizeOfChannel(const Linear& keys, int row, std::span<const float> input_gain) {
+  std::vector<float> weights(input_gain.size());
+  keys.weights.Rows({row, row + 1}).Widen(DType::kF32, weights.data());
   float variance = 0;
   for (size_t i = 0; i < input_gain.size(); ++i) {
-    const float weight = keys.weights.Row<float>(row)[i] * input_gain[i];
+    const float weight = weights[i] * input_gain[i];
     variance += weight * weight;
   }
   return (keys.bias.empty() ? 0 : std::abs(keys.bias[row])) + kPeakDeviations * std::sqrt(variance);
 }
 
-void Scale(const HeadWeights& heads, int row, float factor) {
-  for (float& weight : std::span(heads.weights.Row<float>(row), heads.weights.columns))
-    weight *= factor;
-  if (!heads.bias.empty()) heads.bias[row] *= factor;
+void Scale(WeightReader& reader, std::span<const float> factors, Linear& linear) {
+  linear.weights = reader.Scaled(linear.weights, factors);
+  for (size_t row = 0; row < linear.bias.size(); ++row) linear.bias[row] *= factors[row];
 }
 
 }  // namespace
 
-void BalanceProjections(const ModelSpec& spec, std::span<const float> input_gain,
-                        HeadWeights queries, HeadWeights keys) {
+void BalanceProjections(const AttentionSpec& spec, std::span<const float> input_gain,
+                        WeightReader& reader, Linear& queries, Linear& keys) {
   const int size = spec.head_size;
+  std::vector<float> query_factors;
+  std::vector<float> key_factors;
   for (int head = 0; head < keys.weights.rows / size; ++head) {
     std::vector<float> sizes(size);
     for (int c = 0; c < size; ++c) sizes[c] = SizeOfChannel(keys, head * size + c, input_gain);
     const std::vector<float> divisors = Divisors(spec, sizes);
-    for (int c = 0; c < size; ++c) Scale(keys, head * size + c, 1 / divisors[c]);
-    for (int c = 0; c < spec.GroupWidth(); ++c) {
-      Scale(queries, head * spec.GroupWidth() + c, divisors[c % size]);
-    }
+    for (const float divisor : divisors) key_factors.push_back(1 / divisor);
+    for (int c = 0; c < spec.GroupWidth(); ++c) query_factors.push_back(divisors[c % size]);
   }
+  Scale(reader, query_factors, queries);
+  Scale(reader, key_factors, keys);
 }
 
-void BalanceGains(const ModelSpec& spec, std::span<float> query_gain, std::span<float> key_gain) {
+void BalanceGains(const AttentionSpec& spec, std::span<float> query_gain,
+                  std::span<float> key_gain) {
   std::vector<float> sizes;
   for (const float gain : key_gain) sizes.push_back(std::abs(gain));
   const std::vector<float> divisors = Divisors(spec, sizes);

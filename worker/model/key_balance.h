@@ -5,21 +5,18 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "worker/model/spec.h"
+#include "worker/model/weight_reader.h"
 
 namespace longleaf {
 
-// The rows of a projection for whole heads, in float32.
-struct HeadWeights {
-  Tensor weights;
-  std::span<float> bias;  // May be empty.
-};
-
-// `input_gain` is that of the norm before the projections.
-void BalanceProjections(const ModelSpec& spec, std::span<const float> input_gain,
-                        HeadWeights queries, HeadWeights keys);
+// The projections have whole heads, and `input_gain` is that of the norm before them.
+void BalanceProjections(const AttentionSpec& spec, std::span<const float> input_gain,
+                        WeightReader& reader, Linear& queries, Linear& keys);
 // For a model with head norms, whose gains set the channels' sizes.
-void BalanceGains(const ModelSpec& spec, std::span<float> query_gain, std::span<float> key_gain);
+void BalanceGains(const AttentionSpec& spec, std::span<float> query_gain,
+                  std::span<float> key_gain);
 
 }  // namespace longleaf

@@ -48,14 +48,30 @@ class Model {
   Model(ModelSpec spec, Weights weights, Backend& backend)
       : spec_(std::move(spec)), weights_(std::move(weights)), backend_(backend) {}
 
+  // The residual stream of a pass's rows, and the last block's output, which the next norm adds.
+  struct Stream {
+    Tensor residual;
+    Branch pending;
+  };
+
   absl::StatusOr<Tensor> Allocate(DType type, int rows, int columns);
   absl::Status AllocateForExperts(DType type, int rows);
+
+  Stream Embed(const Pass& pass);
+  // After the last layer, the stream has only the picked rows.
+  void Layer(const Pass& pass, int index, Stream& stream);
+  void Unembed(const Pass& pass, Stream& stream);
+
+  // The result lasts until the next call.
+  Tensor Norm(Stream& stream, const Buffer& gain);
   // The pass's picked rows of `from`, copied to `room` unless they are all of them.
   Tensor Pick(const Pass& pass, Tensor from, Tensor room);
-  // Fills this rank's columns of `attended`.
-  void Attend(const Pass& pass, int index, Tensor x, Tensor attended);
+  // Fills this rank's columns of the result.
+  Tensor Attend(const Pass& pass, int index, Tensor x);
   // Each returns its block's output, which lasts until the next matmul.
-  PartialSums FeedForward(const Pass& pass, const LayerWeights& layer, Tensor x);
+  PartialSums FeedForward(const Pass& pass, int index, Stream& stream);
+  PartialSums Mlp(const Pass& pass, const MlpWeights& mlp, Stream& stream);
+  PartialSums Experts(const Pass& pass, const LayerWeights& layer, Stream& stream);
   PartialSums Project(Collective& group, const Projection& projection, Tensor input);
 
   ModelSpec spec_;
@@ -77,6 +93,7 @@ class Model {
   Routes routes_;
   Tensor expert_hidden_;  // A row for each choice, here and below.
   Tensor expert_outputs_;
+  Tensor both_;  // The sum of an MLP's output and the experts' beside it.
 };
 
 }  // namespace longleaf

@@ -21,17 +21,16 @@ constexpr std::string_view kKnownKeys[] = {"rope_type",       "type",
                                            "mscale_all_dim",  "attention_factor",
                                            "finetuned"};
 
-void RefuseUnknownKeys(const ConfigReader& rope) {
+constexpr char kQueryGrowth[] = "llama_4_scaling_beta";
+
+void RefuseUnknownKeys(const ConfigReader& rope, const RopeTraits& traits) {
   for (const auto& [key, value] : rope.json().items()) {
     if (value.is_null() || std::ranges::count(kKnownKeys, key) > 0) continue;
+    if (traits.places_images && (key == "mrope_section" || key == "mrope_interleaved")) continue;
+    if (traits.grows_queries && (key == kQueryGrowth || key == "max_position_embeddings")) continue;
     rope.Fail("the rope setting '", absl::CHexEscape(key),
               "' is not supported; --rope-scaling replaces the settings");
   }
-}
-
-void Extend(ModelSpec& spec, double context) {
-  spec.trained_context =
-      static_cast<int>(std::clamp<double>(context, spec.trained_context, 1 << 30));
 }
 
 // Slows a frequency by `factor` to the extent `slowed`, from 0 to 1.
@@ -39,25 +38,25 @@ double Blend(double frequency, double factor, double slowed) {
   return std::lerp(frequency, frequency / factor, std::clamp(slowed, 0.0, 1.0));
 }
 
-void Linear(const ConfigReader& rope, ModelSpec& spec) {
-  const double factor = rope.Positive("factor");
-  for (double& frequency : spec.rotary.frequencies) frequency /= factor;
-  Extend(spec, spec.trained_context * factor);
+// Returns the factor.
+double Linear(const ConfigReader& rope, std::optional<double> fallback, Rotary& rotary) {
+  const double factor = rope.Positive("factor", fallback);
+  for (double& frequency : rotary.frequencies) frequency /= factor;
+  return factor;
 }
 
-void Llama3(const ConfigReader& rope, double original, ModelSpec& spec) {
+void Llama3(const ConfigReader& rope, double original, Rotary& rotary) {
   const double factor = rope.Positive("factor");
   const double low = rope.Positive("low_freq_factor");
   const double high = rope.Positive("high_freq_factor");
-  for (double& frequency : spec.rotary.frequencies) {
+  for (double& frequency : rotary.frequencies) {
     const double turns = original * frequency / kTurn;
     frequency = Blend(frequency, factor, (high - turns) / std::max(high - low, 1e-9));
   }
 }
 
-void Yarn(const ConfigReader& rope, double theta, double original, ModelSpec& spec) {
-  std::vector<double>& frequencies = spec.rotary.frequencies;
-  const double factor = rope.Positive("factor", spec.trained_context / original);
+void Yarn(const ConfigReader& rope, double theta, double original, double factor, Rotary& rotary) {
+  std::vector<double>& frequencies = rotary.frequencies;
   const auto half = static_cast<double>(frequencies.size());
   // The pair of channels that makes so many turns over the original context.
   const auto pair_of = [&](double turns) {
@@ -82,67 +81,123 @@ void Yarn(const ConfigReader& rope, double theta, double original, ModelSpec& sp
   const bool has_scales = rope.Find("mscale") != nullptr && rope.Find("mscale_all_dim") != nullptr;
   const double implied =
       has_scales ? gain(rope.Positive("mscale")) / gain(rope.Positive("mscale_all_dim")) : gain(1);
-  spec.rotary.gain = static_cast<float>(rope.Positive("attention_factor", implied));
-  Extend(spec, original * factor);
+  rotary.gain = static_cast<float>(rope.Positive("attention_factor", implied));
 }
 
-}  // namespace
+// The settings of one type of layer.
+struct Settings {
+  ConfigReader config;
+  ConfigReader own;      // From rope_parameters.
+  ConfigReader scaling;  // The same, unless something replaces them.
+  bool from_flag;
+  const char* theta_key;  // At the config's top level.
 
-void ReadRope(const ConfigReader& config, const RopeDefaults& defaults, const Json* replacement,
-              ModelSpec& spec) {
-  const ConfigReader own = config.Section("rope_parameters");
-  const Json* scaling = replacement != nullptr ? replacement : config.Find("rope_scaling");
-  if (replacement == nullptr && scaling != nullptr && *scaling == Json::object()) scaling = nullptr;
-  const ConfigReader rope = scaling != nullptr ? config.Within(*scaling) : own;
-  if (scaling != nullptr && !scaling->is_object()) {
-    return config.Fail(R"(rope scaling must be an object such as {"rope_type":"yarn","factor":4})");
+  double Positive(const char* key, const char* top_key, double fallback) const {
+    return scaling.Positive(key, own.Positive(key, config.Positive(top_key, fallback)));
   }
+};
 
-  if (std::ranges::any_of(own.json(), &Json::is_object) ||
-      std::ranges::any_of(rope.json(), &Json::is_object)) {
-    return config.Fail("rope_parameters that are nested by layer type are not supported");
-  }
-
-  const auto setting = [&](const char* key, double fallback) {
-    return rope.Positive(key, own.Positive(key, config.Positive(key, fallback)));
-  };
-  const double theta = setting("rope_theta", defaults.theta);
-  if (theta <= 1) return config.Fail("rope_theta must be above 1");
-  const double share = setting("partial_rotary_factor", 1);
-  if (share != 1 && !defaults.may_be_partial) {
-    return config.Fail("partial_rotary_factor ", share, " is not supported for ", spec.family);
-  }
-  const int room = spec.index_rule.indexed() ? std::min(spec.head_size, spec.index_rule.index_size)
-                                             : spec.head_size;
-  const int rotated = static_cast<int>(spec.head_size * std::min(share, 2.0));
+// `share` of the channels rotate: the head's first, or with `proportional` its fastest pairs.
+void SetFrequencies(const ConfigReader& config, double theta, double share, bool proportional,
+                    const ModelSpec& spec, AttentionSpec& attention) {
+  const int size = attention.head_size;
+  const int room = spec.index_rule.indexed() ? std::min(size, spec.index_rule.index_size) : size;
+  const int rotated = static_cast<int>(size * std::min(share, 2.0));
   if (rotated < 2 || rotated % 2 != 0 || rotated > room) {
     return config.Fail("partial_rotary_factor gives ", rotated,
                        " rotated channels; that must be an even ", "number from 2 to ", room,
                        ", within head_dim and any index_head_dim");
   }
-  const int half = rotated / 2;
-  for (int i = 0; i < half; ++i)
-    spec.rotary.frequencies.push_back(std::pow(theta, -1.0 * i / half));
+  const int half = (proportional ? size : rotated) / 2;
+  for (int i = 0; i < half; ++i) {
+    attention.rotary.frequencies.push_back(i < rotated / 2 ? std::pow(theta, -1.0 * i / half) : 0);
+  }
+}
 
-  const std::string type = rope.Text("rope_type", rope.Text("type", "default"));
+// Returns the context that the scaling claims.
+double ReadLayer(const Settings& settings, const RopeTraits& traits, const ModelSpec& spec,
+                 AttentionSpec& attention) {
+  const auto& [config, own, rope, from_flag, theta_key] = settings;
+  const std::string named = rope.Text("rope_type", rope.Text("type", ""));
+  const std::string type = named.empty() ? "default" : named;
+  const double theta = settings.Positive("rope_theta", theta_key, 1e4);
+  const double share = settings.Positive("partial_rotary_factor", "partial_rotary_factor", 1);
+  if (theta <= 1) config.Fail("rope_theta must be above 1");
+  if (share != 1 && !traits.may_be_partial && type != "proportional") {
+    config.Fail("partial_rotary_factor ", share, " is not supported for ", spec.family);
+  }
+  SetFrequencies(config, theta, share, type == "proportional", spec, attention);
+
   // As in transformers, a length at the config's top level comes before the checkpoint's scaling.
   const bool from_top = config.Find(kOriginalLength) != nullptr &&
-                        (replacement == nullptr || rope.Find(kOriginalLength) == nullptr);
-  const double original = (from_top ? config : rope).Count(kOriginalLength, spec.trained_context);
+                        (!from_flag || rope.Find(kOriginalLength) == nullptr);
+  const int original = (from_top ? config : rope).Count(kOriginalLength, spec.trained_context);
+  if (const ConfigReader& given = rope.Find(kQueryGrowth) != nullptr ? rope : own;
+      traits.grows_queries && given.Find(kQueryGrowth) != nullptr &&
+      *given.Find(kQueryGrowth) != 0) {
+    attention.query_scale.growth = static_cast<float>(given.Positive(kQueryGrowth));
+    attention.query_scale.period = given.Count(kOriginalLength);
+  }
+  double context = 0;
   if (type == "linear") {
-    Linear(rope, spec);
+    context = spec.trained_context * Linear(rope, {}, attention.rotary);
+  } else if (type == "proportional") {
+    Linear(rope, 1, attention.rotary);
   } else if (type == "llama3") {
-    Llama3(rope, original, spec);
+    Llama3(rope, original, attention.rotary);
   } else if (type == "yarn") {
-    Yarn(rope, theta, original, spec);
+    const double factor = rope.Positive("factor", 1.0 * spec.trained_context / original);
+    Yarn(rope, theta, original, factor, attention.rotary);
+    context = original * factor;
   } else if (type != "default") {
     config.Fail("rope type '", absl::CHexEscape(type),
-                "' is not supported; use default, linear, llama3 or yarn");
-  } else if (rope.Find("factor") != nullptr &&
-             (replacement != nullptr || rope.Text("rope_type", rope.Text("type", "")).empty())) {
+                "' is not supported; use default, linear, llama3, yarn or proportional");
+  } else if (rope.Find("factor") != nullptr && (from_flag || named.empty())) {
     config.Fail("a factor needs a rope_type: linear, llama3 or yarn");
   }
-  RefuseUnknownKeys(rope);
+  RefuseUnknownKeys(rope, traits);
+  return context;
+}
+
+}  // namespace
+
+const char* LayerType(const AttentionSpec& attention) {
+  return attention.window > 0 ? "sliding_attention" : "full_attention";
+}
+
+void ReadRope(const ConfigReader& config, const RopeTraits& traits, const Json* replacement,
+              ModelSpec& spec) {
+  const ConfigReader parameters = config.Section("rope_parameters");
+  const Json* scaling = replacement != nullptr ? replacement : config.Find("rope_scaling");
+  if (replacement == nullptr && scaling != nullptr && *scaling == Json::object()) scaling = nullptr;
+  if (scaling != nullptr && !scaling->is_object()) {
+    return config.Fail(R"(rope scaling must be an object such as {"rope_type":"yarn","factor":4})");
+  }
+  if ((!traits.by_layer_type && std::ranges::any_of(parameters.json(), &Json::is_object)) ||
+      (scaling != nullptr && std::ranges::any_of(*scaling, &Json::is_object))) {
+    return config.Fail("rope settings that are nested by layer type are not supported here for ",
+                       spec.family);
+  }
+  if (traits.by_layer_type && !std::ranges::all_of(parameters.json(), &Json::is_object)) {
+    return config.Fail("rope_parameters must be nested by layer type for ", spec.family);
+  }
+
+  double context = 0;
+  for (LayerSpec& layer : spec.layers) {
+    AttentionSpec& attention = layer.attention;
+    if (!attention.rotates) continue;
+    const bool local = traits.by_layer_type && attention.window > 0;
+    const ConfigReader own =
+        traits.by_layer_type ? parameters.Section(LayerType(attention)) : parameters;
+    const Settings settings{
+        config, own, scaling != nullptr && !local ? config.Within(*scaling) : own,
+        replacement != nullptr && !local, local ? "rope_local_base_freq" : "rope_theta"};
+    context = std::max(context, ReadLayer(settings, traits, spec, attention));
+  }
+  // Gemma's length already has its own scaling in it.
+  if (traits.by_layer_type && replacement == nullptr) return;
+  spec.trained_context =
+      static_cast<int>(std::clamp<double>(context, spec.trained_context, 1 << 30));
 }
 
 }  // namespace longleaf

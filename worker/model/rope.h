@@ -5,15 +5,20 @@
 
 namespace longleaf {
 
-// What a family assumes where its config is silent.
-struct RopeDefaults {
-  double theta = 1e4;
+// What a family's rotation may have, beyond Llama's.
+struct RopeTraits {
   bool may_be_partial = false;  // Heeds partial_rotary_factor.
+  bool by_layer_type = false;   // And `rope_scaling` is only for the layers that do not slide.
+  bool places_images = false;   // By settings that change nothing for text.
+  bool grows_queries = false;   // Heeds llama_4_scaling_beta.
 };
 
-// Sets the spec's rotary, and extends its trained context, from either spelling of the config:
+// transformers' name for such a layer.
+const char* LayerType(const AttentionSpec& attention);
+
+// Sets each layer's rotary, and extends the trained context, from either spelling of the config:
 // `rope_parameters`, or `rope_theta` with `rope_scaling`. `replacement` may be null.
-void ReadRope(const ConfigReader& config, const RopeDefaults& defaults, const Json* replacement,
+void ReadRope(const ConfigReader& config, const RopeTraits& traits, const Json* replacement,
               ModelSpec& spec);
 
 }  // namespace longleaf

@@ -11,7 +11,7 @@ namespace longleaf {
 // A KV head and its query heads stay together, since they select blocks together. Shares rotate by
 // layer, so that uneven or empty ones even out and no KV is stored twice.
 inline Range KvHeadsOf(const ModelSpec& spec, int layer, int rank, int ranks) {
-  return Share(spec.kv_heads, (rank + layer) % ranks, ranks);
+  return Share(spec.layers[layer].attention.kv_heads, (rank + layer) % ranks, ranks);
 }
 
 // By rank; each starts at a multiple of 16.

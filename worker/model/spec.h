@@ -9,46 +9,72 @@
 #include "kernels/experts.h"
 #include "kernels/matrix.h"
 #include "kernels/paged_kv.h"
+#include "worker/model/quantization.h"
+#include "worker/model/tensor_names.h"
 
 namespace longleaf {
 
 inline constexpr int kMaxBlock = 1024;     // Tokens.
 inline constexpr int kMaxRetrieve = 4096;  // Blocks.
 
-struct LayerSpec {
-  int window = 0;        // Of a sliding-window layer; 0 sees everything.
-  bool indexed = false;  // Chooses its blocks by a learned index.
-  bool routed = false;   // Has experts in place of the MLP.
-};
-
-struct ModelSpec {
-  std::string family;  // transformers' model_type.
-  int vocabulary = 0;
-  int width = 0;
-  int mlp_width = 0;
+struct AttentionSpec {
   int kv_heads = 0;
   int group_heads = 0;  // Query heads for each KV head.
   int head_size = 0;
+  int window = 0;        // Of a sliding-window layer; 0 sees everything.
+  bool indexed = false;  // Chooses its blocks by a learned index.
+  bool rotates = true;
+  Rotary rotary;
+  QueryScale query_scale;
+  bool qkv_bias = false;
+  bool output_bias = false;
+  bool head_norms = false;
+  bool value_norm = false;
+  bool keys_as_values = false;  // The keys' projection gives the values too.
+
+  int GroupWidth() const { return group_heads * head_size; }
+  int QueryWidth() const { return kv_heads * GroupWidth(); }
+};
+
+enum class FeedForwardKind : uint8_t { kMlp, kExperts, kBoth };
+
+struct LayerSpec {
+  AttentionSpec attention;
+  FeedForwardKind feed_forward = FeedForwardKind::kMlp;
+
+  bool has_mlp() const { return feed_forward != FeedForwardKind::kExperts; }
+  bool has_experts() const { return feed_forward != FeedForwardKind::kMlp; }
+};
+
+struct ExpertsSpec {
+  Routing routing;
+  int width = 0;
+  int shared_width = 0;  // A shared expert is served as so many of the ordinary width.
+  bool biases = false;   // In the router's projection and in each expert's.
+};
+
+struct ModelSpec {
+  std::string family;   // transformers' model_type.
+  TensorNames tensors;  // These follow from the family.
+  Quantization quantization;
+  int vocabulary = 0;
+  int width = 0;
+  int mlp_width = 0;
   int trained_context = 0;  // As extended by the rope scaling.
   float epsilon = 0;
   float gain_offset = 0;  // Added to the stored gain of every norm.
   bool tied_embeddings = false;
-  bool qkv_bias = false;
-  bool output_bias = false;
-  bool head_norms = false;
-  Rotary rotary;
+  float embedding_scale = 1;
+  float branch_scale = 1;  // Of what each block adds to the residual stream.
+  float logit_scale = 1;
+  float logit_cap = 0;  // Of the logits' soft cap; 0 for none.
   Gating gating;
   std::vector<LayerSpec> layers;
-
   AttentionRule index_rule;  // Of the indexed layers, if there are any.
-  Routing routing;           // Of the routed layers, likewise.
-  bool router_bias = false;
-  int expert_width = 0;
-  int shared_width = 0;  // A shared expert is served as so many of the ordinary width.
+  ExpertsSpec experts;       // Of the layers that have them.
 
-  int GroupWidth() const { return group_heads * head_size; }
-  // The outputs of a layer's first product, for `heads` KV heads.
-  int QkvWidth(const LayerSpec& layer, int heads) const;
+  // The outputs of a layer's first product.
+  int QkvWidth(const AttentionSpec& attention) const;
   int64_t Parameters() const;
 };
 

@@ -1,4 +1,4 @@
-// One rank's shard of a model's weights, on its device.
+// One rank's shard of a model's weights, on its device. What a family lacks is null.
 #pragma once
 
 #include <vector>
@@ -17,21 +17,42 @@ struct Projection {
   bool routed = false;
 };
 
-struct LayerWeights {
-  Buffer attention_gain;
+struct AttentionWeights {
+  int kv_heads = 0;
+  Buffer gain;
   Matrix qkv;
   Buffer query_gain;
   Buffer key_gain;
   Buffer index_query_gain;
   Buffer index_key_gain;
-  int kv_heads = 0;
-  Projection attention_output;
-  Buffer mlp_gain;
-  Matrix router;  // Whole on every rank, and never int8.
-  Buffer router_bias;
-  // Each expert is sharded like an ordinary MLP, which keeps the ranks' loads equal.
+  Buffer sink_logits;
+  Projection output;
+  Buffer post_gain;
+};
+
+// An MLP, or all the experts. Each is sharded like an MLP, which keeps the ranks' loads equal.
+struct MlpWeights {
+  Buffer gain;
   Matrix gate_and_up;
   Projection down;
+  Buffer post_gain;  // Where the layer has both kinds.
+};
+
+// Whole on every rank.
+struct RouterWeights {
+  Buffer gain;  // If it has a norm of its own.
+  Matrix matrix;
+  Buffer choice_bias;
+  Buffer expert_scales;
+};
+
+struct LayerWeights {
+  AttentionWeights attention;
+  MlpWeights mlp;
+  RouterWeights router;
+  MlpWeights experts;
+  Buffer post_gain;  // Of the feed-forward block's output.
+  float scalar = 1;
 };
 
 struct Weights {
@@ -54,7 +75,10 @@ struct Shard {
   Int8Options int8;
 };
 
-absl::StatusOr<Weights> LoadWeights(const ModelSpec& spec, Checkpoint& checkpoint, Backend& backend,
-                                    const Shard& shard);
+absl::StatusOr<Weights> LoadWeights(const ModelSpec& spec, const Checkpoint& checkpoint,
+                                    Backend& backend, const Shard& shard);
+// What the matrices of all ranks would take, where floats have `type`. Reads only headers.
+absl::StatusOr<int64_t> CountWeightBytes(const ModelSpec& spec, const Checkpoint& checkpoint,
+                                         DType type, Int8Options int8);
 
 }  // namespace longleaf

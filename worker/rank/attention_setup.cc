@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "base/status.h"
+#include "worker/kv/pool_spec.h"
 
 namespace longleaf {
 namespace {
@@ -141,14 +142,35 @@ absl::StatusOr<AttentionRule> FullRule(const AttentionOptions& options, Setup& s
 }
 
 // A sliding-window layer keeps its own rule, under retrieval too.
-void AssignPools(const AttentionRule& full_rule, Setup& setup) {
+AttentionRule RuleOf(const AttentionSpec& attention, const ModelSpec& spec,
+                     AttentionRule full_rule) {
+  if (attention.window > 0) return {.block = full_rule.block, .window = attention.window};
+  if (attention.indexed) return spec.index_rule;
+  // Keys that have no position need no second copy for the window.
+  if (!attention.rotates) {
+    full_rule.far_positions = FarPositions::kTrue;
+    full_rule.far_scale = 1;
+  }
+  return full_rule;
+}
+
+// Layers share a pool if their pages are alike, and are written and read alike.
+absl::Status AssignPools(const AttentionRule& full_rule, Setup& setup) {
+  const auto shape = [](const AttentionSpec& each) {
+    return std::tie(each.kv_heads, each.group_heads, each.head_size, each.rotary);
+  };
   for (const LayerSpec& layer : setup.spec.layers) {
-    AttentionRule rule = layer.indexed ? setup.spec.index_rule : full_rule;
-    if (layer.window > 0) rule = {.block = full_rule.block, .window = layer.window};
-    const auto pool = std::ranges::find(setup.rules, rule) - setup.rules.begin();
-    if (pool == std::ssize(setup.rules)) setup.rules.push_back(rule);
+    const AttentionRule rule = RuleOf(layer.attention, setup.spec, full_rule);
+    size_t pool = 0;
+    while (pool < setup.rules.size() &&
+           (setup.rules[pool] != rule || shape(setup.AttentionOf(pool)) != shape(layer.attention)))
+      ++pool;
+    if (pool == setup.rules.size()) setup.rules.push_back(rule);
     setup.pool_of_layer.push_back(static_cast<int>(pool));
   }
+  if (setup.rules.size() <= kMaxPools) return absl::OkStatus();
+  return InvalidArgument("this model has ", setup.rules.size(),
+                         " kinds of attention layer, and at most ", kMaxPools, " are supported");
 }
 
 std::string NameOfSelector(const AttentionRule& rule) {
@@ -178,8 +200,9 @@ absl::Status SettleAttention(const AttentionOptions& options, Setup& setup) {
   ASSIGN_OR_RETURN(setup.modes, OfferedModes(options));
   const int trained = setup.spec.trained_context;
   ASSIGN_OR_RETURN(const AttentionRule rule, FullRule(options, setup));
-  AssignPools(rule, setup);
-  const bool has_full_layers = std::ranges::count(setup.spec.layers, 0, &LayerSpec::window) > 0;
+  RETURN_IF_ERROR(AssignPools(rule, setup));
+  const bool has_full_layers = std::ranges::any_of(
+      setup.spec.layers, [](const LayerSpec& layer) { return layer.attention.window == 0; });
   if (rule.retrieves() && !has_full_layers) {
     return InvalidArgument("every layer of this model sees only its last ", setup.rules[0].window,
                            " tokens, so there is nothing to retrieve; use --attention dense");
@@ -210,7 +233,8 @@ void DescribeAttention(const Setup& setup, Settings& settings) {
     settings["sinks"] = Cat(rule.sinks);
     settings["window"] = Cat(rule.window);
     settings["retrieve"] = Cat(rule.retrieve);
-    settings["far-positions"] = NameOfFarPositions(rule);
+    if (rule.moves_far_keys() || !settings.contains("far-positions"))
+      settings["far-positions"] = NameOfFarPositions(rule);
     settings["selector"] = NameOfSelector(rule);
     if (rule.skim_window == 0) continue;
     settings["skim-window"] = Cat(rule.skim_window);

@@ -5,9 +5,16 @@
 
 namespace longleaf {
 
-// On each rank.
-inline int64_t WeightBytes(const Setup& setup) {
-  return setup.spec.Parameters() * (setup.int8.weights ? 1 : SizeOf(setup.type)) / setup.ranks;
+// On each rank. By the headers of the weights, or by the config until those have been downloaded.
+inline absl::StatusOr<int64_t> WeightBytes(const Setup& setup, const Checkpoint& checkpoint) {
+  ASSIGN_OR_RETURN(const int64_t bytes,
+                   CountWeightBytes(setup.spec, checkpoint, setup.type, setup.int8));
+  return bytes / setup.ranks;
+}
+inline absl::StatusOr<int64_t> WeightBytes(const Setup& setup, const WorkerOptions& options) {
+  return WeightBytes(setup, options.random_weights
+                                ? Checkpoint()
+                                : Checkpoint::Open(options.model).value_or(Checkpoint()));
 }
 
 // Adds one pool's pages, with the summaries and the cache of retrieved slices that go with them.

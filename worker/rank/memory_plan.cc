@@ -20,6 +20,7 @@ constexpr int kCpuWindows = 3;
 // What one sequence takes from a pool.
 struct Appetite {
   KvShape shape;
+  int most_heads = 0;
   int64_t device = 0;
   int64_t host = 0;
   int64_t summaries = 0;
@@ -33,9 +34,9 @@ struct Appetite {
 
 // The device bytes that go with a page of the host tier: its summary, and on a GPU the room to
 // fetch one layer of it ahead.
-int64_t BesideHostPage(const Setup& setup, const KvShape& shape) {
+int64_t BesideHostPage(const Setup& setup, const KvShape& shape, int most_heads) {
   return shape.PageSummaryBytes() +
-         (setup.on_gpu ? cuda_kv::StagingPageBytes(shape, setup.MostHeads()) : 0);
+         (setup.on_gpu ? cuda_kv::StagingPageBytes(shape, most_heads) : 0);
 }
 
 // What every pool that retrieves must have room for.
@@ -53,9 +54,10 @@ std::vector<Appetite> AppetitesOf(const Setup& setup, int tokens) {
       const int layers = std::max(shape.layers, layout.shapes[pool].layers);
       if (layout.shapes[pool].slices >= shape.slices) shape = layout.shapes[pool];
       shape.layers = layers;
+      appetites[pool].most_heads = setup.MostHeads(pool);
     }
   }
-  for (auto& [shape, device, host, summaries, selection, skimming, dense] : appetites) {
+  for (auto& [shape, most_heads, device, host, summaries, selection, skimming, dense] : appetites) {
     const PoolSpec spec{shape.rule};
     const int chunk =
         shape.rule.indexed() ? setup.step_tokens : std::min(setup.step_tokens, shape.rule.window);
@@ -63,7 +65,7 @@ std::vector<Appetite> AppetitesOf(const Setup& setup, int tokens) {
     const int64_t page_bytes = shape.DevicePageBytes();
     device = near * page_bytes;
     selection = std::min(shape.rule.retrieve, spec.Pages(tokens)) * shape.HostPageBytes();
-    summaries = spec.Pages(tokens) * BesideHostPage(setup, shape);
+    summaries = spec.Pages(tokens) * BesideHostPage(setup, shape, most_heads);
     host = (spec.slides() ? near : spec.Pages(tokens)) * shape.HostPageBytes();
     const auto bytes_in = [&](ReadRule read) -> int64_t {
       if (!spec.rule.summarizes() || !setup.Offers(read.mode)) return 0;
@@ -151,7 +153,7 @@ int PlanPool(const Setup& setup, const Appetite& appetite, KvBudget budget, int&
     budget.device -= max_running * shape.StateBytes();
   }
   // One sequence's near pages come first; then the host pages' summaries; then the cache.
-  const int64_t summary = BesideHostPage(setup, shape);
+  const int64_t summary = BesideHostPage(setup, shape, appetite.most_heads);
   const int64_t page = shape.DevicePageBytes() + shape.PageSummaryBytes();
   const int64_t near = appetite.device / shape.DevicePageBytes();
   const int64_t spare = std::max(budget.device - near * page, budget.device / 8);
@@ -192,7 +194,7 @@ KvBudget ChooseBudget(const Setup& setup, const WorkerOptions& options, KvBudget
     headroom += cuda_kv::WorkspaceBytes({.shape = appetite.shape,
                                          .capacity = {.states = options.max_running},
                                          .max_rows = setup.MostRows(),
-                                         .max_heads = setup.MostHeads(),
+                                         .max_heads = appetite.most_heads,
                                          .max_context = setup.max_context});
   }
   const int64_t device_wish =

@@ -70,9 +70,10 @@ absl::StatusOr<LoadedModel> Rank::LoadModel(const WorkerOptions& options, int ra
   ASSIGN_OR_RETURN(loaded.setup, SettleOptions(options, on_gpu()));
   const Setup& setup = loaded.setup;
   ASSIGN_OR_RETURN(Checkpoint checkpoint,
-                   options.random_weights ? Checkpoint::Random() : Checkpoint::Open(options.model));
+                   options.random_weights ? Checkpoint() : Checkpoint::Open(options.model));
+  checkpoint.StartFingerprint();
   if (checkpoint.HasOwnHead()) loaded.setup.spec.tied_embeddings = false;
-  const int64_t bytes = WeightBytes(setup);
+  ASSIGN_OR_RETURN(const int64_t bytes, WeightBytes(setup, checkpoint));
   ASSIGN_OR_RETURN(const int64_t free, backend_->FreeBytes());
   if (bytes > free) {
     return absl::ResourceExhaustedError(

@@ -18,21 +18,21 @@ double KeysRead(double rows, double most) {
 double MatmulFlops(const ModelSpec& spec, int tokens) {
   double weights = static_cast<double>(spec.Parameters());
   weights -= (spec.tied_embeddings ? 1.0 : 2.0) * spec.vocabulary * spec.width;
-  const double idle_experts = spec.routing.routed - spec.routing.active;
+  const double idle_experts = spec.experts.routing.routed - spec.experts.routing.active;
   for (const LayerSpec& layer : spec.layers) {
-    if (layer.routed) weights -= idle_experts * 3 * spec.expert_width * spec.width;
+    if (layer.has_experts()) weights -= idle_experts * 3 * spec.experts.width * spec.width;
   }
   return 2 * weights * tokens;
 }
 
 // The numbers that scoring multiplies, for one row and one key of a KV head.
-double ScoredChannels(const ModelSpec& spec, const AttentionRule& rule) {
+double ScoredChannels(const AttentionSpec& spec, const AttentionRule& rule) {
   if (rule.indexed()) return rule.index_size;
   if (rule.selector != Selector::kSketch) return 2.0 * spec.GroupWidth() / rule.block;
   return spec.group_heads * SketchLayout{spec.head_size}.channels();
 }
 
-double AttentionFlops(const ModelSpec& spec, const AttentionRule& rule, int tokens) {
+double AttentionFlops(const AttentionSpec& spec, const AttentionRule& rule, int tokens) {
   const int near = rule.window > 0 ? rule.window + rule.sinks : tokens;
   double flops = 4.0 * spec.GroupWidth() * KeysRead(tokens, near);
   if (rule.retrieves()) {
@@ -49,7 +49,7 @@ double SecondsToRead(const Setup& setup, const MemoryPlan& memory, AttentionMode
                      RankSpeed speed) {
   double flops = MatmulFlops(setup.spec, tokens);
   for (const int pool : setup.pool_of_layer) {
-    flops += AttentionFlops(setup.spec, setup.rules[pool].For({mode}), tokens);
+    flops += AttentionFlops(setup.AttentionOf(pool), setup.rules[pool].For({mode}), tokens);
   }
   // At worst each step fetches every page that the device has no room for, beside its arithmetic.
   double bytes = 0;

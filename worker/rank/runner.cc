@@ -47,9 +47,9 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(const Setup& setup, const
   for (int pool = 0; pool < std::ssize(memory.pools); ++pool) {
     const KvConfig config{.shape = runner->layout_.shapes[pool],
                           .capacity = memory.CapacityOf(pool),
-                          .rotary = setup.spec.rotary,
+                          .rotary = setup.AttentionOf(pool).rotary,
                           .max_rows = backend.PadRows(setup.MostRows()),
-                          .max_heads = setup.MostHeads(),
+                          .max_heads = setup.MostHeads(pool),
                           .max_context = setup.max_context,
                           .summary_of_slice = runner->layout_.summary_of_slice[pool]};
     ASSIGN_OR_RETURN(runner->pools_.emplace_back(), backend.CreateKv(config));

@@ -19,22 +19,31 @@ std::string HashOf(const std::vector<Number>& numbers) {
   return Cat(absl::Hex(XXH3_64bits(numbers.data(), numbers.size() * sizeof(Number))));
 }
 
-// All of the spec but its family and its rotary, which are settings of their own. The bindings stop
-// compiling when a struct gains a field, so that none can be forgotten.
+// All of the spec but what its family implies and its rotaries, which are settings of their own.
+// The bindings stop compiling when a struct gains a field, so that none can be forgotten.
 std::string HashOf(const ModelSpec& spec) {
-  const auto& [family, vocabulary, width, mlp_width, kv_heads, group_heads, head_size,
-               trained_context, epsilon, gain_offset, tied_embeddings, qkv_bias, output_bias,
-               head_norms, rotary, gating, layers, index, routing, router_bias, expert_width,
-               shared_width] = spec;
-  const auto& [slope, limit, offset] = gating;
+  const auto& [family, tensors, quantization, vocabulary, width, mlp_width, trained_context,
+               epsilon, gain_offset, tied_embeddings, embedding_scale, branch_scale, logit_scale,
+               logit_cap, gating, layers, index, experts] = spec;
+  const auto& [slope, limit, offset, cubic] = gating;
+  const auto& [routing, expert_width, shared_width, expert_biases] = experts;
   const auto& [routed, active, shared, score, normalises, scale] = routing;
   std::vector<double> numbers;
   const auto add = [&](auto... fields) { (numbers.push_back(static_cast<double>(fields)), ...); };
-  add(vocabulary, width, mlp_width, kv_heads, group_heads, head_size, trained_context, epsilon,
-      gain_offset, tied_embeddings, qkv_bias, output_bias, head_norms, router_bias, expert_width,
-      shared_width, slope, limit, offset, routed, active, shared, score, normalises, scale);
+  add(vocabulary, width, mlp_width, trained_context, epsilon, gain_offset, tied_embeddings,
+      embedding_scale, branch_scale, logit_scale, logit_cap, slope, limit, offset, cubic);
+  add(expert_width, shared_width, expert_biases, routed, active, shared, score, normalises, scale);
   add(index.block, index.window, index.retrieve, index.index_size);
-  for (const auto& [window, indexed, has_experts] : layers) add(window, indexed, has_experts);
+  for (const auto& [element, rows, columns, zero_points, scale_type] : quantization.schemes) {
+    add(element, rows, columns, zero_points, scale_type);
+  }
+  for (const auto& [attention, feed_forward] : layers) {
+    const auto& [kv_heads, group_heads, head_size, window, indexed, rotates, rotary, query_scale,
+                 qkv_bias, output_bias, head_norms, value_norm, keys_as_values] = attention;
+    const auto& [factor, growth, period] = query_scale;
+    add(kv_heads, group_heads, head_size, window, indexed, rotates, factor, growth, period,
+        qkv_bias, output_bias, head_norms, value_norm, keys_as_values, feed_forward);
+  }
   return HashOf(numbers);
 }
 
@@ -55,8 +64,10 @@ void Setup::FitLongSteps(int64_t free) {
 
 KvLayout Setup::LayoutOf(int rank) const {
   KvLayout layout;
-  for (const AttentionRule& rule : rules) {
-    layout.shapes.push_back({type, spec.head_size, spec.group_heads, 0, rule, 0, int8.kv});
+  for (size_t pool = 0; pool < rules.size(); ++pool) {
+    const AttentionSpec& attention = AttentionOf(pool);
+    layout.shapes.push_back(
+        {type, attention.head_size, attention.group_heads, 0, rules[pool], 0, int8.kv});
   }
   layout.summary_of_slice.resize(rules.size());
   for (int layer = 0; layer < std::ssize(pool_of_layer); ++layer) {
@@ -74,8 +85,12 @@ KvLayout Setup::LayoutOf(int rank) const {
 
 Settings Setup::Describe() const {
   // Rounded, since two maths libraries may differ in a double's last bit.
-  std::vector<float> rope(spec.rotary.frequencies.begin(), spec.rotary.frequencies.end());
-  rope.push_back(spec.rotary.gain);
+  std::vector<float> rope;
+  for (const LayerSpec& layer : spec.layers) {
+    const Rotary& rotary = layer.attention.rotary;
+    rope.insert(rope.end(), rotary.frequencies.begin(), rotary.frequencies.end());
+    rope.push_back(rotary.gain);
+  }
   const char* type_name = type == DType::kF32 ? "f32" : "bf16";
   Settings settings = {{"model", Cat(spec.family, " with ", spec.layers.size(), " layers and ",
                                      spec.Parameters(), " parameters")},

@@ -44,7 +44,12 @@ struct Setup {
   std::vector<int> pool_of_layer;
 
   int MostRows() const { return std::max(step_tokens, long_step_tokens); }
-  int MostHeads() const { return CeilDiv(spec.kv_heads, ranks); }  // KV heads of a layer on a rank.
+  // Of a pool's first layer. The others have the same heads and rotary.
+  const AttentionSpec& AttentionOf(size_t pool) const {
+    return spec.layers[std::ranges::find(pool_of_layer, pool) - pool_of_layer.begin()].attention;
+  }
+  // KV heads of a layer on a rank.
+  int MostHeads(size_t pool) const { return CeilDiv(AttentionOf(pool).kv_heads, ranks); }
   bool Offers(AttentionMode mode) const { return std::ranges::count(modes, mode) > 0; }
   // The longest sequence that the model can read so.
   int ContextFor(AttentionMode mode) const;

@@ -92,13 +92,11 @@ struct Step {
 };
 
 Traffic CountPass(const Step& step, bool int8 = false) {
-  const ModelSpec spec{.vocabulary = 128256,
-                       .width = 8192,
-                       .mlp_width = 28672,
-                       .kv_heads = 8,
-                       .group_heads = 8,
-                       .head_size = 128,
-                       .layers = std::vector<LayerSpec>(80)};
+  const ModelSpec spec{
+      .vocabulary = 128256,
+      .width = 8192,
+      .mlp_width = 28672,
+      .layers = std::vector<LayerSpec>(80, {{.kv_heads = 8, .group_heads = 8, .head_size = 128}})};
   Weights weights{.sums_over_ranks = !step.exact,
                   .width = SplitColumns(spec.width, kRanks),
                   .vocabulary = SplitColumns(spec.vocabulary, kRanks)};
@@ -106,8 +104,8 @@ Traffic CountPass(const Step& step, bool int8 = false) {
   // Layers keep no KV heads here: attention itself has no collective.
   weights.layers.resize(spec.layers.size());
   for (LayerWeights& layer : weights.layers) {
-    layer.attention_output.inputs = SplitColumns(spec.kv_heads * spec.GroupWidth(), kRanks);
-    layer.down.inputs = SplitColumns(spec.mlp_width, kRanks);
+    layer.attention.output.inputs = SplitColumns(spec.width, kRanks);
+    layer.mlp.down.inputs = SplitColumns(spec.mlp_width, kRanks);
   }
   IdleBackend backend;
   const std::unique_ptr<Model> model =
