@@ -15,12 +15,13 @@ from bench import (
     openvino,
     plot,
     quality,
+    quantized,
     quote,
     sparse,
     speed,
     startup,
 )
-from bench.inputs import SMALL, K, Model
+from bench.inputs import SMALL, Model
 from bench.shapes import SHAPES
 
 SUITES = {
@@ -29,6 +30,7 @@ SUITES = {
     "quote": quote.run,
     "quote-peer": quote.run_peer,
     "int8": int8.run,
+    "quantized": quantized.run,
     "sparse": sparse.run,
     "experts": sparse.run_experts,
     "openvino": openvino.run,
@@ -51,14 +53,13 @@ parser.add_argument("suite", nargs="?", choices=SUITES, default="speed")
 parser.add_argument(
     "--model",
     default=SMALL,
-    help=f"a Llama-shaped bf16 checkpoint in one file, or for random weights {', '.join(SHAPES)}",
+    help=f"a bf16 Llama or Granite, or for random weights {', '.join(SHAPES)}",
 )
 parser.add_argument("--threads", type=int, default=min(2, os.cpu_count() or 1))
 parser.add_argument("--rounds", type=int, default=3, help="turns that each side takes")
 parser.add_argument(
     "--length",
     type=int,
-    choices=[K << shift for shift in range(2, 8)],
     help="tokens of context for `dense`, `quote`, `int8`, `sparse` and `quality`, in place of "
     "their own",
 )
@@ -66,6 +67,8 @@ parser.add_argument("--documents", type=int, help="that `quality` reads at each 
 parser.add_argument("--method", help="the one method for `selectors` to try, such as sketch")
 parser.add_argument("--plot", type=Path, help="where `selectors` and `plot` write their plots")
 options = parser.parse_args()
+if options.length is not None and not 4096 <= options.length <= 131072:
+    parser.error("--length must be from 4096 to 131072")
 if min(options.threads, options.rounds) < 1:
     parser.error("--threads and --rounds must be at least 1")
 if options.method and options.plot:

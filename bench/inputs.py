@@ -25,7 +25,13 @@ def _find(name: str) -> Path:
         )
     if Path(name).is_dir():
         return Path(name).resolve()
-    files = ["config.json", "generation_config.json", "tokenizer*.json", "model*.safetensors*"]
+    files = [
+        "config.json",
+        "generation_config.json",
+        "tokenizer*.json",
+        "*.jinja",
+        "model*.safetensors*",
+    ]
     return Path(snapshot_download(name, allow_patterns=files))
 
 

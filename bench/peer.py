@@ -28,14 +28,14 @@ class Peer:
         flash: bool,
         context: int = K,
         streams: int = 1,
-        q8: bool = False,
+        kind: str = "bf16",
         rope: Mapping[str, float] | None = None,
     ) -> None:
         llama.llama_log_set(_SILENCE, None)
         llama.llama_backend_init()
         self._vocabulary = model.config["vocab_size"]
         self._model = llama.llama_model_load_from_file(
-            bytes(gguf_file(model, q8)), llama.llama_model_default_params()
+            bytes(gguf_file(model, kind)), llama.llama_model_default_params()
         )
         options = llama.llama_context_default_params()
         options.n_ctx = context * streams
@@ -144,12 +144,12 @@ def open_peers(
     threads: int,
     context: int = K,
     streams: int = 1,
-    q8: bool = False,
+    kind: str = "bf16",
 ) -> dict[str, Peer]:
     """One for each setting, since which is the faster depends on the work."""
     return {
         f"llama.cpp, flash attention {'on' if flash else 'off'}": stack.enter_context(
-            Peer(model, threads, flash, context, streams, q8)
+            Peer(model, threads, flash, context, streams, kind)
         )
         for flash in (True, False)
     }

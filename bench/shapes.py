@@ -1,7 +1,6 @@
 """Models with random weights, for measuring speed alone."""
 
 import json
-import math
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from bench import tensor_files
 from bench.server import Server
 
 # A real model's sizes in Llama's architecture, which every side can read.
@@ -59,20 +59,14 @@ def write_checkpoint(config: Mapping[str, Any], tokenizer: Path, folder: Path) -
     (folder / "config.json").write_text(json.dumps(config))
     for path in tokenizer.glob("tokenizer*.json"):
         shutil.copyfile(path, folder / path.name)
-    shapes, end = _tensor_shapes(config), 0
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    for name, shape in shapes.items():
-        begin, end = end, end + 2 * math.prod(shape)
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [begin, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    rng = np.random.default_rng(0)
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for shape in shapes.values():
-            noise = (rng.random(shape, np.float32) - 0.5) / 16
-            values = noise + 1 if len(shape) == 1 else noise  # A norm's gain is near 1.
-            file.write((values.view(np.uint32) >> 16).astype(np.uint16).data)
+    shapes, rng = _tensor_shapes(config), np.random.default_rng(0)
+
+    def make_up(shape: list[int]) -> np.ndarray:
+        noise = (rng.random(shape, np.float32) - 0.5) / 16
+        return tensor_files.narrow(noise + 1 if len(shape) == 1 else noise)  # A gain is near 1.
+
+    kinds = {name: ("BF16", shape) for name, shape in shapes.items()}
+    tensor_files.write(folder, kinds, map(make_up, shapes.values()))
 
 
 @contextmanager

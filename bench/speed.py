@@ -29,7 +29,7 @@ def decoding_steps(model: Model, streams: int) -> int:
     return max(16, min(128, int((40e9 if streams == 1 else 10e9) / model.step_bytes)))
 
 
-def _decode(model: Model, streams: int, side: Side, turn: int) -> float:
+def decode(model: Model, streams: int, side: Side, turn: int) -> float:
     prompts, steps = short_prompts(model, turn, streams), decoding_steps(model, streams)
     if isinstance(side, Peer):
         side.truncate(0)
@@ -37,7 +37,7 @@ def _decode(model: Model, streams: int, side: Side, turn: int) -> float:
     return decode_rate(side.complete_all(prompts, steps + 1))
 
 
-def _prefill(model: Model, side: Side, turn: int) -> float:
+def prefill(model: Model, side: Side, turn: int) -> float:
     prompt = [turn + 100, *model.text(511, turn)]  # Its first token keeps it out of any cache.
     if isinstance(side, Peer):
         side.truncate(0)
@@ -102,8 +102,8 @@ class _Contest:
             sides |= open_peers(stack, model, threads)
             self._warm_up(sides)
             for work, measure, limit, cost in (
-                (ONE, functools.partial(_decode, model, 1), BANDWIDTH, model.step_bytes),
-                (PREFILL, functools.partial(_prefill, model), PEAK, _prefill_flops(model, 512)),
+                (ONE, functools.partial(decode, model, 1), BANDWIDTH, model.step_bytes),
+                (PREFILL, functools.partial(prefill, model), PEAK, _prefill_flops(model, 512)),
             ):
                 self._take_turns(work, sides, measure, limit)
                 rate = figures.rate(work)
@@ -114,7 +114,7 @@ class _Contest:
 
             sides = {"Longleaf": ours, **open_peers(stack, model, threads, 256, streams=STREAMS)}
             self._warm_up(sides)
-            self._take_turns(MANY, sides, functools.partial(_decode, model, STREAMS))
+            self._take_turns(MANY, sides, functools.partial(decode, model, STREAMS))
             figures.print()
 
     def run_int8(self) -> None:
@@ -122,11 +122,11 @@ class _Contest:
         with ExitStack() as stack:
             ours = stack.enter_context(Server(model.folder, threads=threads, quantize="int8"))
             sides: dict[str, Side] = {"Longleaf": ours}
-            sides |= open_peers(stack, model, threads, q8=True)
+            sides |= open_peers(stack, model, threads, kind="q8_0")
             self._warm_up(sides)
-            self._take_turns(f"{ONE}, int8", sides, functools.partial(_decode, model, 1))
+            self._take_turns(f"{ONE}, int8", sides, functools.partial(decode, model, 1))
             self._figures.print()
-            self._take_turns(f"{PREFILL}, int8", sides, functools.partial(_prefill, model))
+            self._take_turns(f"{PREFILL}, int8", sides, functools.partial(prefill, model))
             self._figures.print()
 
 
