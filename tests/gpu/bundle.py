@@ -12,6 +12,7 @@ from pathlib import Path
 from support.checkpoints import FAMILIES, random_ids, random_model, save
 from support.paths import BUILD, ROOT
 from support.processes import arguments
+from support.quantized import WIDE, family_for, save_quantized
 from support.reference import Reference, RetrievalReference
 from support.workload import BLOCK, INT8, INT8_KV, INT8_WEIGHTS, RETRIEVAL
 from transformers.utils import logging
@@ -102,17 +103,33 @@ FEATURES = {
     "int8-retrieval": ("qwen2", BOUNDS | INT8_KV, 0.07, "160KiB"),
     "int8-index": ("minimax-m3", INT8, 0.16, "260KiB"),
 }
-# Limits on the error in log-probability, by quantile. They are about twice what the emulator
-# measures, and under the error of transformers' own bf16. Where a model chooses experts or blocks,
-# a tipped choice spoils a few rows outright, so the worst rows are not judged.
+# One for each kind of code, and MXFP4 for its experts. Other schemes take the same kernels.
+SCHEMES = ["fp8", "awq", "nvfp4", "mxfp4"]
+# Limits on the error in log-probability, by quantile. They are up to twice what the emulator
+# measures, and no median's is above the error of transformers' own bf16. Where a model chooses
+# experts or blocks, a tipped choice spoils a few rows outright, so the worst rows are not judged.
 LLAMA_LIMITS = {0.5: 0.02, 0.9: 0.06, 1: 0.2}
 QWEN_LIMITS = {0.5: 0.014, 0.9: 0.04, 1: 0.12}
+GEMMA_LIMITS = {0.5: 0.01, 0.9: 0.025, 1: 0.1}
+GPT_OSS_LIMITS = {0.5: 0.014, 0.75: 0.03}
+QUANTIZED_LIMITS = {0.5: 0.015, 0.9: 0.045, 1: 0.15}
 LIMITS = {
     "llama": LLAMA_LIMITS,
     "mistral": LLAMA_LIMITS,
     "qwen2": QWEN_LIMITS,
     "qwen2-sliding": QWEN_LIMITS,
     "qwen3": QWEN_LIMITS,
+    "ministral3": LLAMA_LIMITS,
+    "smollm3": LLAMA_LIMITS,
+    "granite": GEMMA_LIMITS,
+    "gemma3": GEMMA_LIMITS,
+    "gemma4": GEMMA_LIMITS,
+    "fp8": QUANTIZED_LIMITS,
+    "awq": QUANTIZED_LIMITS,
+    "nvfp4": QUANTIZED_LIMITS,
+    "mxfp4": GPT_OSS_LIMITS,
+    "gpt-oss": GPT_OSS_LIMITS,
+    "gemma4-moe": {0.5: 0.01, 0.75: 0.02},
     "qwen3-moe": {0.5: 0.02, 0.75: 0.06},
     "minimax-m3": {0.5: 0.03, 0.75: 0.15},
 }
@@ -148,16 +165,27 @@ def continue_greedily(judge, prompt_length, answer_length):
     return tokens, logprobs
 
 
-def record(folder, family, head_size, prompt_length, answer_length):
-    """Writes a checkpoint, and what transformers makes of random tokens with it in float32."""
-    save(random_model(family, head_dim=head_size), folder)
-    tokens, logprobs = continue_greedily(Reference(folder), prompt_length, answer_length)
+def write_checkpoint(folder, name):
+    """Of a family, or in one of the SCHEMES. Returns transformers' model of it in float32."""
+    if name in FAMILIES:
+        save(random_model(name, **({"head_dim": 128} if name == "qwen3" else {})), folder)
+        return Reference(folder)
+    twin = save_quantized(random_model(family_for(name), **WIDE), folder, name)
+    judge = Reference(twin)
+    shutil.rmtree(twin)
+    return judge
+
+
+def record(folder, prompt_length, answer_length):
+    """Writes the checkpoint of the folder's name, and what transformers makes of random tokens."""
+    judge = write_checkpoint(folder, folder.name)
+    tokens, logprobs = continue_greedily(judge, prompt_length, answer_length)
     recording = {
         "tokens": tokens,
         "prompt_length": prompt_length,
         "own": logprobs[range(len(logprobs)), tokens[1:]].tolist(),
         "best": logprobs.max(-1).values.tolist(),
-        "limits": list(LIMITS[family].items()),
+        "limits": list(LIMITS[folder.name].items()),
     }
     (folder / "recording.json").write_text(json.dumps(recording))
 
@@ -193,10 +221,12 @@ def main():
     shutil.rmtree(folder, ignore_errors=True)
     (folder / "features").mkdir(parents=True)
 
-    # Unpacked, gRPC and the other libraries alone would take most of the limit.
+    # Unpacked, gRPC and the other libraries alone would take most of the limit. Each program has
+    # the same kernels, which so large a dictionary stores once.
     with tempfile.TemporaryDirectory() as programs:
         gather_programs(Path(programs), emulated)
-        output_of("tar", "-czf", folder / "programs.tar.gz", "-C", programs, ".")
+        packer = "xz --lzma2=preset=3,dict=64MiB"
+        output_of("tar", "-I", packer, "-cf", folder / "programs.tar.xz", "-C", programs, ".")
     scripts = ["bench/gpu/timeline.awk", "bench/gpu/torch_attention.py"]
     for name in [*ROOT.glob("tests/gpu/*.sh"), *scripts, "LICENSE"]:
         shutil.copy(ROOT / name, folder)
@@ -204,11 +234,9 @@ def main():
     for name, shapes in SHAPES.items():
         (folder / name).mkdir()
         (folder / name / "config.json").write_text(json.dumps(shapes[emulated]))
-    for family in FAMILIES:
-        head_size = 128 if family == "qwen3" else 64
+    for name in [*FAMILIES, *SCHEMES]:
         # 600 tokens pass the end of attention's first split.
-        lengths = (30, 24) if emulated else (600, 64)
-        record(folder / "checkpoints" / family, family, head_size, *lengths)
+        record(folder / "checkpoints" / name, *((30, 24) if emulated else (600, 64)))
     for name, (family, *settings) in FEATURES.items():
         record_feature(folder / "features" / name, folder / "checkpoints" / family, *settings)
     if emulated:

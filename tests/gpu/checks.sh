@@ -160,7 +160,7 @@ stage_hopper() {
   compare_kernels wide-int8 "${wide[@]}" --quantize int8 --kv-dtype int8 || status=1
   compare_kernels wide-retrieval "${wide[@]}" --attention retrieval "${wide_retrieval[@]}" ||
     status=1
-  for family in qwen2-sliding qwen3-moe minimax-m3; do
+  for family in qwen2-sliding qwen3-moe minimax-m3 gpt-oss awq; do
     compare_kernels "tiny-$family" --model "$here/checkpoints/$family" || status=1
   done
   return $status

@@ -127,7 +127,7 @@ TEST_P(Recorded, Ranks) {
     if (*CountCudaDevices() < ranks) {
       GTEST_SKIP() << "DID NOT RUN: too few GPUs for " << ranks << " ranks or more";
     }
-    Check(models_.back(), ranks, 16, true);
+    Check(models_.front().parent_path() / "qwen3-moe", ranks, 16, true);
   }
 }
 

@@ -124,7 +124,11 @@ main() {
   if [[ -e $here/EMULATED ]]; then echo "A REHEARSAL on the emulator: no GPU, and no real times."; fi
   programs=$(mktemp -d) || exit 1
   trap 'stop_children; rm -rf "$programs"' EXIT
-  tar -xzf "$here/programs.tar.gz" --no-same-owner -C "$programs" || exit 1
+  if command -v xz >/dev/null; then
+    tar -xJf "$here/programs.tar.xz" --no-same-owner -C "$programs"
+  else
+    "$python" -m tarfile -e "$here/programs.tar.xz" "$programs"
+  fi || fail "could not unpack the programs, which needs xz or Python" || exit 1
   find_libraries
   if ! description=$(program gpu_kernel_bench --describe); then
     [[ $description == "DID NOT RUN"* ]] || exit 1
