@@ -56,7 +56,7 @@ constexpr int kSharedPages = 8;
 constexpr int kChunkRows = 100;
 constexpr int kPages = kSharedPages + CeilDiv(kChunkRows, kPageTokens) + 1;
 
-constexpr int kNumbers = 608 << 10;                                   // For all the cases' tensors.
+constexpr int kNumbers = 688 << 10;                                   // For all the cases' tensors.
 constexpr int kWeights = 2 * kGatedOutputs * kMatmulCases[0].inputs;  // The largest matrix's.
 
 // Each case's output, by a name for the log.
@@ -94,6 +94,7 @@ class Cases {
     for (const bool gated : {false, true}) RETURN_IF_ERROR(RunEveryTile(gated, results));
     for (const CodedCase& coded : kCodedCases) RETURN_IF_ERROR(RunCodes(coded, results));
     for (const int head_size : {64, 128}) RETURN_IF_ERROR(RunAttention(head_size, results));
+    RETURN_IF_ERROR(RunAttention(64, results, /*sink_logits=*/true));
     return results;
   }
 
@@ -228,7 +229,7 @@ class Cases {
     return qkv;
   }
 
-  absl::Status RunAttention(int head_size, Results& results) {
+  absl::Status RunAttention(int head_size, Results& results, bool sink_logits = false) {
     const Batch batch = UploadBatch();
     // Small heads have a third warpgroup, which a second query head gives work.
     const KvShape shape = {.head_size = head_size,
@@ -249,11 +250,14 @@ class Cases {
     }
     const int width = shape.group_heads * head_size;
     const Tensor out = Take(DType::kBF16, batch.row_count, width);
-    const AttentionLayer layer = {.heads = 1};
+    AttentionLayer layer = {.heads = 1};
+    if (sink_logits) layer.sink_logits = Take(DType::kF32, 1, shape.group_heads).Row<float>(0);
     kv->Prepare(batch);
     kv->Write(batch, layer, UploadQkv(batch.row_count, width, head_size));
     kv->Attend(batch, layer, out);
-    Download(out, results[Cat("attention with heads of ", head_size)]);
+    Download(
+        out,
+        results[Cat("attention with heads of ", head_size, sink_logits ? " and sink logits" : "")]);
     return device_->Wait();
   }
 

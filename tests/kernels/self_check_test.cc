@@ -64,7 +64,7 @@ TEST(SelfCheckTest, OtherBitsBringAWarningAndThePortableKernels) {
                     HasSubstr("the matmul of 40 rows"), HasSubstr("the matmul of 80 rows"),
                     HasSubstr("the tile of 128 x 192"), HasSubstr("widened weights"),
                     HasSubstr("FP8"), HasSubstr("int4"), HasSubstr("E2M1"),
-                    HasSubstr("heads of 64"), HasSubstr("heads of 128")));
+                    HasSubstr("heads of 64"), HasSubstr("heads of 128"), HasSubstr("sink logits")));
   EXPECT_THAT(opened.backend->info().name, EndsWith("portable kernels"));
   EXPECT_EQ(MultiplyOnce(std::move(opened.backend)), wanted);
   EXPECT_NE(MultiplyOnce(Open({.cuda_kernels = CudaKernels::kHopper}).backend), wanted);
@@ -100,9 +100,9 @@ TEST(SelfCheckTest, MakesFewCallsAndLeavesNothingBehind) {
   EXPECT_TRUE(device->hopper());
   EXPECT_EQ(device->watch(), nullptr);
   EXPECT_EQ(after.allocated_bytes, before.allocated_bytes);
-  EXPECT_LE(after.allocations - before.allocations, 100);
+  EXPECT_LE(after.allocations - before.allocations, 120);
   EXPECT_LE(after.kernel_launches - before.kernel_launches, 85);
-  EXPECT_LE(after.copies - before.copies, 210);
+  EXPECT_LE(after.copies - before.copies, 250);
   EXPECT_LE(after.bytes_to_device - before.bytes_to_device, 8 << 20);
 }
 
