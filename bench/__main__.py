@@ -64,6 +64,7 @@ parser.add_argument(
     "their own",
 )
 parser.add_argument("--documents", type=int, help="that `quality` reads at each length")
+parser.add_argument("--skim-window", type=int, help="for `quality`, in place of the default")
 parser.add_argument("--method", help="the one method for `selectors` to try, such as sketch")
 parser.add_argument("--plot", type=Path, help="where `selectors` and `plot` write their plots")
 options = parser.parse_args()

@@ -15,7 +15,7 @@ _SECRETS += ["flight number", "postal code", "bank PIN"]
 _THINGS = ["apple", "tiger", "violin", "harbor", "candle", "meadow", "rocket", "pepper", "castle"]
 _THINGS += ["dolphin", "marble", "lantern", "walnut", "glacier", "saddle", "trumpet", "orchid"]
 _THINGS += ["anchor", "falcon", "barrel", "velvet", "cactus", "helmet", "lemon", "otter", "piano"]
-_OBJECTS = ["suitcase", "trophy", "bicycle", "necklace", "umbrella", "camera"]
+_OBJECTS = ["suitcase", "trophy", "bicycle", "necklace", "umbrella", "camera", "guitar", "mirror"]
 ANSWER_TOKENS = 7
 _ROOM_FOR_QUESTIONS = 48
 
@@ -37,8 +37,8 @@ class Document:
     questions: list[Question]
 
 
-def make_document(model: Model, length: int, seed: int) -> Document:
-    """With any of its questions and the answer, it has at most `length` tokens."""
+def make_document(model: Model, length: int, seed: int, updates: int = 6) -> Document:
+    """Has 32 questions beside the `updates`. With any one and its answer, it fits `length`."""
     rng = random.Random(seed)
     facts: list[tuple[float, list[int]]] = []
     questions: list[Question] = []
@@ -72,7 +72,7 @@ def make_document(model: Model, length: int, seed: int) -> Document:
         for key, value in table.items():
             ask("key-value", depth, f'The entry was {{"{key}": "', value)
 
-    for thing in _OBJECTS:
+    for thing in _OBJECTS[:updates]:
         for depth in sorted([rng.random(), rng.random()]):
             price = rng.randrange(10_000, 100_000)
             hide(depth, f"Update: the price of the {thing} is now {price} dollars.")
@@ -86,8 +86,10 @@ def make_document(model: Model, length: int, seed: int) -> Document:
     return Document([token for _, piece in sorted(pieces) for token in piece], questions)
 
 
-def ask_about_document(server: Server, model: Model, length: int, seed: int) -> Marks:
-    document = make_document(model, length, seed)
+def ask_about_document(
+    server: Server, model: Model, length: int, seed: int, updates: int = 6
+) -> Marks:
+    document = make_document(model, length, seed, updates)
     prompts = [document.tokens + question.prompt for question in document.questions]
     answers = server.complete_all(prompts, ANSWER_TOKENS)
     return [
