@@ -92,6 +92,18 @@ def test_a_large_model_needs_only_its_config(large):
     assert "16.4GiB" in run("plan", model=large, **cards).stdout
 
 
+def test_sliding_layers_have_a_window_for_each_sequence(tmp_path):
+    gpt_oss = {"model_type": "gpt_oss", "vocab_size": 201088, "num_hidden_layers": 36}
+    gpt_oss |= {"hidden_size": 2880, "intermediate_size": 2880, "max_position_embeddings": 131072}
+    gpt_oss |= {"num_attention_heads": 64, "num_key_value_heads": 8}
+    gpt_oss["quantization_config"] = {"quant_method": "mxfp4"}
+    (tmp_path / "config.json").write_text(json.dumps(gpt_oss))
+    planned = plan(tmp_path, card_memory="79GiB", host_memory="1TiB", length=1024)
+    assert planned["group_bytes"]["weights"] == pytest.approx(69e9, rel=0.01)
+    assert planned["longest_sequence"] == 131072
+    assert planned["sequences"][0]["count"] > 150
+
+
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [

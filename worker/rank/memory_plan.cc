@@ -1,6 +1,8 @@
 #include "worker/rank/memory_plan.h"
 
 #include <algorithm>
+#include <array>
+#include <functional>
 
 #include "base/status.h"
 #include "kernels/cuda/kv_workspace.h"
@@ -113,13 +115,56 @@ std::vector<Appetite> AppetitesWithin(const Setup& setup, KvBudget budget) {
 
 // Makes room for a sequence in the most demanding mode that the budget allows beside a cache.
 void Widen(std::vector<Appetite>& appetites, int64_t device) {
-  const int64_t spare = device - Total(appetites).device;
-  for (Appetite& appetite : appetites) {
-    const int64_t most = appetite.device + spare - (kCacheSelections - 1) * appetite.selection;
-    for (const int64_t bytes : {appetite.skimming, appetite.dense}) {
-      if (bytes <= most) appetite.device = std::max(appetite.device, bytes);
+  for (const auto mode : {&Appetite::skimming, &Appetite::dense}) {
+    std::vector<Appetite> wider = appetites;
+    int64_t caches = 0;
+    for (Appetite& appetite : wider) {
+      appetite.device = std::max(appetite.device, appetite.*mode);
+      caches += (kCacheSelections - 1) * appetite.selection;
     }
+    if (Total(wider).device + caches <= device) appetites = wider;
   }
+}
+
+// A window is small beside one long sequence, but every sequence needs its own, and a prefix hit
+// needs a cached one. These are the bytes that the sliding pools should have at least.
+KvBudget RoomForWindows(const Setup& setup, const std::vector<Appetite>& appetites, KvBudget budget,
+                        int max_running) {
+  int64_t wish = 0;
+  KvBudget others;  // What a sequence of the full context needs elsewhere.
+  for (const Appetite& appetite : appetites) {
+    const PoolSpec spec{appetite.shape.rule};
+    if (spec.slides()) {
+      const int64_t pages = int64_t{2} * max_running * spec.DeviceDemand({}, setup.max_context, 1);
+      wish += (pages + spec.Pages(setup.MostRows())) * appetite.shape.DevicePageBytes();
+      continue;
+    }
+    others.device += appetite.OnDevice();
+    if (spec.rule.retrieves()) others.host += appetite.host;
+  }
+  // They yield to the full context, unless a dense one would not fit anyway.
+  const bool yields = others.host > 0 || Total(appetites).device <= budget.device;
+  return {std::min({wish, budget.device / 2,
+                    yields ? budget.device - others.device : budget.device / 3}),
+          std::min({wish, budget.host / 2, budget.host - others.host})};
+}
+
+// Divides a tier between the pools by their `needs`, but gives the sliding ones `windows` at least.
+std::vector<int64_t> Divide(int64_t bytes, int64_t windows, const std::vector<Appetite>& appetites,
+                            auto needs) {
+  const auto slides = [](const Appetite& appetite) {
+    return PoolSpec{appetite.shape.rule}.slides();
+  };
+  std::array<int64_t, 2> needed{};  // By whether they slide.
+  for (const Appetite& appetite : appetites)
+    needed[slides(appetite)] += std::invoke(needs, appetite);
+  windows = std::max(windows, ShareOf(bytes, needed[1], needed[0] + needed[1]));
+  std::vector<int64_t> shares;
+  for (const Appetite& appetite : appetites) {
+    shares.push_back(ShareOf(slides(appetite) ? windows : bytes - windows,
+                             std::invoke(needs, appetite), needed[slides(appetite)]));
+  }
+  return shares;
 }
 
 // The device bytes that go with a host tier: a few windows, a cache, and what never leaves the
@@ -186,11 +231,12 @@ KvBudget ChooseBudget(const Setup& setup, const WorkerOptions& options, KvBudget
                                       : 0;
   KvBudget budget{.host = options.host_kv.value_or(std::min(host_wish, free.host / 2))};
 
-  // A GPU is ours alone, apart from room for graphs, libraries and retrieval. A CPU's memory is
+  // A GPU is ours alone, apart from room for graphs, libraries and the work of a dense pool.
+  // Retrieval and further pools need more. A CPU's memory is
   // shared.
   int64_t headroom = 2 * kGiB;
   for (const Appetite& appetite : appetites) {
-    if (!appetite.shape.rule.retrieves()) continue;
+    if (!retrieves && appetites.size() == 1) continue;
     headroom += cuda_kv::WorkspaceBytes({.shape = appetite.shape,
                                          .capacity = {.states = options.max_running},
                                          .max_rows = setup.MostRows(),
@@ -213,12 +259,14 @@ absl::StatusOr<MemoryPlan> PlanMemory(const Setup& setup, KvBudget budget, int m
   std::vector<Appetite> affordable = AppetitesWithin(setup, budget);
   Widen(appetites, budget.device);
   Widen(affordable, budget.device);
+  const KvBudget windows = RoomForWindows(setup, appetites, budget, max_running);
+  const std::vector<int64_t> device =
+      Divide(budget.device, windows.device, affordable, &Appetite::OnDevice);
+  const std::vector<int64_t> host = Divide(budget.host, windows.host, appetites, &Appetite::host);
   for (size_t i = 0; i < appetites.size(); ++i) {
-    const Appetite& appetite = appetites[i];
-    const KvBudget share{ShareOf(budget.device, affordable[i].OnDevice(), Total(affordable).device),
-                         ShareOf(budget.host, appetite.host, total.host)};
     PoolSpec& pool = plan.pools.emplace_back();
-    plan.cache_lines.push_back(PlanPool(setup, appetite, share, plan.max_running, pool));
+    plan.cache_lines.push_back(
+        PlanPool(setup, appetites[i], {device[i], host[i]}, plan.max_running, pool));
     // Retrieval begins only where a sequence outgrows its window.
     const bool retrieves = pool.rule.retrieves();
     if (pool.device_pages <
