@@ -195,6 +195,8 @@ std::string WhyUnused(const RunOptions& options, const Flag& flag) {
 Command RunCommand() {
   const auto options = std::make_shared<RunOptions>();
   options->client.server.clear();
+  // Servers keep their first default, which clients name and stored contexts need.
+  options->node.model = "ibm-granite/granite-3.3-2b-instruct";
   Command command{
       .name = "run",
       .summary = "Stream one answer, or chat in the terminal",
