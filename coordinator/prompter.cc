@@ -32,7 +32,7 @@ Json VocabularySize(const Json& config) {
   return family == "gemma3" || family == "gemma3_text" ? Json(262'208) : Json();
 }
 
-absl::StatusOr<v1::Sampling> DefaultSampling(const Json& config) {
+absl::StatusOr<v1::Sampling> DefaultSampling(const Json& config, int vocabulary) {
   for (const char* key : {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"}) {
     const Json& value = Member(config, key);
     if (!value.is_null() && !value.is_number()) return InvalidArgument(key, " must be a number");
@@ -47,6 +47,10 @@ absl::StatusOr<v1::Sampling> DefaultSampling(const Json& config) {
   take("min_p", &v1::Sampling::set_min_p);
   take("repetition_penalty", &v1::Sampling::set_repetition_penalty);
   if (Member(config, "do_sample") == false) sampling.set_temperature(0);
+  constexpr float kBan = -100;
+  for (const Json& id : Member(config, "suppress_tokens")) {
+    if (id.is_number_unsigned() && id < vocabulary) (*sampling.mutable_logit_bias())[id] = kBan;
+  }
   return sampling;
 }
 
@@ -72,7 +76,7 @@ absl::StatusOr<v1::Model> ReadModel(const std::filesystem::path& folder) {
     }
   }
   model.mutable_end_token_ids()->Assign(end_ids.begin(), end_ids.end());
-  const absl::StatusOr<v1::Sampling> sampling = DefaultSampling(generation);
+  const absl::StatusOr<v1::Sampling> sampling = DefaultSampling(generation, model.vocabulary());
   RETURN_IF_ERROR(Annotate(sampling.status(), generation_file.string()));
   *model.mutable_default_sampling() = *sampling;
   return model;

@@ -82,6 +82,7 @@ def compressed(format="pack-quantized", **weights):
         ({"quant_method": "awq", "bits": 3}, "bits 3"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "X"}}}, '"X"'),
         (compressed(num_bits=8), "num_bits 8"),
         (compressed(actorder="group"), "weight_g_idx"),
         (compressed(strategy="token"), "token"),

@@ -68,6 +68,7 @@ def test_the_judge_notices_a_window_that_is_one_token_off(launch, tiny):
         {"family": "smollm3", "use_sliding_window": True, "sliding_window": 24},
         {"family": "gemma3", "final_logit_softcapping": 5.0, "tie_word_embeddings": True},
         {"family": "gpt-oss", "intermediate_size": 48},
+        {"family": "gemma4", "model_type": "gemma4_unified_text"},
     ],
     ids=str,
 )
@@ -110,8 +111,27 @@ def test_reading_every_block_is_dense_attention(launch, tiny, family, mode):
 
 def test_sliding_layers_free_their_pages(launch, tiny):
     # A sliding layer takes 3 KiB for a token, and the full one 4 KiB: 21 MiB for this prompt.
-    server = launch.serve(tiny("gemma4"), device_kv="15MiB", step_tokens=128)
+    server = launch.serve(tiny("gemma4"), device_kv="15MiB", step_tokens=128, max_context=3072)
     assert server.generate(random_ids(3000), max_tokens=1).usage.prompt_tokens == 3000
+
+
+def test_a_cached_document_outlasts_other_prompts(launch, tiny):
+    server = launch.serve(tiny("gpt-oss"), max_context=4096, device_kv="8MiB", block=16)
+    for seed in range(4):
+        server.generate(random_ids(500, seed), max_tokens=1)
+    assert server.generate([*random_ids(500), 1], max_tokens=1).usage.cached_tokens > 480
+
+
+def test_suppressed_tokens_are_never_drawn(launch, tiny, tmp_path):
+    def answer(folder):
+        server = launch.serve(folder)
+        return (
+            server.generate([1], temperature=0, max_tokens=8, ignore_eos=True).choices[0].token_ids
+        )
+
+    usual, folder = list(answer(tiny())), shutil.copytree(tiny(), tmp_path / "model")
+    edit_json(folder / "generation_config.json", suppress_tokens=usual)
+    assert not set(answer(folder)) & set(usual)
 
 
 def test_a_prompt_of_many_steps_and_splits(launch, tiny):
@@ -129,6 +149,17 @@ def test_rope_in_both_spellings(launch, tiny, tmp_path, kind):
     legacy = {"type": kind, **ROPES[kind]} if ROPES[kind] else None
     edit_json(old / "config.json", ["rope_parameters"], rope_theta=5e4, rope_scaling=legacy)
     assert bits(check(launch, old)) == bits(answer)
+
+
+def test_a_yarn_scale_of_zero_counts_as_absent(launch, tmp_path):
+    scaling = {
+        "rope_type": "yarn",
+        "rope_theta": 1e4,
+        **ROPES["yarn"],
+        "mscale": 1.0,
+        "mscale_all_dim": 0.0,
+    }
+    check(launch, save(random_model(rope_parameters=scaling), tmp_path))
 
 
 def test_an_original_length_at_the_top_of_the_config(launch, tiny, tmp_path):

@@ -105,6 +105,8 @@ def change(name, how):
         ("int4", lambda x: x.update({DOWN + "weight_g_idx": torch.arange(384)}), "weight_g_idx"),
         ("asymmetric-int4", drop("weight_zero_point"), "weight_zero_point is missing"),
         ("awq", change("qzeros", lambda x: x[1:]), "qzeros has the shape"),
+        ("nvfp4", change("weight_global_scale", lambda x: 0 * x), "weight_global_scale has a"),
+        ("nvfp4", change("weight_scale", lambda x: x.view(torch.uint8)), "weight_scale holds"),
         ("nvfp4", drop("weight_global_scale"), "weight_global_scale is missing"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -171,6 +171,7 @@ stage_hopper() {
 racecheck_tests='*.GatedMatchesFloat64/gpu_exact:*RowOps*/gpu_exact:*.EditsChange*/gpu_exact'
 racecheck_tests+=':*.AStepFetchesABlockOnce/gpu_exact:*.AcceptedNodes*/gpu_exact'
 racecheck_tests+=':*.TreesAndChains*/gpu_exact:*.TheVoteHolds*/gpu_exact'
+racecheck_tests+=':*.LargeHeads*/gpu_exact:*.ASinkLogit*/gpu_exact'
 memcheck_tests="$racecheck_tests:*.MatchesFloat64/gpu_exact:*.FiltersAndDraws*/gpu_exact"
 memcheck_tests+=':*.MatchesTheDefinition/gpu_exact:*.ANormOfParts*/gpu_exact'
 memcheck_tests+=':*ExpertsTest.Products*/gpu_exact:*ExpertsTest.Routes*/gpu_exact'

@@ -70,6 +70,7 @@ std::string UsualName(const std::string& name) {
                                     {"block_sparse_moe.e_score", "mlp.gate.e_score"},
                                     {"block_sparse_moe.", "mlp."},
                                     {"self_attn.index_", "self_attn.indexer."},
+                                    {".moe.experts.", ".experts."},
                                     {".w1.", ".gate_proj."},
                                     {".w2.", ".down_proj."},
                                     {".w3.", ".up_proj."}});

@@ -84,18 +84,19 @@ void Qwen2(const ConfigReader& config, ModelSpec& spec) {
   QwenWindows(config, spec);
 }
 
-void Qwen3Vl(const ConfigReader& config, ModelSpec& spec) {
+// Qwen3-VL has these two, without windows.
+void Qwen3Layers(const ConfigReader& config, ModelSpec& spec) {
   Llama(config, spec);
   for (LayerSpec& layer : spec.layers) layer.attention.head_norms = true;
 }
 
 void Qwen3(const ConfigReader& config, ModelSpec& spec) {
-  Qwen3Vl(config, spec);
+  Qwen3Layers(config, spec);
   QwenWindows(config, spec);
 }
 
-void Qwen3VlMoe(const ConfigReader& config, ModelSpec& spec) {
-  Qwen3Vl(config, spec);
+void Qwen3MoeLayers(const ConfigReader& config, ModelSpec& spec) {
+  Qwen3Layers(config, spec);
   config.Require("shared_expert_intermediate_size", 0);
   spec.experts = {ReadRouting(config, 8), config.Count("moe_intermediate_size", 768, kMaxWidth)};
   const Json* dense = config.Find("mlp_only_layers");
@@ -109,7 +110,7 @@ void Qwen3VlMoe(const ConfigReader& config, ModelSpec& spec) {
 }
 
 void Qwen3Moe(const ConfigReader& config, ModelSpec& spec) {
-  Qwen3VlMoe(config, spec);
+  Qwen3MoeLayers(config, spec);
   spec.experts.routing.normalises = config.Flag("norm_topk_prob", false);
   if (!config.Flag("use_sliding_window", false)) return;
   for (LayerSpec& layer : spec.layers) layer.attention.window = config.Count("sliding_window", 0);
@@ -223,11 +224,11 @@ const Family kFamilies[] = {
     {{"qwen3"}, Qwen3, R"({"head_dim": 128, "sliding_window": 4096})"},
     {{"qwen3_moe"}, Qwen3Moe, R"({"sliding_window": 4096})"},
     {.names = {"qwen3_vl", "qwen3_vl_text"},
-     .describe = Qwen3Vl,
+     .describe = Qwen3Layers,
      .defaults = R"({"head_dim": 128, "rope_theta": 5e5})",
      .rope = {.places_images = true}},
     {.names = {"qwen3_vl_moe", "qwen3_vl_moe_text"},
-     .describe = Qwen3VlMoe,
+     .describe = Qwen3MoeLayers,
      .defaults = R"({"rope_theta": 5e5})",
      .rope = {.places_images = true}},
     {.names = {"gpt_oss"},
@@ -249,6 +250,13 @@ const Family kFamilies[] = {
      .describe = Gemma4,
      .defaults = R"({"head_dim": 256, "global_head_dim": 512, "hidden_size_per_layer_input": 256,
         "sliding_window": 512, "tie_word_embeddings": true, "rope_parameters": {"full_attention":
+        {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}})",
+     .tensors = kGemma4Tensors,
+     .rope = {.by_layer_type = true}},
+    {.names = {"gemma4_unified", "gemma4_unified_text"},
+     .describe = Gemma4,
+     .defaults = R"({"head_dim": 256, "global_head_dim": 512, "sliding_window": 1024,
+        "tie_word_embeddings": true, "rope_parameters": {"full_attention":
         {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}})",
      .tensors = kGemma4Tensors,
      .rope = {.by_layer_type = true}},

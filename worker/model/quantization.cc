@@ -62,13 +62,21 @@ std::vector<Scheme> Awq(const ConfigReader& config) {
   return {{kInt4, 1, GroupSize(config), true, DType::kF16}};
 }
 
-std::vector<Scheme> ModelOpt(const ConfigReader& config) {
+Scheme ModelOptScheme(const ConfigReader& config) {
   const std::string algorithm = config.Text("quant_algo", "");
-  if (algorithm == "FP8") return {kTensorFp8};
+  if (algorithm == "FP8") return kTensorFp8;
   if (algorithm != "NVFP4" && algorithm != "W4A16_NVFP4")
     Refuse(config, "quant_algo", "FP8 or NVFP4");
   config.Require("group_size", kNvfp4.block_columns);
-  return {kNvfp4};
+  return kNvfp4;
+}
+
+std::vector<Scheme> ModelOpt(const ConfigReader& config) {
+  if (config.Text("quant_algo", "") != "MIXED_PRECISION") return {ModelOptScheme(config)};
+  const ConfigReader layers = config.Section("quantized_layers");
+  for (const auto& layer : layers.json().items())
+    ModelOptScheme(layers.Section(layer.key().c_str()));
+  return {kNvfp4, kTensorFp8};
 }
 
 void CheckCompressedFormat(const ConfigReader& config) {

@@ -33,6 +33,11 @@ void RefuseUnknownKeys(const ConfigReader& rope, const RopeTraits& traits) {
   }
 }
 
+// As in transformers, 0 counts as absent.
+bool IsGiven(const ConfigReader& rope, const char* key) {
+  return rope.Find(key) != nullptr && *rope.Find(key) != 0;
+}
+
 // Slows a frequency by `factor` to the extent `slowed`, from 0 to 1.
 double Blend(double frequency, double factor, double slowed) {
   return std::lerp(frequency, frequency / factor, std::clamp(slowed, 0.0, 1.0));
@@ -78,7 +83,7 @@ void Yarn(const ConfigReader& rope, double theta, double original, double factor
   const auto gain = [&](double scale) {
     return factor > 1 ? 0.1 * scale * std::log(factor) + 1 : 1;
   };
-  const bool has_scales = rope.Find("mscale") != nullptr && rope.Find("mscale_all_dim") != nullptr;
+  const bool has_scales = IsGiven(rope, "mscale") && IsGiven(rope, "mscale_all_dim");
   const double implied =
       has_scales ? gain(rope.Positive("mscale")) / gain(rope.Positive("mscale_all_dim")) : gain(1);
   rotary.gain = static_cast<float>(rope.Positive("attention_factor", implied));
@@ -133,8 +138,7 @@ double ReadLayer(const Settings& settings, const RopeTraits& traits, const Model
                         (!from_flag || rope.Find(kOriginalLength) == nullptr);
   const int original = (from_top ? config : rope).Count(kOriginalLength, spec.trained_context);
   if (const ConfigReader& given = rope.Find(kQueryGrowth) != nullptr ? rope : own;
-      traits.grows_queries && given.Find(kQueryGrowth) != nullptr &&
-      *given.Find(kQueryGrowth) != 0) {
+      traits.grows_queries && IsGiven(given, kQueryGrowth)) {
     attention.query_scale.growth = static_cast<float>(given.Positive(kQueryGrowth));
     attention.query_scale.period = given.Count(kOriginalLength);
   }

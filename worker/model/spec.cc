@@ -27,7 +27,7 @@ void ReadShape(const ConfigReader& config, ModelSpec& spec) {
 }
 
 // A model that also sees images may say so at either level.
-void ReadQuantization(const ConfigReader& whole, const ConfigReader& text, ModelSpec& spec) {
+void FindQuantization(const ConfigReader& whole, const ConfigReader& text, ModelSpec& spec) {
   for (const ConfigReader* config : {&text, &whole}) {
     for (const char* key : {"quantization_config", "quantization", "compression_config"}) {
       if (config->Find(key) != nullptr) spec.quantization = ReadQuantization(config->Section(key));
@@ -36,7 +36,7 @@ void ReadQuantization(const ConfigReader& whole, const ConfigReader& text, Model
 }
 
 // NVIDIA's checkpoints may say so only here, beside a config.json that looks like the original's.
-absl::Status ReadQuantization(const std::filesystem::path& file, ModelSpec& spec) {
+absl::Status ReadModelOptFile(const std::filesystem::path& file, ModelSpec& spec) {
   const absl::StatusOr<Json> json = ReadJsonFile(file);
   if (!json.ok()) return absl::IsNotFound(json.status()) ? absl::OkStatus() : json.status();
   ConfigReader::Findings findings;
@@ -73,11 +73,8 @@ void RefuseOtherFunctions(const ConfigReader& config) {
 
 // Whether or not the family read layer_types, the layers must be what it says.
 void CheckLayerTypes(const ConfigReader& config, const ModelSpec& spec) {
-  const Json* types = config.Find("layer_types");
+  const Json* types = PerLayer(config, "layer_types", spec);
   if (types == nullptr) return;
-  if (!types->is_array() || types->size() != spec.layers.size()) {
-    return config.Fail("layer_types must have an entry for each of num_hidden_layers");
-  }
   for (size_t i = 0; i < spec.layers.size(); ++i) {
     const char* served = LayerType(spec.layers[i].attention);
     if (spec.layers[i].attention.indexed || (*types)[i] == served) continue;
@@ -151,7 +148,7 @@ absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& folder,
   const ConfigReader config = whole.Within(completed);
 
   ModelSpec spec{.family = whole.Text("model_type", ""), .tensors = (*family)->tensors};
-  ReadQuantization(whole, text, spec);
+  FindQuantization(whole, text, spec);
   ReadShape(config, spec);
   spec.tied_embeddings |= whole.Flag("tie_word_embeddings", false);
   (*family)->describe(config, spec);
@@ -160,7 +157,7 @@ absl::StatusOr<ModelSpec> ReadModelSpec(const std::filesystem::path& folder,
   CheckSizes(config, spec);
   RETURN_IF_ERROR(Annotate(findings.status, path.string()));
   if (spec.quantization.schemes.empty())
-    RETURN_IF_ERROR(ReadQuantization(folder / "hf_quant_config.json", spec));
+    RETURN_IF_ERROR(ReadModelOptFile(folder / "hf_quant_config.json", spec));
 
   if (rope_scaling.empty()) {
     ReadRope(config, (*family)->rope, nullptr, spec);

@@ -19,6 +19,11 @@ using enum Element;
 // AWQ keeps output i of each eight in this nibble of their word.
 constexpr int kAwqNibbles[] = {0, 4, 1, 5, 2, 6, 3, 7};
 
+constexpr int kMxGroup = 32;
+constexpr char kNotFinite[] = " has a scale that is not finite; download it again";
+
+bool IsPowerOfTwoType(std::string_view type) { return type == "U8" || type == "F8_E8M0"; }
+
 uint32_t WordAt(const StoredTensor& tensor, int64_t index) {
   uint32_t word = 0;
   std::memcpy(&word, &tensor.bytes[index * sizeof(word)], sizeof(word));
@@ -73,7 +78,7 @@ std::vector<float> DecodeScales(const StoredTensor& stored) {
   }
   std::array<float, 256> values;
   for (int code = 0; code < 256; ++code) {
-    values[code] = stored.type == "F8_E4M3" ? DecodeE4M3(code) : std::ldexp(1.0F, code - 127);
+    values[code] = IsPowerOfTwoType(stored.type) ? std::ldexp(1.0F, code - 127) : DecodeE4M3(code);
   }
   std::vector<float> scales(stored.bytes.size());
   std::ranges::transform(stored.bytes, scales.begin(),
@@ -171,22 +176,26 @@ absl::StatusOr<WeightTensor> WeightReader::ReadFp4(const MatrixName& matrix,
   const std::string scales = matrix.name + "_scale";
   ASSIGN_OR_RETURN(WeightTensor tensor,
                    WithScales(matrix, kE2M1, stored.bytes.data(), scales, false));
-  if (checkpoint_.TypeOf(scales) != "F8_E4M3") return tensor;
+  if (IsPowerOfTwoType(checkpoint_.TypeOf(scales))) {
+    if (tensor.format.group == kMxGroup) return tensor;
+    return checkpoint_.Fault(scales, " holds powers of two, which only MXFP4 has");
+  }
   // NVFP4 has a second scale, which ModelOpt multiplies by and compressed-tensors divides by.
   const bool divides = codes != matrix.name;
-  ASSIGN_OR_RETURN(
-      const StoredTensor global,
-      Part(matrix, matrix.name + (divides ? "_global_scale" : "_scale_2"), {}, kFloatTypes));
+  const std::string name = matrix.name + (divides ? "_global_scale" : "_scale_2");
+  ASSIGN_OR_RETURN(const StoredTensor global, Part(matrix, name, {}, kFloatTypes));
   const float scale = DecodeScales(global).front();
   tensor.factor = divides ? 1 / scale : scale;
+  if (!std::isfinite(tensor.factor)) return checkpoint_.Fault(name, kNotFinite);
   return tensor;
 }
 
 absl::StatusOr<WeightTensor> WeightReader::ReadMxfp4Blocks(const MatrixName& matrix) {
-  if (matrix.columns % 32 != 0)
+  if (matrix.columns % kMxGroup != 0)
     return checkpoint_.Fault(matrix.name + "_blocks", " needs a multiple of 32 inputs");
-  ASSIGN_OR_RETURN(const StoredTensor codes, Part(matrix, matrix.name + "_blocks",
-                                                  {matrix.rows, matrix.columns / 32, 16}, {"U8"}));
+  ASSIGN_OR_RETURN(const StoredTensor codes,
+                   Part(matrix, matrix.name + "_blocks",
+                        {matrix.rows, matrix.columns / kMxGroup, kMxGroup / 2}, {"U8"}));
   return WithScales(matrix, kE2M1, codes.bytes.data(), matrix.name + "_scales", false);
 }
 
@@ -294,7 +303,7 @@ absl::StatusOr<WeightReader::Grouped> WeightReader::WithScales(const MatrixName&
 
   const std::vector<float> scales = DecodeScales(*stored);
   if (!std::ranges::all_of(scales, [](float scale) { return std::isfinite(scale); })) {
-    return checkpoint_.Fault(name, " has a scale that is not finite; download it again");
+    return checkpoint_.Fault(name, kNotFinite);
   }
   const int64_t block_rows = BlocksIn(matrix.rows, scheme->block_rows);
   const int64_t column_step = scheme->block_columns == 0 ? 0 : transposed ? block_rows : 1;
