@@ -56,7 +56,7 @@ constexpr int kSharedPages = 8;
 constexpr int kChunkRows = 100;
 constexpr int kPages = kSharedPages + CeilDiv(kChunkRows, kPageTokens) + 1;
 
-constexpr int kNumbers = 688 << 10;                                   // For all the cases' tensors.
+constexpr int kNumbers = 848 << 10;                                   // For all the cases' tensors.
 constexpr int kWeights = 2 * kGatedOutputs * kMatmulCases[0].inputs;  // The largest matrix's.
 
 // Each case's output, by a name for the log.
@@ -188,10 +188,7 @@ class Cases {
     codes.zero_points = zero_points.data();
     codes.scale_stride = groups;
     ASSIGN_OR_RETURN(const Matrix weights, matmul_.LoadMatrix({.experts = {{codes}}}));
-    // Rows overlap, to save memory.
-    Tensor x = Take(DType::kBF16, coded.rows + kCodedInputs / 64, 64);
-    x.rows = coded.rows;
-    x.columns = kCodedInputs;
+    const Tensor x = Take(DType::kBF16, coded.rows, kCodedInputs);
     const Tensor out = Take(DType::kF32, coded.rows, kCodedOutputs);
     matmul_.Multiply(x, weights, out);
     Download(out, results[Cat("the matmul of ", coded.name)]);
