@@ -23,10 +23,11 @@ std::string ConfigRefusal(const char* config) {
 TEST(SettleOptions, NamesWhatIsWrongWithAConfig) {
   EXPECT_THAT(ConfigRefusal(R"("model_type": "mamba")"), HasSubstr("'mamba' is not supported"));
   EXPECT_THAT(ConfigRefusal(R"("rope_scaling": {"type": "longrope"})"), HasSubstr("'longrope'"));
-  EXPECT_THAT(ConfigRefusal(R"("quantization_config": {"quant_method": "awq"})"), HasSubstr("awq"));
+  EXPECT_THAT(ConfigRefusal(R"("quantization_config": {"quant_method": "gptq"})"),
+              HasSubstr("gptq"));
   EXPECT_THAT(ConfigRefusal(R"("hidden_size": "64")"), HasSubstr("hidden_size must be"));
   EXPECT_THAT(ConfigRefusal(R"("num_key_value_heads": 4)"), HasSubstr("a multiple"));
-  EXPECT_THAT(ConfigRefusal(R"("head_dim": 96)"), HasSubstr("only 64 and 128"));
+  EXPECT_THAT(ConfigRefusal(R"("head_dim": 96)"), HasSubstr("heads of size 96"));
 }
 
 TEST(SettleOptions, GivesValuesThatWouldWork) {
