@@ -35,7 +35,8 @@ longleaf_engine_test(emulated_engine_test longleaf_cuda_emulated LONGLEAF_EMULAT
 # A process for each attention setting, whose cases share a reference, under three schedules in turn.
 set(seed 0)
 foreach(setting Dense Sliding PartlySliding EveryMode FixedBoundsPartlySliding Representatives
-        Experts PartlyIndexed Int8ScaledEveryMode Int8Indexed)
+        Experts PartlyIndexed Int8ScaledEveryMode Int8Indexed GraniteFp8
+        SmolLm3AwqScaledEveryMode GptOssMxfp4EveryMode Gemma4Nvfp4Sketch)
   set(name EquivalenceOnTheEmulator/${setting})
   add_test(NAME ${name} COMMAND emulated_engine_test --gtest_filter=Equivalence.*/${setting})
   set_tests_properties(${name} PROPERTIES
