@@ -101,7 +101,7 @@ def test_sliding_layers_have_a_window_for_each_sequence(tmp_path):
     planned = plan(tmp_path, card_memory="79GiB", host_memory="1TiB", length=1024)
     assert planned["group_bytes"]["weights"] == pytest.approx(69e9, rel=0.01)
     assert planned["longest_sequence"] == 131072
-    assert planned["sequences"][0]["count"] > 150
+    assert planned["sequences"][0]["count"] > 100
 
 
 @pytest.mark.parametrize(

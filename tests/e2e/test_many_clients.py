@@ -134,7 +134,7 @@ def test_metrics_count_each_request_once(launch, tiny):
     prompt = random_ids(300)
     for _ in range(3):
         server.generate(prompt, max_tokens=10, ignore_eos=True)
-    server.wait_idle()
+        server.wait_idle()  # A late report of this request's load could steer the next away.
     expected = {
         "prompt_tokens_total": 900,
         "generation_tokens_total": 30,
