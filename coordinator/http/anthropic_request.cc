@@ -124,7 +124,8 @@ Completion MapMessages(Field& body) {
   ReadStops(body["stop_sequences"], request);
 
   v1::Chat& chat = *request.mutable_chat();
-  if (const Field system = body["system"]; system && system.json() != "") {
+  if (const Field system = body["system"];
+      system && !(system.json().is_string() && system.Text().empty())) {
     ReadBlocks(system, "system", chat);
   }
   for (Field& message : Required(body["messages"]).Items(kMaxMessages)) {
