@@ -10,6 +10,7 @@
 #include "kernels/collective.h"
 #include "kernels/cuda_kernels.h"
 #include "kernels/experts.h"
+#include "kernels/linear_attention.h"
 #include "kernels/matrix.h"
 #include "kernels/paged_kv.h"
 #include "kernels/sampling.h"
@@ -73,6 +74,8 @@ class Backend {
   // larger of each limit.
   virtual absl::Status Reserve(const WorkLimits& limits) = 0;
   virtual absl::StatusOr<std::unique_ptr<PagedKv>> CreateKv(const KvConfig& config) = 0;
+  virtual absl::StatusOr<std::unique_ptr<LinearAttention>> CreateLinearAttention(
+      const StateConfig& config) = 0;
   // Waits for the other ranks. A group of one calls no exchange, and its ops do nothing. Destroying
   // the collective forgets all captured work and any failure that it caused.
   virtual absl::StatusOr<std::unique_ptr<Collective>> Connect(const GroupOptions& options) = 0;
@@ -110,6 +113,8 @@ class Backend {
                           Tensor x) = 0;
   // In place, x = cap * tanh(x / cap). Nothing past the columns is written.
   virtual void SoftCap(Tensor logits, float cap) = 0;
+  // In place, x *= sigmoid(gates).
+  virtual void SigmoidGate(Tensor x, PartialSums gates) = 0;
   // to[r] = from[picks[r]], in the back end's type.
   virtual void PickRows(Tensor from, const int32_t* picks, Tensor to) = 0;
   // out = x * weights^T + bias, or with gating its result in the back end's type. Nothing past

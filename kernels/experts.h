@@ -14,7 +14,8 @@ enum class RouterScore : uint8_t { kSoftmax, kSigmoid };
 
 // A row chooses the `active` experts with the highest score plus bias; a tie goes to the lower
 // one. Their weights are their scores, over their sum if `normalises`, times `scale`. Every row
-// also takes the `shared` experts, which are numbered after the others, with a weight of 1.
+// also takes the `shared` experts, which are numbered after the others, with a weight of 1, or if
+// `gates_shared` the sigmoid of one more logit.
 struct Routing {
   int routed = 0;
   int active = 0;
@@ -22,7 +23,9 @@ struct Routing {
   RouterScore score = RouterScore::kSoftmax;
   bool normalises = false;
   float scale = 1;
+  bool gates_shared = false;
 
+  LONGLEAF_SHARED int logits() const { return routed + (gates_shared ? 1 : 0); }
   LONGLEAF_SHARED int experts() const { return routed + shared; }
   LONGLEAF_SHARED int choices() const { return active + shared; }
 };

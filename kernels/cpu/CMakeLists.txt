@@ -4,8 +4,8 @@ longleaf_library(longleaf_cpu_collective
 
 longleaf_library(longleaf_cpu
   SOURCES attention.cc cpu_backend.cc cpu_device.cc experts.cc indexer.cc kv_pools.cc
-          machine.cc matrix.cc packing.cc paged_kv.cc plane.cc sampler.cc selection.cc
-          slice_cache.cc summaries.cc thread_pool.cc writer.cc
+          linear_attention.cc machine.cc matrix.cc packing.cc paged_kv.cc plane.cc sampler.cc
+          selection.cc slice_cache.cc summaries.cc thread_pool.cc writer.cc
   DEPS longleaf_cpu_collective)
 target_compile_options(longleaf_cpu PRIVATE -O3)
 

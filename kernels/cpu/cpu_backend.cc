@@ -6,6 +6,7 @@
 #include "base/status.h"
 #include "kernels/cpu/cpu_collective.h"
 #include "kernels/cpu/experts.h"
+#include "kernels/cpu/linear_attention.h"
 #include "kernels/cpu/machine.h"
 #include "kernels/cpu/matrix.h"
 #include "kernels/cpu/packing.h"
@@ -58,6 +59,10 @@ class CpuBackend final : public Backend {
   absl::Status Reserve(const WorkLimits& /*limits*/) override { return absl::OkStatus(); }
   absl::StatusOr<std::unique_ptr<PagedKv>> CreateKv(const KvConfig& config) override {
     return CreateCpuKv(device_, config);
+  }
+  absl::StatusOr<std::unique_ptr<LinearAttention>> CreateLinearAttention(
+      const StateConfig& config) override {
+    return CreateCpuLinearAttention(device_, config);
   }
   absl::StatusOr<std::unique_ptr<Collective>> Connect(const GroupOptions& options) override {
     return ConnectCpuRanks(options);
@@ -113,6 +118,11 @@ class CpuBackend final : public Backend {
   void SoftCap(Tensor logits, float cap) override {
     device_.pool.ParallelFor(logits.rows, [&](int row, int /*thread*/) {
       device_.kernels.soft_cap(logits.Row<float>(row), cap, logits.columns);
+    });
+  }
+  void SigmoidGate(Tensor x, PartialSums gates) override {
+    device_.ForRows(x.rows, [&](int row) {
+      device_.kernels.sigmoid_gate(x.Row(row), gates.Row<float>(row), x.columns);
     });
   }
 

@@ -7,9 +7,11 @@
 namespace longleaf {
 namespace {
 
+float Sigmoid(float logit) { return 1 / (1 + std::exp(-logit)); }
+
 void ScoreInPlace(const VectorKernels& kernels, RouterScore score, std::span<float> logits) {
   if (score == RouterScore::kSigmoid) {
-    for (float& logit : logits) logit = 1 / (1 + std::exp(-logit));
+    for (float& logit : logits) logit = Sigmoid(logit);
     return;
   }
   const int count = static_cast<int>(logits.size());
@@ -20,7 +22,7 @@ void ScoreInPlace(const VectorKernels& kernels, RouterScore score, std::span<flo
 
 void Choose(const CpuDevice& device, std::span<float> scores, const Routing& routing,
             RouterTerms terms, int32_t* experts, float* weights) {
-  ScoreInPlace(device.kernels, routing.score, scores);
+  ScoreInPlace(device.kernels, routing.score, scores.first(routing.routed));
   std::array<float, kMaxExperts> biased;
   for (int i = 0; i < routing.routed; ++i) {
     biased[i] = scores[i] + (terms.bias != nullptr ? terms.bias[i] : 0);
@@ -37,7 +39,8 @@ void Choose(const CpuDevice& device, std::span<float> scores, const Routing& rou
         scores[chosen[i]] * scale * (terms.scales != nullptr ? terms.scales[chosen[i]] : 1);
   }
   std::iota(experts + routing.active, experts + routing.choices(), routing.routed);
-  std::fill(weights + routing.active, weights + routing.choices(), 1.0F);
+  std::fill(weights + routing.active, weights + routing.choices(),
+            routing.gates_shared ? Sigmoid(scores.back()) : 1);
 }
 
 // A counting sort.
@@ -62,7 +65,7 @@ void RouteRows(CpuDevice& device, const Row* rows, Tensor logits, const Routing&
     if (rows[row].segment < 0) {
       std::fill_n(routes.experts + first, routes.per_row, -1);
     } else {
-      Choose(device, std::span(logits.Row<float>(row), routing.routed), routing, terms,
+      Choose(device, std::span(logits.Row<float>(row), routing.logits()), routing, terms,
              routes.experts + first, routes.weights + first);
     }
   });

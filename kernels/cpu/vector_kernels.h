@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/linear_attention.h"
 #include "kernels/matrix.h"
 
 namespace longleaf {
@@ -111,6 +112,16 @@ struct AttentionKernels {
   void (*score_sketches)(const Scoring& scoring, int block);
 };
 
+// Tokens that advance one key head's state.
+struct DeltaRun {
+  int key_size = 0;
+  int value_size = 0;
+  int value_width = 0;
+  const float* const* records = nullptr;
+  int count = 0;         // At least 1.
+  float* out = nullptr;  // `value_width` numbers for each token.
+};
+
 // "The type" is that of the back end.
 struct VectorKernels {
   ProductKernels products[kElements];
@@ -126,6 +137,16 @@ struct VectorKernels {
   // `angles` has `half` cosines and then as many sines.
   void (*rotate)(const float* x, const float* angles, int half, int count, float* out);
   void (*merge)(float* state, const float* other, int head_size);
+
+  // Writes a record's query, key and values.
+  void (*convolve)(const DeltaHead& head, const ConvWindow& window, const float* weights,
+                   float* record);
+  void (*advance_state)(const DeltaRun& run, float* matrices);
+  // out = RmsNorm(x) * gain * SiLU(gates), in the type. Overwrites x.
+  void (*norm_and_gate)(float* x, const float* gain, float epsilon, const float* gates, int count,
+                        void* out);
+  // In place and in the type, x *= sigmoid(gates).
+  void (*sigmoid_gate)(void* x, const float* gates, int count);
 
   // In place, x = cap * tanh(x / cap).
   void (*soft_cap)(float* x, float cap, int count);

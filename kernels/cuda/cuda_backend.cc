@@ -8,6 +8,7 @@
 #include "kernels/cuda/cuda_collective.h"
 #include "kernels/cuda/device.h"
 #include "kernels/cuda/graphs.h"
+#include "kernels/cuda/linear_attention.h"
 #include "kernels/cuda/matmul/matmul.h"
 #include "kernels/cuda/paged_kv.h"
 #include "kernels/cuda/router.h"
@@ -64,6 +65,10 @@ class CudaBackend final : public Backend {
   absl::StatusOr<std::unique_ptr<PagedKv>> CreateKv(const KvConfig& config) override {
     return CreateCudaKv(*device_, config);
   }
+  absl::StatusOr<std::unique_ptr<LinearAttention>> CreateLinearAttention(
+      const StateConfig& config) override {
+    return CreateCudaLinearAttention(*device_, config);
+  }
   absl::StatusOr<std::unique_ptr<Collective>> Connect(const GroupOptions& options) override {
     return ConnectCudaRanks(*device_, graphs_, options);
   }
@@ -108,6 +113,7 @@ class CudaBackend final : public Backend {
     QueueAddAndNorm(*device_, residual, branch, gain, epsilon, x);
   }
   void SoftCap(Tensor logits, float cap) override { QueueSoftCap(*device_, logits, cap); }
+  void SigmoidGate(Tensor x, PartialSums gates) override { QueueSigmoidGate(*device_, x, gates); }
   void PickRows(Tensor from, const int32_t* picks, Tensor to) override {
     QueuePickRows(*device_, from, picks, to);
   }

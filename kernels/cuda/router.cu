@@ -3,6 +3,7 @@
 #include "base/check.h"
 #include "base/status.h"
 #include "kernels/cuda/block.cuh"
+#include "kernels/cuda/matmul/gate.cuh"
 #include "kernels/cuda/router.h"
 
 namespace longleaf {
@@ -144,7 +145,8 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
         padding ? Choice{Lane()} : Choose(logits.Row<float>(row), routing, terms, keys);
     if (Lane() < routing.active) store(own);
     for (int i = Lane(); i < routing.shared; i += kWarpThreads) {
-      store({routing.active + i, routing.routed + i, 1});
+      store({routing.active + i, routing.routed + i,
+             routing.gates_shared ? Sigmoid(logits.Row<float>(row)[routing.routed]) : 1});
     }
   }
   if (gridDim.x == 1 || ArrivesLast(arrivals, gridDim.x)) {

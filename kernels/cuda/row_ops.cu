@@ -123,6 +123,17 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
   });
 }
 
+__global__ void __launch_bounds__(kMaxBlockThreads) SigmoidGateKernel(Tensor x, PartialSums gates) {
+  LaunchDependents();
+  WaitForPriorKernel();
+  ForEachOctet(x.columns, [&](int column) {
+    Octet v = LoadOctet(x.Row<Bf16>(blockIdx.x) + column);
+    const Octet logits = LoadSum(gates, blockIdx.x, column);
+    for (int i = 0; i < Octet::kSize; ++i) v[i] *= Sigmoid(logits[i]);
+    StoreOctet(x.Row<Bf16>(blockIdx.x) + column, v);
+  });
+}
+
 __global__ void __launch_bounds__(kMaxBlockThreads)
     PickRowsKernel(Tensor from, const int32_t* picks, Tensor to) {
   LaunchDependents();
@@ -238,6 +249,7 @@ absl::Status PrepareRowOps(CudaDevice& device) {
   };
   RETURN_IF_ERROR(prepare(AddAndNormKernel<false>));
   RETURN_IF_ERROR(prepare(AddAndNormKernel<true>));
+  RETURN_IF_ERROR(prepare(SigmoidGateKernel));
   RETURN_IF_ERROR(prepare(PickRowsKernel));
   return prepare(SumPartsKernel);
 }
@@ -264,6 +276,11 @@ void QueueSoftCap(CudaDevice& device, Tensor logits, float cap) {
   const dim3 grid(logits.rows, CeilDiv(logits.columns, kCapThreads * kCapsEach));
   const LaunchShape shape{grid, dim3(kCapThreads), 0, device.stream(), device.hopper()};
   device.Check(Launch(SoftCapKernel, shape, logits, cap), "capping logits");
+}
+
+void QueueSigmoidGate(CudaDevice& device, Tensor x, PartialSums gates) {
+  LONGLEAF_CHECK(gates.parts <= kMaxParts);
+  LaunchOverRows(device, SigmoidGateKernel, x, device.hopper(), "gating attention", x, gates);
 }
 
 void QueuePickRows(CudaDevice& device, Tensor from, const int32_t* picks, Tensor to) {

@@ -14,6 +14,7 @@ void QueueEmbed(CudaDevice& device, const Row* rows, const Matrix& table, int fi
 void QueueAddAndNorm(CudaDevice& device, Tensor residual, const Branch& branch, const float* gain,
                      float epsilon, Tensor x);
 void QueueSoftCap(CudaDevice& device, Tensor logits, float cap);
+void QueueSigmoidGate(CudaDevice& device, Tensor x, PartialSums gates);
 void QueuePickRows(CudaDevice& device, Tensor from, const int32_t* picks, Tensor to);
 void QueueSumRouted(CudaDevice& device, Tensor parts, const Routes& routes, Tensor out);
 // out = the sum of the parts + bias, which may be null.

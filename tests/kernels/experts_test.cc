@@ -39,7 +39,8 @@ void AppendChoicesInFloat64(const float* logits, const Routing& routing,
   }
   for (int e = routing.routed; e < routing.experts(); ++e) {
     choices.experts.push_back(e);
-    choices.weights.push_back(1);
+    choices.weights.push_back(routing.gates_shared ? 1 / (1 + std::exp(-logits[routing.routed]))
+                                                   : 1);
   }
 }
 
@@ -81,12 +82,12 @@ class ExpertsTest : public OutputTest {
   Choices Route(const std::vector<float>& logits, const Routing& routing,
                 const std::vector<float>& bias = {}, int padding = 0,
                 const std::vector<float>& scales = {}) {
-    const int count = static_cast<int>(logits.size()) / routing.routed;
+    const int count = static_cast<int>(logits.size()) / routing.logits();
     std::vector<Row> rows(count - padding, {.segment = 0});
     rows.resize(count);
     const Routes routes = NewRoutes(count, routing.choices(), routing.experts());
     backend().Route(bench().NewArray(rows),
-                    bench().NewTensor(DType::kF32, count, routing.routed, logits), routing,
+                    bench().NewTensor(DType::kF32, count, routing.logits(), logits), routing,
                     {bias.empty() ? nullptr : bench().NewArray(bias),
                      scales.empty() ? nullptr : bench().NewArray(scales)},
                     routes);
@@ -175,6 +176,20 @@ TEST_P(ExpertsTest, ScalesMultiplyTheWeightsLastAndSteerNoChoice) {
   const Choices actual = Route(logits, routing, {}, 0, scales);
   EXPECT_EQ(actual.experts, expected.experts);
   EXPECT_EQ(actual.weights, expected.weights);
+}
+
+TEST_P(ExpertsTest, TheLastLogitMayGateTheSharedExperts) {
+  const Routing routing{.routed = 32, .active = 3, .shared = 2, .gates_shared = true};
+  const std::vector<float> logits = RandomNumbers(random_, 9 * routing.logits(), 2);
+  Choices expected;
+  for (int row = 0; row < 9; ++row) {
+    AppendChoicesInFloat64(&logits[row * routing.logits()], routing, {}, expected);
+  }
+  const Choices actual = Route(logits, routing);
+  ASSERT_EQ(actual.experts, expected.experts);
+  for (size_t i = 0; i < expected.weights.size(); ++i) {
+    ASSERT_NEAR(actual.weights[i], expected.weights[i], 1e-5 * expected.weights[i]) << i;
+  }
 }
 
 TEST_P(ExpertsTest, ATieGoesToTheLowerExpert) {

@@ -151,6 +151,23 @@ TEST_P(RowOpsTest, CapsLogitsSoftly) {
   }
 }
 
+TEST_P(RowOpsTest, GatesByASigmoid) {
+  constexpr int kRows = 3;
+  constexpr int kWidth = 272;
+  const std::vector<float> numbers = RandomNumbers(random_, kRows * kWidth);
+  std::vector<float> gates = RandomNumbers(random_, kRows * kWidth, 3);
+  std::ranges::copy(std::array{-1e30F, 1e30F}, gates.begin());
+  const Tensor x = NewOutput(type(), kRows, kWidth);
+  bench().Write(x, numbers);
+  backend().SigmoidGate(x, bench().NewTensor(DType::kF32, kRows, kWidth, gates));
+  std::vector<Estimate> expected;
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    const double value = numbers[i] / (1 + std::exp(-double{gates[i]}));
+    expected.push_back({value, 1e-5 + RoundingsOf(type()).gated * std::abs(value)});
+  }
+  EXPECT_TRUE(Matches(ReadAndCheckMargins(x).data(), expected));
+}
+
 TEST_P(RowOpsTest, ARowNormalisesAloneAsAmongOthers) {
   constexpr int kRows = 70;
   constexpr int kWidth = 528;

@@ -27,12 +27,13 @@ std::string HashOf(const ModelSpec& spec) {
                logit_cap, gating, layers, index, experts] = spec;
   const auto& [slope, limit, offset, cubic] = gating;
   const auto& [routing, expert_width, shared_width, expert_biases] = experts;
-  const auto& [routed, active, shared, score, normalises, scale] = routing;
+  const auto& [routed, active, shared, score, normalises, scale, gates_shared] = routing;
   std::vector<double> numbers;
   const auto add = [&](auto... fields) { (numbers.push_back(static_cast<double>(fields)), ...); };
   add(vocabulary, width, mlp_width, trained_context, epsilon, gain_offset, tied_embeddings,
       embedding_scale, branch_scale, logit_scale, logit_cap, slope, limit, offset, cubic);
-  add(expert_width, shared_width, expert_biases, routed, active, shared, score, normalises, scale);
+  add(expert_width, shared_width, expert_biases, routed, active, shared, score, normalises, scale,
+      gates_shared);
   add(index.block, index.window, index.retrieve, index.index_size);
   for (const auto& [element, rows, columns, zero_points, scale_type] : quantization.schemes) {
     add(element, rows, columns, zero_points, scale_type);

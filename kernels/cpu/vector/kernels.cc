@@ -1,5 +1,6 @@
 // Compiled once for each kernel path; LONGLEAF_KERNEL_PATH names the function that it defines.
 #include "kernels/cpu/vector/attention.h"
+#include "kernels/cpu/vector/delta_rule.h"
 #include "kernels/cpu/vector/fp8.h"
 #include "kernels/cpu/vector/multiply.h"
 #include "kernels/cpu/vector/nibbles.h"
@@ -42,6 +43,10 @@ constexpr VectorKernels kKernels = {
     .norm = Norm,
     .rotate = Rotate,
     .merge = Merge,
+    .convolve = Convolve,
+    .advance_state = AdvanceState,
+    .norm_and_gate = NormAndGate<T>,
+    .sigmoid_gate = SigmoidGate<T>,
     .soft_cap = SoftCap,
     .peak = Peak,
     .exponentiate = Exponentiate,

@@ -244,5 +244,9 @@ HWY_INLINE Floats Exp2(Floats x) {
   return hn::IfThenElseZero(x > Splat(-126), hn::BitCast(kFloats, bits));
 }
 
+HWY_INLINE Floats Sigmoid(Floats x) {
+  return Splat(1) / (Splat(1) + Exp2(hn::Min(x * Splat(-kLog2E), Splat(126))));
+}
+
 }  // namespace
 }  // namespace longleaf

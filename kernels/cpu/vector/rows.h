@@ -6,12 +6,16 @@
 namespace longleaf {
 namespace {
 
-template <class T>
-void NormInto(const float* x, const float* gain, float epsilon, int count, void* out) {
+HWY_INLINE float SumOfSquares(const float* x, int count) {
   Floats squares = hn::Zero(kFloats);
   for (int i = 0; i < count; i += kLanes) squares = hn::MulAdd(Load(x + i), Load(x + i), squares);
+  return Total(squares);
+}
+
+template <class T>
+void NormInto(const float* x, const float* gain, float epsilon, int count, void* out) {
   const Floats scale =
-      Splat(1 / __builtin_sqrtf(Total(squares) / static_cast<float>(count) + epsilon));
+      Splat(1 / __builtin_sqrtf(SumOfSquares(x, count) / static_cast<float>(count) + epsilon));
   for (int i = 0; i < count; i += kLanes) {
     Store(Load(x + i) * scale * Load(gain + i), static_cast<T*>(out) + i);
   }
@@ -25,6 +29,14 @@ template <class T>
 void Narrow(const float* from, float factor, int count, void* out) {
   for (int i = 0; i < count; i += kLanes) {
     Store(Load(from + i) * Splat(factor), static_cast<T*>(out) + i);
+  }
+}
+
+template <class T>
+void SigmoidGate(void* x, const float* gates, int count) {
+  T* numbers = static_cast<T*>(x);
+  for (int i = 0; i < count; i += kLanes) {
+    Store(Load(numbers + i) * Sigmoid(Load(gates + i)), numbers + i);
   }
 }
 

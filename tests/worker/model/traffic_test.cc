@@ -57,6 +57,10 @@ class IdleBackend final : public Backend {
   absl::StatusOr<int64_t> FreeBytes() override { return unused_; }
   absl::StatusOr<Matrix> LoadMatrix(const MatrixSource&) override { return unused_; }
   absl::StatusOr<std::unique_ptr<PagedKv>> CreateKv(const KvConfig&) override { return unused_; }
+  absl::StatusOr<std::unique_ptr<LinearAttention>> CreateLinearAttention(
+      const StateConfig&) override {
+    return unused_;
+  }
   absl::StatusOr<std::unique_ptr<Collective>> Connect(const GroupOptions&) override {
     return unused_;
   }
@@ -71,6 +75,7 @@ class IdleBackend final : public Backend {
   void Embed(const Row*, const Matrix&, int, Tensor) override {}
   void AddAndNorm(Tensor, const Branch&, const float*, float, Tensor) override {}
   void SoftCap(Tensor, float) override {}
+  void SigmoidGate(Tensor, PartialSums) override {}
   void PickRows(Tensor, const int32_t*, Tensor) override {}
   void Multiply(Tensor, const Matrix&, Tensor) override {}
   void Route(const Row*, Tensor, const Routing&, RouterTerms, const Routes&) override {}
