@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kRowUnit = 12;  // A whole number of passes on every kernel path.
 constexpr int kFewRows = 4 * kRowUnit;
+constexpr int kRunWords = 128 << 10;
 
 template <class T>
 const T* At(const Buffer& buffer, int64_t index) {
@@ -35,9 +36,12 @@ void Multiplier::Multiply(Tensor x, const Matrix& matrix, const Routes* routes, 
                                          : Range{0, x.rows};
     AddBlocks(expert, rows, whole.x_stride);
   }
-  // Long runs of panels suit the prefetcher; with more to compute, shorter ones balance better.
+  // Long runs of panels suit the prefetcher, and short ones let a thread help a slower one.
+  const int threads = device_.pool.threads();
+  const auto words = static_cast<int64_t>(layout.words) * kPanelOutputs * layout.panels;
   const bool few_rows = whole.rows <= kFewRows * std::ssize(blocks_);
-  const int runs = std::min(layout.panels, device_.pool.threads() * (few_rows ? 1 : 3));
+  const int runs_each = few_rows ? std::max(1, static_cast<int>(words / threads / kRunWords)) : 3;
+  const int runs = std::min(layout.panels, threads * runs_each);
 
   device_.pool.ParallelFor(static_cast<int>(blocks_.size()) * runs, [&](int task, int /*thread*/) {
     const auto [expert, rows] = blocks_[task / runs];
