@@ -97,11 +97,11 @@ BOUNDS = RETRIEVAL | {"selector": "bounds", "far_positions": "fixed"}
 # The family, the flags, a limit on the median error in log-probability and, where blocks are
 # fetched, a --device-kv too small for the prompt.
 FEATURES = {
-    "retrieval": ("llama", BOUNDS, 0.05, "320KiB"),
-    "index": ("minimax-m3", {}, 0.05, "480KiB"),
+    "retrieval": ("llama", BOUNDS, 0.05, "480KiB"),
+    "index": ("minimax-m3", {}, 0.05, "720KiB"),
     "int8-experts": ("qwen3-moe", {"block": BLOCK} | INT8_WEIGHTS, 0.1, ""),
-    "int8-retrieval": ("qwen2", BOUNDS | INT8_KV, 0.07, "160KiB"),
-    "int8-index": ("minimax-m3", INT8, 0.16, "260KiB"),
+    "int8-retrieval": ("qwen2", BOUNDS | INT8_KV, 0.07, "260KiB"),
+    "int8-index": ("minimax-m3", INT8, 0.16, "400KiB"),
 }
 # One for each kind of code, and MXFP4 for its experts. Other schemes take the same kernels.
 SCHEMES = ["fp8", "awq", "nvfp4", "mxfp4"]
