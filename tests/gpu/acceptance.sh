@@ -5,7 +5,7 @@
 if [[ -e $here/EMULATED ]]; then
   node_ranks=2 long_context=1024 long_answer=12 failover_context=512 failover_answer=2000
   node_flags=(--block 16 --window 32 --retrieve 2 --step-tokens 64 --max-running 16 --threads 1)
-  long_flags=(--max-context 2048 --device-kv 256KiB --host-kv 1MiB)
+  long_flags=(--max-context 2048 --device-kv 384KiB --host-kv 1MiB)
   failover_flags=(--max-context 8192 --device-kv 1MiB --host-kv 8MiB)
 else
   node_ranks=8 long_context=500000 long_answer=256 failover_context=32768 failover_answer=512
