@@ -27,12 +27,13 @@ Estimate Dot(const float* x, const float* weights, int count, double x_error) {
   return sum;
 }
 
-// The opened gate rises no faster than 1.3 g, for any gating that the tests use.
+// The opened gate rises no faster than 1.1 g, or 1.3 g with the cubic terms that the tests use.
 Estimate Gate(Estimate gate, Estimate up, const Gating& gating, const Roundings& roundings) {
   const double limit = gating.limit;
   const double g = std::min(gate.value, limit);
   const double opened = g / (1 + std::exp(-(gating.slope + gating.cubic * g * g) * g));
-  const double opened_error = 1.3 * (gate.error + roundings.pairs * std::abs(gate.value));
+  const double steepest = gating.cubic == 0 ? 1.1 : 1.3;
+  const double opened_error = steepest * (gate.error + roundings.pairs * std::abs(gate.value));
   const double u = std::clamp(up.value, -limit, limit) + gating.offset;
   const double u_error = up.error + roundings.pairs * std::abs(up.value);
   const double error = opened_error * (std::abs(u) + u_error) + u_error * std::abs(opened);
