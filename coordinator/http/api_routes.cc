@@ -112,10 +112,8 @@ absl::Status Tokenize(const ApiCall& api) {
   const FieldNames names{.prompt = parsed.has_chat() ? "messages" : "prompt"};
   const auto print = [limit = model.max_context(),
                       with_pieces = parsed.return_pieces()](const v1::TokenizeResponse& result) {
-    // The ids' text can be several times the request's size, so the rest is put around it in place.
-    std::string json = IdsText(result.ids());
-    json.insert(0, Cat(R"({"count":)", result.ids_size(), R"(,"max_model_len":)", limit,
-                       R"(,"tokens":)")) += '}';
+    std::string json = Dump({{"count", result.ids_size()}, {"max_model_len", limit}});
+    AddLongMember(json, "tokens", IdsText(result.ids()));
     if (with_pieces) AddMember(json, "token_strs", ListText(result.pieces(), Dump));
     return json;
   };

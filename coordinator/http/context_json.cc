@@ -130,7 +130,7 @@ std::string ContextText(const v1::Context& context) {
     AddMember(text, "resident_tokens", Cat(context.resident_tokens()));
     AddMember(text, "resident_bytes", Dump(resident));
   }
-  if (context.token_ids_size() > 0) AddMember(text, "token_ids", IdsText(context.token_ids()));
+  if (context.token_ids_size() > 0) AddLongMember(text, "token_ids", IdsText(context.token_ids()));
   return text;
 }
 

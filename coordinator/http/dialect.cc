@@ -92,6 +92,12 @@ void AddMember(std::string& object, std::string_view key, std::string_view value
   absl::StrAppend(&object, ",\"", AbslView(key), "\":", AbslView(value), "}");
 }
 
+void AddLongMember(std::string& object, std::string_view key, std::string value) {
+  AddMember(object, key, "");
+  object.pop_back();
+  object = std::move(value.insert(0, object) += '}');
+}
+
 std::string IdsText(const google::protobuf::RepeatedField<int32_t>& ids) {
   return ListText(ids, [](int32_t id) { return Cat(id); });
 }

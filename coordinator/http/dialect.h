@@ -66,6 +66,8 @@ std::string Dump(const Json& json);
 
 // Adds a member, whose value is JSON text, to the text of an object that has one already.
 void AddMember(std::string& object, std::string_view key, std::string_view value);
+// The same for a value that is too long to copy: the object is put around it.
+void AddLongMember(std::string& object, std::string_view key, std::string value);
 
 // The text of a list, for one that as a tree would be many times its size.
 std::string ListText(const auto& items, auto print) {
