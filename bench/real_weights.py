@@ -13,6 +13,7 @@ from typing import Any
 import openai
 from support.processes import Launcher
 from support.reference import Reference
+from support.tool_formats import function
 from transformers import AutoTokenizer
 
 from bench.inputs import Model
@@ -24,10 +25,7 @@ def _tool(name: str, description: str, argument: str) -> Any:
         "properties": {argument: {"type": "string"}},
         "required": [argument],
     }
-    return {
-        "type": "function",
-        "function": {"name": name, "description": description, "parameters": schema},
-    }
+    return function(name, schema, description=description)
 
 
 TOOLS = [

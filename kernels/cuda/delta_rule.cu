@@ -3,10 +3,14 @@
 // explicit.
 #include "kernels/cuda/block.cuh"
 #include "kernels/cuda/delta_rule.h"
+#include "kernels/cuda/kv/lanes.cuh"
 #include "kernels/cuda/matmul/gate.cuh"
 
 namespace longleaf {
 namespace {
+
+using cuda_kv::Lane;
+using cuda_kv::Warp;
 
 constexpr int kQuad = 4;      // Floats in one load.
 constexpr int kKeyLanes = 8;  // That share two columns.
@@ -52,8 +56,6 @@ struct alignas(16) Quad {
 
 __device__ Quad& QuadAt(float* numbers) { return *reinterpret_cast<Quad*>(numbers); }
 __device__ Quad QuadAt(const float* numbers) { return *reinterpret_cast<const Quad*>(numbers); }
-__device__ int Lane() { return static_cast<int>(threadIdx.x % kWarpThreads); }
-__device__ int Warp() { return static_cast<int>(threadIdx.x / kWarpThreads); }
 __device__ int LowestBit(uint64_t bits) { return __ffsll(static_cast<int64_t>(bits)) - 1; }
 
 __device__ float WarpSumOfSquares(const Quad& x) {

@@ -143,6 +143,13 @@ def test_a_string_with_a_length_does_not_swallow_the_next_parameter(launch, fold
     assert {(len(choice.tool_calls), choice.text) for choice in choices} == {(1, "")}
 
 
+def check_refused_only_if_strict(server, parameter, words):
+    schemas, one_token = {"f": object_of({"a": parameter})}, {"max_tokens": 1}
+    ask(server, schemas, 0, fields=one_token, required_tool="f")
+    with pytest.raises(grpc.RpcError, match=words):
+        ask(server, schemas, 0, strict=True, fields=one_token, required_tool="f")
+
+
 def object_of(properties, **more):
     return {"type": "object", "properties": properties, "required": list(properties), **more}
 
@@ -188,10 +195,9 @@ def test_what_xml_cannot_hold_is_refused_only_if_strict(launch, folder, template
         ("enum", {"enum": ["</parameter>]<]minimax[>["]}),
         *UNREADABLE[template],
     ]:
-        schemas, one_token = {"f": object_of({"a": parameter})}, {"max_tokens": 1}
-        ask(server, schemas, 0, fields=one_token, required_tool="f")
-        with pytest.raises(grpc.RpcError, match=f"{keyword}.*cannot be|cannot be.*{keyword}"):
-            ask(server, schemas, 0, strict=True, fields=one_token, required_tool="f")
+        check_refused_only_if_strict(
+            server, parameter, f"{keyword}.*cannot be|cannot be.*{keyword}"
+        )
 
 
 def test_gemma_strings_keep_their_patterns_and_lengths(launch, folders):
@@ -216,10 +222,7 @@ def test_gemma_strings_keep_their_patterns_and_lengths(launch, folders):
         ("format", {"type": "string", "format": "json-pointer"}),
         ("enum", {"enum": [['<|"|>']]}),
     ]:
-        schemas, one_token = {"f": object_of({"a": parameter})}, {"max_tokens": 1}
-        ask(server, schemas, 0, fields=one_token, required_tool="f")
-        with pytest.raises(grpc.RpcError, match=f"{keyword}.*cannot be enforced"):
-            ask(server, schemas, 0, strict=True, fields=one_token, required_tool="f")
+        check_refused_only_if_strict(server, parameter, f"{keyword}.*cannot be enforced")
 
 
 def test_harmony_is_held_after_the_start_of_an_answer(launch, folders):

@@ -12,7 +12,7 @@ from pathlib import Path
 from support.checkpoints import FAMILIES, random_ids, random_model, save
 from support.paths import BUILD, ROOT
 from support.processes import arguments
-from support.quantized import WIDE, family_for, save_quantized
+from support.quantized import AWQ, WIDE, family_for, save_quantized
 from support.reference import Reference, RetrievalReference
 from support.workload import BLOCK, INT8, INT8_KV, INT8_WEIGHTS, RETRIEVAL
 from transformers.utils import logging
@@ -77,13 +77,7 @@ SHAPES = {
 }
 QUANTIZATIONS = {
     "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
-    "awq": {
-        "quant_method": "awq",
-        "bits": 4,
-        "group_size": 128,
-        "zero_point": True,
-        "version": "gemm",
-    },
+    "awq": AWQ,
 }
 SHAPES |= {
     f"llama-{name}{depth}": [

@@ -137,9 +137,8 @@ def randomise(model, family, seed=0):
     would hide faults. Here attention scores and logits have a deviation of about 2."""
     generator = torch.Generator().manual_seed(seed)
     gains = {"q_proj": 1.4, "k_proj": 1.4, "embed_tokens": 2, "lm_head": 2}
-    unit_gain = (
-        0 if family in ("minimax-m3", "gemma3") else 1
-    )  # Their norms multiply by 1 + weight.
+    # These families' norms multiply by 1 + weight.
+    unit_gain = 0 if family in ("minimax-m3", "gemma3") else 1
     for name, weight in model.requires_grad_(False).named_parameters():
         if name.endswith("bias"):
             weight.normal_(0, 0.5, generator=generator)

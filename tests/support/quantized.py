@@ -42,6 +42,7 @@ PRESETS = {
 }
 SCHEMES = [*PRESETS, "fp8", "awq", "modelopt", "mxfp4"]
 FP8_BLOCK = 128
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
 
 
 def family_for(scheme):
@@ -172,14 +173,7 @@ def save_quantized(model, folder, scheme):
         _compress(model, PRESETS[scheme], folder, twin)
     elif scheme == "awq":
         _compress(model, PRESETS["asymmetric-int4"], folder, twin)
-        config = {
-            "quant_method": "awq",
-            "bits": 4,
-            "group_size": 128,
-            "zero_point": True,
-            "version": "gemm",
-        }
-        edit_tensors(folder, _to_awq, quantization_config=config)
+        edit_tensors(folder, _to_awq, quantization_config=AWQ)
     elif scheme == "modelopt":
         _compress(model, PRESETS["nvfp4"], folder, twin)
         edit_tensors(folder, _to_modelopt, remove=["quantization_config"])

@@ -1,7 +1,6 @@
 #include "worker/model/spec.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "worker/model/families.h"
 
@@ -96,7 +95,7 @@ void LimitToOneChunk(const ConfigReader& config, ModelSpec& spec) {
 void CheckSizes(const ConfigReader& config, const ModelSpec& spec) {
   for (const LayerSpec& layer : spec.layers) {
     const int size = layer.attention.head_size;
-    if (size >= 64 && size <= 512 && std::has_single_bit<unsigned>(size)) continue;
+    if (KvShape::TakesHeadsOf(size)) continue;
     config.Fail("heads of size ", size, " are not supported, only 64, 128, 256 and 512");
   }
   for (const int width :

@@ -232,8 +232,7 @@ KvBudget ChooseBudget(const Setup& setup, const WorkerOptions& options, KvBudget
   KvBudget budget{.host = options.host_kv.value_or(std::min(host_wish, free.host / 2))};
 
   // A GPU is ours alone, apart from room for graphs, libraries and the work of a dense pool.
-  // Retrieval and further pools need more. A CPU's memory is
-  // shared.
+  // Retrieval and further pools need more. A CPU's memory is shared.
   int64_t headroom = 2 * kGiB;
   for (const Appetite& appetite : appetites) {
     if (!retrieves && appetites.size() == 1) continue;
